@@ -1,0 +1,48 @@
+"""Devices that run formulas, behind the protocol in `protocol.py`."""
+
+import functools
+import importlib.util
+
+import torch
+
+from autoselect.backends.protocol import Backend
+from autoselect.errors import ToolchainError
+
+DEVICE_TYPES = ("npu", "cuda", "cpu")
+
+
+def require_triton() -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise ToolchainError(
+            "Triton is not installed. Run `pip install triton` for a CPU or an NVIDIA GPU, "
+            "or `pip install triton-ascend pybind11` on an Ascend host"
+        )
+
+
+@functools.cache
+def backend_for(device: torch.device) -> Backend:
+    require_triton()
+    if device.type == "npu":
+        from autoselect.backends.npu import NpuBackend
+
+        return NpuBackend(device)
+    if device.type == "cuda":
+        from autoselect.backends.cuda import CudaBackend
+
+        return CudaBackend(device)
+    from autoselect.backends.cpu.backend import CpuBackend
+
+    return CpuBackend()
+
+
+def is_present(device_type: str) -> bool:
+    if device_type == "npu" and not hasattr(torch, "npu") and importlib.util.find_spec("torch_npu"):
+        try:
+            importlib.import_module("torch_npu")
+        except (ImportError, RuntimeError, OSError):
+            return False  # `autoselect doctor` explains why.
+    return hasattr(torch, device_type) and bool(getattr(torch, device_type).is_available())
+
+
+def best_device() -> torch.device:
+    return torch.device(next(kind for kind in DEVICE_TYPES if is_present(kind)))

@@ -1,0 +1,123 @@
+"""The CPU behind the backend protocol."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autoselect import settings
+from autoselect.backends.cpu import host, openmp
+from autoselect.backends.cpu.compiler import Compiler, Function
+from autoselect.backends.cpu.source import span_body
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace
+from autoselect.digest import digest
+from autoselect.dtypes import FLOATS
+from autoselect.formula.program import Program
+
+# Below this, waking a thread costs more than the work, and is not even tried.
+_ELEMENTS_PER_THREAD = 2**11
+_THREADED_BY_DEFAULT = 2**16
+# glibc recycles smaller blocks, so only these are sure to be fresh pages.
+_HUGE_PAGES_FROM = 2**23
+
+
+class CpuKernel:
+    def __init__(self, program: Program, body: str, function: Function) -> None:
+        self._program = program
+        self._body = body
+        self._function = function
+
+    def machine_code(self, layout: Layout, settings: LaunchSettings) -> str:
+        return digest(self._body)
+
+    def bind(self, layout: Layout, settings: LaunchSettings) -> Launch:
+        output_bytes = layout.elements * FLOATS[self._program.formula.dtype].size
+        fields = [
+            *(layout.rows, layout.columns, layout.reduces, settings["threads"]),
+            output_bytes * settings.get("huge_pages", 0),
+            *(openmp.entry_points() or (0, 0, 0)),
+            *layout.row_strides,
+        ]
+        plan, function = struct.pack(f"{len(fields)}q", *fields), self._function
+        # Two byte strings are the cheapest arguments that ctypes can pass.
+        slots = "".join("d" if access == "number" else "P" for access in layout.accesses)
+        slots += "P" * (self._program.formula.op == "lookup")
+        pack = struct.Struct(f"P{slots}").pack
+
+        def launch_one(out: torch.Tensor, x: torch.Tensor) -> None:
+            function(plan, pack(out.data_ptr(), x.data_ptr()))
+
+        def launch(*operands: Any) -> None:
+            values = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in operands]
+            function(plan, pack(*values))
+
+        return launch_one if slots == "P" else launch
+
+
+class CpuBackend:
+    device = torch.device("cpu")
+    timed_elements = 2**24
+    has_lookup = True
+
+    def __init__(self) -> None:
+        self._model, self._features = host.processor()
+        self._compiler = Compiler(self._features)
+        self._threaded = openmp.entry_points() is not None
+
+    def model(self) -> str:
+        return self._model
+
+    def identity(self) -> str:
+        return "cpu"
+
+    def toolchain(self) -> dict[str, str]:
+        return {
+            "torch": str(torch.__version__),
+            "compiler": self._compiler.version,
+            "instructions": digest(self._features),
+            "build": self._compiler.digest,
+            "threads": str(torch.get_num_threads()),
+        }
+
+    def computes_in_half(self, program: Program) -> bool:
+        return False
+
+    def source(self, program: Program) -> str:
+        return span_body(program)
+
+    def compile(self, programs: Sequence[Program]) -> list[Kernel | Exception]:
+        bodies = [span_body(program) for program in programs]
+        functions = self._compiler.functions(bodies, settings.current().cache_dir)
+        return [
+            function if isinstance(function, Exception) else CpuKernel(program, body, function)
+            for program, body, function in zip(programs, bodies, functions, strict=True)
+        ]
+
+    def launch_space(self, layout: Layout) -> LaunchSpace:
+        # A bucket's sizes must agree on the space, so limits are compared from below.
+        elements = layout.elements
+        threads = torch.get_num_threads() if self._threaded else 1
+        # Part of the pool is not offered: OpenMP would end the idle threads, and torch's next op
+        # would start them again.
+        if threads == 1 or elements <= _ELEMENTS_PER_THREAD:
+            space = {"threads": [1]}
+        else:
+            space = {"threads": [threads, 1] if elements > _THREADED_BY_DEFAULT else [1, threads]}
+        return space | ({"huge_pages": [1, 0]} if elements > _HUGE_PAGES_FROM // 2 else {})
+
+    def compile_settings(self, settings: LaunchSettings) -> dict[str, int]:
+        return {}
+
+    def can_read(self, tensor: torch.Tensor) -> bool:
+        return True
+
+    def free_bytes(self) -> int:
+        return host.free_bytes()
+
+    def synchronise(self) -> None:
+        """A launch returns when its work is done."""
+
+    def is_capturing(self) -> bool:
+        return False

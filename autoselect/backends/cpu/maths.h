@@ -1,0 +1,82 @@
+/* Triton's functions, over the whole range: subnormals, infinities and NaN included.
+   They are inline rather than libmvec's, which older and Arm systems lack, and which drops to
+   scalar code on large arguments. scripts/derive_polynomials.py gives the coefficients. */
+
+/* By default Triton returns the other operand of a NaN. */
+INLINE vf v_maximum(vf a, vf b) { return choose(b != b, a, greater(a, b)); }
+INLINE vf v_minimum(vf a, vf b) { return choose(b != b, a, lesser(a, b)); }
+INLINE vf v_maximum_nan(vf a, vf b) { return choose(a != a, a, greater(a, b)); }
+INLINE vf v_minimum_nan(vf a, vf b) { return choose(a != a, a, lesser(a, b)); }
+
+INLINE vf v_ceil(vf x) { return -v_floor(-x); }
+INLINE vf v_rsqrt(vf x) { return 1.0f / v_sqrt(x); }
+
+/* e^r 2^n for |r| <= ln(2) / 2. Scaling in two halves reaches subnormals and overflow. */
+INLINE vf scaled_exp(vf r, vf n) {
+    vf p = ((0.00138146131f * r + 0.00836870983f) * r + 0.0416683874f) * r + 0.166665207f;
+    p = ((p * r + 0.499999935f) * r + 1.0f) * r + 1.0f;
+    vi whole = to_int(n), first = whole >> 1;
+    return p * (vf)((first + 127) << 23) * (vf)((whole - first + 127) << 23);
+}
+
+INLINE vf v_exp(vf x) {
+    x = lesser(splat(89.0f), greater(splat(-104.0f), x));
+    vf n = v_floor(x * 1.44269504f + 0.5f);
+    /* ln 2 in two parts, the first short enough that its product with n is exact. */
+    return scaled_exp((x - n * 0.693359375f) + n * 2.12194440e-4f, n);
+}
+
+INLINE vf v_exp2(vf x) {
+    x = lesser(splat(129.0f), greater(splat(-151.0f), x));
+    vf n = v_floor(x + 0.5f);
+    return scaled_exp((x - n) * 0.693147181f, n);
+}
+
+INLINE vf v_sigmoid(vf x) { return 1.0f / (1.0f + v_exp(-x)); }
+
+/* Splits x into 2^exponent m, m in [sqrt(1/2), sqrt(2)), and returns log(m). */
+INLINE vf log_of_mantissa(vf x, vf *exponent) {
+    vi subnormal = x < 0x1p-126f;
+    vi offset = (vi)choose(subnormal, x * 0x1p23f, x) - 0x3f3504f3;
+    *exponent = to_float((offset >> 23) - (subnormal & 23));
+    vf f = (vf)((offset & 0x007fffff) + 0x3f3504f3) - 1.0f;
+    vf p = ((0.0873484277f * f - 0.143075217f) * f + 0.149179737f) * f - 0.165705082f;
+    p = (((p * f + 0.199620721f) * f - 0.250017553f) * f + 0.333339502f) * f - 0.499999916f;
+    return p * (f * f) + f;
+}
+
+INLINE vf with_log_limits(vf x, vf y) {
+    y = choose(x > 0.0f, y, choose(x == 0.0f, splat(-INF), splat(NOT_A_NUMBER)));
+    return choose(x == INF, x, y);
+}
+
+INLINE vf v_log(vf x) {
+    vf e, m = log_of_mantissa(x, &e);
+    return with_log_limits(x, e * 0.693147181f + m);
+}
+
+INLINE vf v_log2(vf x) {
+    vf e, m = log_of_mantissa(x, &e);
+    return with_log_limits(x, m * 1.44269504f + e);
+}
+
+INLINE vf v_tanh(vf x) {
+    vf a = v_abs(x), s = a * a;
+    vf p = ((-0.0057049872f * s + 0.0206390874f) * s - 0.0537397151f) * s + 0.133314422f;
+    vf near_zero = (p * s - 0.333332819f) * s * a + a;
+    return with_sign_of(choose(a < 0.625f, near_zero, 1.0f - 2.0f / (v_exp(a + a) + 1.0f)), x);
+}
+
+INLINE vf v_erf(vf x) {
+    vf a = lesser(splat(4.0f), v_abs(x)), s = a * a;
+    vf p = ((7.8538841e-05f * s - 0.000801020108f) * s + 0.00518832863f) * s - 0.0268538125f;
+    p = ((p * s + 0.112835852f) * s - 0.376126258f) * s + 0.128379166f;
+    vf q = ((0.000185574009f * a - 0.0029396073f) * a + 0.0218053183f) * a - 0.103037369f;
+    q = ((q * a - 0.638225677f) * a - 1.12704004f) * a - 0.000353719497f;
+    return with_sign_of(choose(a < 1.0f, p * a + a, 1.0f - v_exp(q)), x);
+}
+
+#define FROM_LIBM(name) \
+    INLINE vf v_##name(vf x) { EACH_LANE x[lane] = __builtin_##name##f(x[lane]); return x; }
+FROM_LIBM(sin) FROM_LIBM(cos) FROM_LIBM(tan) FROM_LIBM(atan)
+FROM_LIBM(sinh) FROM_LIBM(cosh) FROM_LIBM(expm1) FROM_LIBM(log1p)

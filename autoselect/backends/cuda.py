@@ -1,0 +1,57 @@
+"""NVIDIA GPUs, through stock Triton."""
+
+import re
+from typing import Any
+
+import torch
+from triton.language.extra import libdevice
+
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import LaunchSettings, LaunchSpace
+from autoselect.backends.triton_backend import TritonBackend
+from autoselect.digest import digest
+from autoselect.dtypes import HALVES
+from autoselect.formula import tree
+from autoselect.formula.program import Program
+
+_NEEDS_FLOAT32 = (*tree.FUNCTIONS, "library", "call")
+_MAX_GRID = 2**31 - 1
+
+
+class CudaBackend(TritonBackend):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device, torch.cuda)
+        self._properties = self.api.get_device_properties(self.device.index)
+
+    def identity(self) -> str:
+        return f"cuda-{getattr(self._properties, 'uuid', self.device.index)}"
+
+    def toolchain(self) -> dict[str, str]:
+        return super().toolchain() | {"cuda": str(torch.version.cuda)}
+
+    def computes_in_half(self, program: Program) -> bool:
+        return not any(n.op in _NEEDS_FLOAT32 and n.args[0].dtype in HALVES for n in program.nodes)
+
+    def launch_space(self, layout: Layout) -> LaunchSpace:
+        """`programs_per_core` 0 gives every tile a program of its own."""
+        return {
+            "block": [1024, 256, 512, 2048, 4096, 8192],
+            "warps": [4, 2, 8, 16],
+            "programs_per_core": [0, 4, 16],
+        }
+
+    def options(self, settings: LaunchSettings) -> dict[str, Any]:
+        return {"num_warps": settings["warps"]}
+
+    def programs(self, tiles: int, settings: LaunchSettings) -> int:
+        limit = settings["programs_per_core"] * int(self._properties.multi_processor_count)
+        return min(tiles, limit or _MAX_GRID)
+
+    def library_function(self, name: str) -> Any:
+        return getattr(libdevice, name)
+
+    def machine_code(self, compiled: Any) -> str:
+        # Source positions differ between programs that are otherwise the same.
+        code = re.split(r"^\s*\.(?:file|section)\s", compiled.asm["ptx"], flags=re.M)[0]
+        lines = (line.partition("//")[0].strip() for line in code.splitlines())
+        return digest([line for line in lines if line and not line.startswith((".loc", "$L__tmp"))])

@@ -1,0 +1,104 @@
+"""Ascend devices, through triton-ascend and torch_npu."""
+
+import hashlib
+import importlib
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+import torch
+import triton
+
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import LaunchSettings, LaunchSpace
+from autoselect.backends.triton_backend import TritonBackend
+from autoselect.errors import ToolchainError, UnsupportedError, summary
+from autoselect.formula.program import Program
+
+UNIFIED_BUFFER_KIB = 192
+# 4096 fits the Unified Buffer for every published formulation; the limit lies between these.
+BLOCKS = (4096, 1024, 2048, 8192, 16384, 32768)
+# NCHW and ND. The others, such as FRACTAL_NZ, are private layouts that strides do not describe.
+_PLAIN_FORMATS = (0, 2)
+# `extra.libdevice` holds empty stubs here, and newer releases rename `ascend` to `cann`.
+_LIBRARIES = ("extra.cann.libdevice", "extra.ascend.libdevice", "math")
+
+
+def ascend_library_function(name: str) -> Any:
+    for library in _LIBRARIES:
+        with suppress(ImportError, AttributeError):
+            return getattr(importlib.import_module(f"triton.language.{library}"), name)
+    raise UnsupportedError(f"triton-ascend has no {name}")
+
+
+def explain_ascend_failure(error: Exception) -> str:
+    if needed := re.findall(r"ub overflow, requires (\d+) bits", str(error)):
+        return (
+            f"the block overflows the Unified Buffer: it needs {int(needed[-1]) // 8192} KiB "
+            f"of {UNIFIED_BUFFER_KIB}"
+        )
+    return summary(error)
+
+
+def runs_in_half_on_ascend(program: Program) -> bool:
+    """triton-ascend's own functions take half types, but its library lacks bfloat16."""
+    return not any(node.op == "library" and node.dtype == "bfloat16" for node in program.nodes)
+
+
+class NpuBackend(TritonBackend):
+    def __init__(self, device: torch.device) -> None:
+        import torch_npu
+
+        if "ascend" not in triton.backends.backends:
+            raise ToolchainError(
+                "the installed Triton has no Ascend backend. Run `autoselect doctor` for the fix"
+            )
+        super().__init__(device, torch_npu.npu)
+        self._torch_npu = torch_npu
+        properties = triton.runtime.driver.active.utils.get_device_properties(self.device.index)
+        self._vector_cores = int(properties["num_vectorcore"])
+
+    def identity(self) -> str:
+        visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").split(",")
+        index = self.device.index
+        return f"npu-{visible[index].strip() if visible[0] and index < len(visible) else index}"
+
+    def toolchain(self) -> dict[str, str]:
+        torch_npu = self._torch_npu
+        return super().toolchain() | {
+            "torch_npu": str(torch_npu.__version__),
+            # Triton's own cache key leaves CANN out, though its last stage is CANN's.
+            "cann": str(torch_npu.npu.utils.get_cann_version("CANN")),
+            "overflow": "inf" if torch_npu.npu.utils.is_support_inf_nan() else "saturates",
+        }
+
+    def computes_in_half(self, program: Program) -> bool:
+        return runs_in_half_on_ascend(program)
+
+    def launch_space(self, layout: Layout) -> LaunchSpace:
+        cores = self._vector_cores
+        return {
+            "block": BLOCKS,
+            "programs": list(dict.fromkeys(max(cores // part, 1) for part in (1, 2, 4))),
+            "multibuffer": [1, 0],
+        }
+
+    def options(self, settings: LaunchSettings) -> dict[str, Any]:
+        return {"multibuffer": bool(settings["multibuffer"])}
+
+    def programs(self, tiles: int, settings: LaunchSettings) -> int:
+        """At most one per vector core: larger grids raise, or run program 0 again."""
+        return min(tiles, settings["programs"])
+
+    def library_function(self, name: str) -> Any:
+        return ascend_library_function(name)
+
+    def machine_code(self, compiled: Any) -> str:
+        return hashlib.sha256(compiled.kernel).hexdigest()
+
+    def explain(self, error: Exception) -> str:
+        return explain_ascend_failure(error)
+
+    def can_read(self, tensor: torch.Tensor) -> bool:
+        return int(self._torch_npu.get_npu_format(tensor)) in _PLAIN_FORMATS

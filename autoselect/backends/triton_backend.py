@@ -1,0 +1,146 @@
+"""What the CUDA and NPU backends share: building and launching generated Triton kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from autoselect.backends import triton_source
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import Kernel, Launch, LaunchSettings
+from autoselect.backends.triton_source import Tile
+from autoselect.digest import digest
+from autoselect.errors import CompileError, summary
+from autoselect.formula.fingerprint import jit_digest
+from autoselect.formula.program import Program
+
+# Triton specialises a kernel on whether each pointer is a multiple of this.
+_ALIGNMENT = 16
+
+
+class TritonKernel:
+    def __init__(self, backend: "TritonBackend", program: Program) -> None:
+        self._backend = backend
+        self._program = program
+        self._functions: dict[Tile, Any] = {}
+
+    def function(self, tile: Tile) -> Any:
+        if tile not in self._functions:
+            names = {"tl": tl, **triton_source.called_variants(self._program)}
+            for name in triton_source.library_names(self._program):
+                names[f"library_{name}"] = self._backend.library_function(name)
+            source = triton_source.kernel_source(self._program, tile)
+            function = triton_source.define(source, triton_source.KERNEL_NAME, names)
+            self._functions[tile] = triton.jit(function)
+        return self._functions[tile]
+
+    def compiled(self, layout: Layout, settings: LaunchSettings) -> Any:
+        """Compiled for aligned pointers, through the same path as a launch."""
+        function = self.function(triton_source.tile_for(layout, settings["block"]))
+        operands = [
+            0.5 if access == "number" else getattr(torch, dtype)
+            for dtype, access in [(self._program.formula.dtype, "full"), *self._program.inputs]
+        ]
+        sizes, options = triton_source.size_arguments(layout), self._backend.options(settings)
+        try:
+            with self._backend.api.device(self._backend.device):
+                return function.warmup(*operands, *sizes, grid=(1,), **options)
+        except Exception as error:
+            raise CompileError(self._backend.explain(error)) from error
+
+    def machine_code(self, layout: Layout, settings: LaunchSettings) -> str:
+        return self._backend.machine_code(self.compiled(layout, settings))
+
+    def bind(self, layout: Layout, settings: LaunchSettings) -> Launch:
+        backend, tile = self._backend, triton_source.tile_for(layout, settings["block"])
+        grid = (backend.programs(tile.count(layout), settings), 1, 1)
+        sizes, options = triton_source.size_arguments(layout), backend.options(settings)
+        through_jit, compiled = self.function(tile)[grid], self.compiled(layout, settings)
+        api, index = backend.api, backend.device.index
+        with api.device(backend.device):
+            # The interpreter compiles nothing.
+            direct = None if compiled is None else compiled[grid]
+        has_numbers = "number" in layout.accesses
+
+        def launch(*operands: Any) -> None:
+            if api.current_device() != index:
+                with api.device(index):
+                    return launch(*operands)
+            addresses = 0
+            for operand in operands:
+                addresses |= operand.data_ptr() if isinstance(operand, torch.Tensor) else 0
+            if has_numbers:  # Triton would specialise on an int.
+                operands = tuple(x if isinstance(x, torch.Tensor) else float(x) for x in operands)
+            # Sizes are fixed, so alignment is all that Triton's argument binding could discover.
+            if direct is not None and addresses % _ALIGNMENT == 0:
+                direct(*operands, *sizes)
+            else:
+                through_jit(*operands, *sizes, **options)
+            return None
+
+        return launch
+
+
+class TritonBackend(ABC):
+    timed_elements = 2**26
+    has_lookup = False
+
+    def __init__(self, device: torch.device, api: Any) -> None:
+        """`api` is torch.cuda or torch.npu, which mirror each other."""
+        self.api = api
+        index = api.current_device() if device.index is None else device.index
+        self.device = torch.device(device.type, index)
+
+    @abstractmethod
+    def options(self, settings: LaunchSettings) -> dict[str, Any]:
+        """The keyword arguments of a launch."""
+
+    @abstractmethod
+    def programs(self, tiles: int, settings: LaunchSettings) -> int:
+        """The size of the grid."""
+
+    @abstractmethod
+    def library_function(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def machine_code(self, compiled: Any) -> str: ...
+
+    def explain(self, error: Exception) -> str:
+        return summary(error)
+
+    def model(self) -> str:
+        return str(self.api.get_device_name(self.device.index))
+
+    def toolchain(self) -> dict[str, str]:
+        return {"torch": str(torch.__version__), "triton": triton.__version__}
+
+    def source(self, program: Program) -> str:
+        for name in triton_source.library_names(program):
+            self.library_function(name)
+        templates = [triton_source.kernel_source(program, Tile(2, rows)) for rows in (None, 2)]
+        called = map(jit_digest, triton_source.called_variants(program).values())
+        return "\n".join([*templates, digest(*called)])
+
+    def compile(self, programs: Sequence[Program]) -> list[Kernel | Exception]:
+        """Triton compiles per tile, so the work is done when a kernel is bound."""
+        return [TritonKernel(self, program) for program in programs]
+
+    def compile_settings(self, settings: LaunchSettings) -> dict[str, int]:
+        return {"block": settings["block"], **self.options(settings)}
+
+    def can_read(self, tensor: torch.Tensor) -> bool:
+        return True
+
+    def free_bytes(self) -> int:
+        free, _ = self.api.mem_get_info(self.device.index)
+        held = self.api.memory_reserved(self.device) - self.api.memory_allocated(self.device)
+        return int(free + held)
+
+    def synchronise(self) -> None:
+        self.api.synchronize(self.device)
+
+    def is_capturing(self) -> bool:
+        return bool(self.api.is_current_stream_capturing())

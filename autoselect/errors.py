@@ -1,0 +1,43 @@
+"""The failures that the package tells apart, and how they are put into words."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, argument or file from the user is wrong. Commands exit 2 on it."""
+
+
+class ToolchainError(RuntimeError):
+    """Nothing can be compiled on this machine. The message says what to install."""
+
+
+class UnsupportedError(Exception):
+    """A formulation cannot be expressed for a backend."""
+
+
+class CompileError(Exception):
+    """The compiler refused one formulation."""
+
+
+class PostponedError(Exception):
+    """Tuning cannot happen now (no memory, a busy device) but may succeed later."""
+
+
+def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
+    names = list(known)
+    close = difflib.get_close_matches(given, names, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+    return InputError(f"unknown {what} {given[:60]!r}; {hint}")
+
+
+def summary(error: BaseException) -> str:
+    """One bounded line: compilers print pages, and the cause is usually in one of them."""
+    while error.__cause__ is not None and type(error).__name__ == "CompilationError":
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip(" -/^\t")]
+    telling = [line for line in lines if "error" in line.lower()]
+    line = (telling[:1] or lines[-1:] or [""])[0][:300]
+    if type(error).__module__ == __name__:
+        return line
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__

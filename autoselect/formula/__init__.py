@@ -1,0 +1,1 @@
+"""Formulas: the expression tree that a variant's source is read into."""

@@ -1,0 +1,133 @@
+"""The expression tree, typed by Triton's promotion rules."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autoselect.dtypes import FLOATS
+from autoselect.errors import UnsupportedError
+
+ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+INFIX = ARITHMETIC | COMPARISONS | BITWISE
+DIVISIONS = ("div", "fdiv", "div_rn")
+EXTREMA = ("maximum", "minimum", "maximum_nan", "minimum_nan")
+# Triton's own one-argument float functions.
+FUNCTIONS = (
+    *("exp", "exp2", "log", "log2", "sqrt", "sqrt_rn", "rsqrt"),
+    *("sigmoid", "erf", "sin", "cos", "floor", "ceil"),
+)
+# One-argument functions of the vendor's maths library, which each backend finds elsewhere.
+LIBRARY = (
+    *("tanh", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sin", "cos"),
+    *("expm1", "log1p", "tan", "atan", "sinh", "cosh"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operation. Equal subtrees are the same object, so `is` compares whole formulas.
+
+    `value` holds an input's position, a constant, a library function's name, or for a `call`
+    the jit function that could not be read.
+    """
+
+    op: str
+    dtype: str
+    args: tuple[Node, ...] = ()
+    value: Any = None
+
+
+Operand = Node | int | float
+
+_interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def node(op: str, dtype: str, args: Sequence[Node] = (), value: Any = None) -> Node:
+    # repr keeps 0, 0.0 and -0.0 apart.
+    identity = (op, dtype, tuple(args), id(value) if op == "call" else repr(value))
+    with _interning:
+        return _interned.setdefault(identity, Node(op, dtype, tuple(args), value))
+
+
+def argument(position: int, dtype: str) -> Node:
+    return node("input", dtype, value=position)
+
+
+def cast(operand: Node, dtype: str) -> Node:
+    return node("cast", dtype, [operand])
+
+
+def convert(operand: Node, dtype: str) -> Node:
+    return operand if operand.dtype == dtype else cast(operand, dtype)
+
+
+def _common_dtype(operands: Sequence[Operand]) -> str:
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Node)}
+    for dtype in FLOATS:
+        if dtype in dtypes:
+            return "float32" if dtype == "bfloat16" and len(dtypes) > 1 else dtype
+    if any(isinstance(operand, float) for operand in operands):
+        return "float32"
+    return "bool" if dtypes == {"bool"} and all(isinstance(o, Node) for o in operands) else "int32"
+
+
+def _typed(operand: Operand, dtype: str) -> Node:
+    if isinstance(operand, Node):
+        return convert(operand, dtype)
+    if dtype == "int32" and not -(2**31) <= operand < 2**31:
+        raise UnsupportedError(f"the constant {operand} does not fit int32")
+    return node("const", dtype, value=operand + 0 if isinstance(operand, bool) else operand)
+
+
+def apply(op: str, *operands: Operand, value: Any = None) -> Node:
+    """Build an operation. Python numbers take the type of the values beside them."""
+    if op == "where":
+        condition, *branches = operands
+        if not isinstance(condition, Node) or condition.dtype != "bool":
+            raise UnsupportedError("the condition of a where is not a comparison")
+        dtype = _common_dtype(branches)
+        return node(op, dtype, [condition, *(_typed(branch, dtype) for branch in branches)])
+    if not any(isinstance(operand, Node) for operand in operands):
+        raise UnsupportedError(f"{op} is applied to constants alone")
+    dtype = "float32" if op in DIVISIONS else _common_dtype(operands)
+    if op in BITWISE or op == "not":
+        allowed = dtype == "int32" or (dtype == "bool" and op not in ("shl", "shr"))
+    elif op in FUNCTIONS or op in ("library", "fma"):
+        allowed = dtype in FLOATS
+    else:
+        allowed = dtype != "bool"
+    if not allowed:
+        raise UnsupportedError(f"{op} is applied to {dtype}")
+    args = [_typed(operand, dtype) for operand in operands]
+    return node(op, "bool" if op in COMPARISONS else dtype, args, value)
+
+
+def walk(root: Node) -> list[Node]:
+    """Each node once, after its arguments."""
+    seen: dict[Node, None] = {}
+    pending = [root]
+    while pending:
+        if missing := [arg for arg in pending[-1].args if arg not in seen]:
+            pending.extend(reversed(missing))
+        else:
+            seen[pending.pop()] = None
+    return list(seen)
+
+
+def transform(root: Node, change: Callable[[Node], Node]) -> Node:
+    """Rebuild bottom-up, passing each node through `change` once its arguments are rebuilt."""
+    rebuilt: dict[Node, Node] = {}
+    for old in walk(root):
+        rebuilt[old] = change(node(old.op, old.dtype, [rebuilt[a] for a in old.args], old.value))
+    return rebuilt[root]
+
+
+def substitute(root: Node, arguments: Sequence[Node]) -> Node:
+    return transform(root, lambda n: arguments[n.value] if n.op == "input" else n)

@@ -1,0 +1,67 @@
+"""What an op is, apart from how it is called."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autoselect.digest import digest
+from autoselect.formula.fingerprint import callable_digest, jit_digest
+from autoselect.formula.reader import read_or_call
+from autoselect.formula.tree import Node
+
+Function = Callable[..., torch.Tensor]
+# Called as backward(grad, *saved), it gives one gradient for each argument.
+Backward = Callable[..., Sequence[torch.Tensor]]
+
+
+@dataclass(eq=False)
+class Definition:
+    name: str
+    #: torch's own op, or for a user's op the reference.
+    incumbent: Function
+    #: The true value, on float64 CPU tensors. It must not cancel.
+    reference: Function
+    backward: Backward | None = None
+    #: Whether `backward` is given the result instead of the arguments.
+    saves_result: bool = False
+    #: The op's own slack, which `strict` ignores: an atol, and inputs that are not checked.
+    atol: float = 0.0
+    is_exempt: Callable[..., Any] | None = None
+    built_in: bool = False
+    registered: dict[str, Any] = field(default_factory=dict)
+    _digest: str | None = None
+    _formulas: dict[tuple[Any, ...], Node] = field(default_factory=dict)
+
+    @property
+    def variants(self) -> dict[str, Any]:
+        if self.built_in:
+            importlib.import_module(f"autoselect.variants.{self.name}")
+        return self.registered
+
+    @property
+    def arity(self) -> int | None:
+        first = next(iter(self.variants.values()), None)
+        return None if first is None else int(first.fn.__code__.co_argcount)
+
+    def register(self, jit: Any) -> None:
+        self.registered[jit.fn.__name__] = jit
+        self._digest = None
+
+    def read(self, jit: Any, arguments: tuple[Node, ...]) -> Node:
+        if (jit.fn, arguments) not in self._formulas:
+            self._formulas[jit.fn, arguments] = read_or_call(jit, arguments)
+        return self._formulas[jit.fn, arguments]
+
+    @property
+    def source_digest(self) -> str:
+        variants = self.variants
+        if self._digest is None:
+            reference = None if self.built_in else callable_digest(self.reference)
+            self._digest = digest({n: jit_digest(v) for n, v in variants.items()}, reference, self.atol)
+        return self._digest
+
+    def __repr__(self) -> str:
+        return f"<{self.name} at {id(self):#x}>"

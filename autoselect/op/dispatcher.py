@@ -1,0 +1,62 @@
+"""Which calls of an op are accelerated."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autoselect import settings
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import Backend
+from autoselect.op import gradient
+from autoselect.op.definition import Definition, Function
+from autoselect.op.subject import OpSubject
+from autoselect.pointwise.dispatch import Dispatcher
+from autoselect.pointwise.subject import Built, PointwiseSubject
+from autoselect.selection.resolution import Choice
+
+
+class OpDispatcher(Dispatcher):
+    def __init__(self, op: Definition) -> None:
+        super().__init__()
+        self.op, self.name, self.incumbent = op, op.name, op.incumbent
+        # (first operand's dtype and device, threads, element counts) of calls that torch has won.
+        self.left_to_torch: set[tuple[Any, ...]] = set()
+
+    def forget_plans(self) -> None:
+        super().forget_plans()
+        self.left_to_torch.clear()
+
+    def incumbent_won(self, operands: Sequence[Any]) -> None:
+        if settings.current().shape_key == "bucket" and all(x.is_contiguous() for x in operands):
+            first, counts = operands[0], (x.numel() for x in operands)
+            self.left_to_torch.add((first.dtype, first.get_device(), torch.get_num_threads(), *counts))
+
+    def _keeps_dtype(self, operands: Sequence[torch.Tensor]) -> bool:
+        """Autocast runs some ops in float32, and a user's reference may promote."""
+        if self.op.built_in and not torch._C._is_any_autocast_enabled():
+            return True
+        return self.incumbent(*(x.new_ones(1, 1) for x in operands)).dtype == operands[0].dtype
+
+    def subject(
+        self, backend: Backend, operands: Sequence[Any], layout: Layout, training: bool
+    ) -> PointwiseSubject | None:
+        if len(operands) != self.op.arity or "number" in layout.accesses:
+            return None
+        if len({x.dtype for x in operands}) > 1 or not self._keeps_dtype(operands):
+            return None
+        return OpSubject(self.op, backend, operands, layout, settings.current().tolerance)
+
+    def function(self, subject: PointwiseSubject, choice: Choice, training: bool) -> Function:
+        decision, built = choice.decision, choice.formulation
+        assert isinstance(built, Built)
+        run = built.plan(subject.operands, subject.layout, decision.settings)
+        if not training:
+            return run
+        times = {outcome.name: outcome.time_us or 0.0 for outcome in decision.candidates}
+        saved_us = times.get(decision.incumbent, 0.0) - times[decision.winner]
+        # Without a derivative, the backward pass would have to run the reference anyway.
+        if self.op.backward is None or saved_us < gradient.OVERHEAD_US:
+            return self.incumbent
+        return functools.partial(gradient.WithGradient.apply, self.op, run)

@@ -1,0 +1,47 @@
+"""Gains published for the Atlas A3. They order a race and appear in reports; they decide nothing."""
+
+import csv
+import functools
+from dataclasses import dataclass
+from importlib import resources
+
+from autoselect.dtypes import parse_dtype
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """One published row. Each side names the variants that spell its alternatives."""
+
+    row: int
+    dtype: str
+    op: str
+    slower: tuple[str, ...]
+    faster: tuple[str, ...]
+    gain_percent: str
+
+
+def read_table(name: str) -> list[dict[str, str]]:
+    lines = (resources.files("autoselect") / "data" / name).read_text().splitlines()
+    return list(csv.DictReader(line for line in lines if not line.startswith("#")))
+
+
+@functools.cache
+def replacements() -> list[Replacement]:
+    return [
+        Replacement(
+            *(int(row["row"]), parse_dtype(row["dtype"]), row["op"]),
+            *(tuple(row[side].split()) for side in ("slower_variants", "faster_variants")),
+            gain_percent=row["gain_percent"],
+        )
+        for row in read_table("a3_replacements.csv")
+    ]
+
+
+def gains(op: str, dtype: str) -> dict[str, str]:
+    """By variant, in words that cannot be taken for a measurement."""
+    found: dict[str, list[str]] = {}
+    for row in replacements():
+        for variant in row.faster if (row.op, row.dtype) == (op, dtype) else ():
+            gain = f"+{row.gain_percent}% over {' or '.join(row.slower)}"
+            found.setdefault(variant, []).append(gain)
+    return {variant: f"published for the A3: {', '.join(texts)}" for variant, texts in found.items()}

@@ -1,0 +1,124 @@
+"""An op on given operands: its variants as formulations, judged value by value."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autoselect.backends.layout import Argument, Layout, analyse
+from autoselect.backends.protocol import Backend, LaunchSettings
+from autoselect.digest import digest
+from autoselect.dtypes import HALVES, dtype_name
+from autoselect.errors import UnsupportedError
+from autoselect.formula import text, tree
+from autoselect.formula.program import Program
+from autoselect.formula.tree import Node
+from autoselect.op import published
+from autoselect.op.definition import Definition
+from autoselect.pointwise.subject import LOOKUP, UNWRITTEN, Built, PointwiseSubject
+from autoselect.selection import probes, storage
+from autoselect.selection.gate import Standard, worst_of
+from autoselect.selection.subject import Formulations
+from autoselect.store.decision import Verdict
+from autoselect.tolerance import Tolerance, bound_for
+
+# Marks a candidate that computes in its 16-bit input's dtype instead of widening it.
+IN_HALF = ":half"
+
+
+def variant_formula(op: Definition, name: str, arguments: Sequence[Node]) -> Node:
+    jit = op.variants.get(name.removesuffix(IN_HALF))
+    if jit is None:
+        raise UnsupportedError(f"{op.name} has no variant named {name}")
+    if not name.endswith(IN_HALF):
+        arguments = [tree.convert(argument, "float32") for argument in arguments]
+    return op.read(jit, tuple(arguments))
+
+
+class OpSubject(PointwiseSubject):
+    kind = "op"
+
+    def __init__(
+        self,
+        op: Definition,
+        backend: Backend,
+        operands: Sequence[torch.Tensor],
+        layout: Layout,
+        tolerance: str | Tolerance,
+    ) -> None:
+        dtype = dtype_name(operands[0].dtype)
+        super().__init__(op.name, op.source_digest, dtype, backend, operands, layout, tolerance)
+        self.op = op
+        self._bound = bound_for(tolerance, dtype, op.atol)
+
+    def formulations(self) -> Formulations:
+        names = list(self.op.variants)
+        if self.dtype in HALVES:
+            names += [
+                name + IN_HALF
+                for name in names
+                if self.backend.computes_in_half(Program(self.formula(name + IN_HALF), self.inputs))
+            ]
+        gains = published.gains(self.op.name, self.dtype) if self.op.built_in else {}
+        # Of two that are the same program the first races, so this order also decides names.
+        names.sort(key=lambda name: name.removesuffix(IN_HALF) not in gains)
+        extras = [LOOKUP] if self.can_look_up else []
+        return Formulations({"variant": names}, extras, labelled=False, published_gains=gains)
+
+    def formula(self, name: str) -> Node:
+        arguments = [tree.argument(k, self.dtype) for k in range(len(self.inputs))]
+        return variant_formula(self.op, name, arguments)
+
+    def describe(self, name: str, formula: Node) -> str:
+        jit = self.op.variants[name.removesuffix(IN_HALF)]
+        code = jit.fn.__code__
+        arguments = tuple(tree.argument(k, "float32") for k in range(code.co_argcount))
+        return text.one_line(self.op.read(jit, arguments), code.co_varnames)
+
+    def incumbent(self, *operands: Any) -> torch.Tensor:
+        return self.op.incumbent(*operands)
+
+    def incumbent_runner(self) -> Any:
+        return functools.partial(self.op.incumbent, *self.trial_operands)
+
+    def reference(self, *operands: Any) -> torch.Tensor:
+        return self.op.reference(*operands)
+
+    def _standard(self, operands: Sequence[Any]) -> Standard:
+        theirs = self.op.incumbent(*(operand.clone() for operand in operands))
+        return Standard(operands, self.reference, theirs, self.dtype, self._bound, self.op.is_exempt)
+
+    @functools.cached_property
+    def _probes(self) -> list[tuple[list[torch.Tensor], Standard]]:
+        accesses = self.layout.accesses
+        count = len(probes.scalar_values(self.dtype)) if "scalar" in accesses else 1
+        sets = [probes.operands([self.dtype] * len(accesses), accesses, seed) for seed in range(count)]
+        placed = [[operand.to(self.backend.device) for operand in operands] for operands in sets]
+        return [(operands, self._standard(operands)) for operands in placed]
+
+    def _verdict_name(self, *parts: object) -> str:
+        key = self.key
+        return digest(key.subject, key.source, key.device, key.toolchain, key.tolerance, self.inputs, parts)
+
+    def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
+        def judge() -> Verdict:
+            verdicts = []
+            for operands, standard in self._probes:
+                layout = analyse(operands)
+                assert layout is not None
+                result = built.run(operands, layout, launch_settings)
+                verdicts.append(UNWRITTEN if result is None else standard.judge(result))
+            return worst_of(verdicts)
+
+        compiled = self.backend.compile_settings(launch_settings)
+        return storage.verdict(self._verdict_name(built.code, compiled), judge)
+
+    def judge(self, operands: Sequence[Argument], result: torch.Tensor | None) -> Verdict:
+        return self._standard(operands).judge(result)
+
+    def incumbent_error(self) -> float | None:
+        def judge() -> Verdict:
+            return worst_of([standard.judge(None) for _, standard in self._probes])
+
+        return storage.verdict(self._verdict_name("incumbent"), judge).error

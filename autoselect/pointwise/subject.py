@@ -1,0 +1,246 @@
+"""A pointwise computation on given operands, as the selector sees it."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autoselect import settings
+from autoselect.backends.layout import Argument, Layout, analyse, power_of_two
+from autoselect.backends.protocol import Backend, Kernel, Launch, LaunchSettings
+from autoselect.digest import digest
+from autoselect.dtypes import HALVES, dtype_name
+from autoselect.errors import PostponedError, UnsupportedError
+from autoselect.formula import text, tree
+from autoselect.formula.program import Input, Program
+from autoselect.formula.tree import Node
+from autoselect.pointwise import trial_data
+from autoselect.pointwise.plan import Plan, signature
+from autoselect.selection import probes
+from autoselect.selection.subject import Formulations, Runner
+from autoselect.store.decision import Key, Kind, Verdict
+from autoselect.store.miss import Miss
+from autoselect.tolerance import Tolerance
+
+LOOKUP = "lookup_table"
+# Tuning holds trial operands, a few outputs, and the gate's probes.
+_OUTPUTS_HELD = 4
+_PROBE_BYTES = 2**27
+_MAX_TRIAL_BYTES = 2**31
+
+
+def _size(layout: Layout, shape_key: str) -> str:
+    reading = "" if set(layout.accesses) == {"full"} else f" ({', '.join(layout.accesses)})"
+    rows = "" if layout.is_flat else " in rows of "
+    if shape_key == "exact":
+        shape = "x".join(map(str, layout.shape)) or "1"
+        return f"{shape}{rows and f'{rows}{layout.columns}'}{reading}"
+    columns = rows and f"{rows}up to {power_of_two(layout.columns)}"
+    return f"up to {power_of_two(layout.elements)}{columns}{reading}"
+
+
+class PointwiseSubject(ABC):
+    """Subclasses say what the formulations are, and what makes a result right."""
+
+    kind: Kind
+    location: str | None = None
+    untimed: str | None = None
+    #: The operand that receives the result, for an in-place computation.
+    destination: int | None = None
+
+    def __init__(
+        self,
+        name: str,
+        source: str,
+        dtype: str,
+        backend: Backend,
+        operands: Sequence[Argument],
+        layout: Layout,
+        tolerance: str | Tolerance,
+    ) -> None:
+        self.backend, self.operands, self.layout = backend, operands, layout
+        self.dtype, self.tolerance = dtype, tolerance
+        self.inputs = tuple(
+            Input(dtype_name(getattr(operand, "dtype", "float32")), access)
+            for operand, access in zip(operands, layout.accesses, strict=True)
+        )
+        self.launch_space = backend.launch_space(layout)
+        self.device_identity = backend.identity()
+        size = _size(layout, settings.current().shape_key)
+        self.key = Key(
+            name, self.kind, backend.model(), dtype, size, str(tolerance), source, backend.toolchain()
+        )
+
+    @abstractmethod
+    def formulations(self) -> Formulations: ...
+
+    @abstractmethod
+    def formula(self, name: str) -> Node:
+        """Raises UnsupportedError for a name that is not one of ours."""
+
+    @abstractmethod
+    def incumbent(self, *operands: Any) -> torch.Tensor: ...
+
+    @abstractmethod
+    def reference(self, *operands: Any) -> torch.Tensor:
+        """On float64 CPU tensors."""
+
+    @abstractmethod
+    def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict: ...
+
+    @abstractmethod
+    def judge(self, operands: Sequence[Argument], result: torch.Tensor | None) -> Verdict:
+        """Of a result on operands that are few enough for float64; None is the incumbent's."""
+
+    @abstractmethod
+    def incumbent_error(self) -> float | None: ...
+
+    def describe(self, name: str, formula: Node) -> str:
+        return text.one_line(formula, [f"x{k}" for k in range(len(self.inputs))])
+
+    @property
+    def can_look_up(self) -> bool:
+        only = self.inputs == (Input(self.dtype),)
+        return self.backend.has_lookup and self.dtype in HALVES and only and not self.layout.reduces
+
+    def prepare(self) -> tuple[int, ...]:
+        part = trial_data.part_to_time(self.operands, self.layout, self.backend.timed_elements)
+        layout = analyse(part, self.layout.reduces)
+        if layout is None or layout.accesses != self.layout.accesses:
+            part, layout = list(self.operands), self.layout
+        tensors = [x for x in part if isinstance(x, torch.Tensor)]
+        trial_bytes = sum(trial_data.span(x) * x.element_size() for x in tensors)
+        outputs = (_OUTPUTS_HELD * layout.elements + self.layout.elements) * 4
+        if trial_bytes > _MAX_TRIAL_BYTES or (
+            trial_bytes + outputs + _PROBE_BYTES > self.backend.free_bytes()
+        ):
+            raise PostponedError("there is not enough free memory")
+        self.trial_layout = layout
+        # Negative values would time the NaN path of a logarithm, or cancel in a sum.
+        negative = [torch.full((1, 2), -0.5, dtype=torch.float64) for _ in part]
+        takes_negatives = not layout.reduces and bool(self.reference(*negative).isfinite().all())
+        self.trial_operands = [
+            trial_data.noise_like(x, seed, not takes_negatives) for seed, x in enumerate(part)
+        ]
+        return layout.shape
+
+    def program(self, name: str) -> Program:
+        if name == LOOKUP and self.can_look_up:
+            formula = tree.node("lookup", self.dtype, [tree.argument(0, self.dtype)])
+        else:
+            formula = tree.convert(self.formula(name), self.dtype)
+        return Program(formula, self.inputs)
+
+    def build(self, names: Sequence[str]) -> list[Built | Exception]:
+        results: dict[str, Built | Exception] = {}
+        programs: dict[str, tuple[Program, str]] = {}
+        for name in names:
+            try:
+                program = self.program(name)
+                programs[name] = program, self.backend.source(program)
+            except UnsupportedError as error:
+                results[name] = error
+        kernels = self.backend.compile([program for program, _ in programs.values()])
+        for (name, (program, source)), kernel in zip(programs.items(), kernels, strict=True):
+            if isinstance(kernel, Exception):
+                results[name] = kernel
+            else:
+                results[name] = Built(self, name, program, source, kernel)
+        return [results[name] for name in names]
+
+    def incumbent_runner(self) -> Runner:
+        return functools.partial(self.incumbent, *self.trial_operands)
+
+    def synchronise(self) -> None:
+        self.backend.synchronise()
+
+    def miss(self) -> Miss:
+        tensors = [x for x in self.operands if isinstance(x, torch.Tensor)]
+        return Miss(
+            *(self.key.subject, self.kind, self.dtype, self.backend.device.type),
+            *(self.key.tolerance, settings.current().shape_key, torch.get_num_threads()),
+            shapes=tuple(tuple(x.shape) for x in tensors),
+            strides=tuple(x.stride() for x in tensors),
+        )
+
+
+_tables: dict[tuple[str, str], torch.Tensor] = {}
+
+
+class Built:
+    """One compiled formulation of a subject."""
+
+    patch: str | None = None
+
+    def __init__(
+        self, subject: PointwiseSubject, name: str, program: Program, source: str, kernel: Kernel
+    ) -> None:
+        self.subject, self.name, self.program, self.kernel = subject, name, program, kernel
+        self.code = digest(source)
+        self._looks_up = program.formula.op == "lookup"
+
+    @property
+    def formula(self) -> str:
+        if self._looks_up:
+            return "table[x], of all 65,536 results computed in float64"
+        return self.subject.describe(self.name, self.program.formula)
+
+    def _table(self) -> torch.Tensor:
+        subject = self.subject
+        identity = (digest(subject.key.subject, subject.key.source), subject.dtype)
+        if identity not in _tables:
+            every = probes.every_half(subject.dtype)
+            _tables[identity] = subject.reference(every.double()).to(every.dtype).contiguous()
+        return _tables[identity]
+
+    def launch(self, layout: Layout, launch_settings: LaunchSettings) -> Launch:
+        launch = self.kernel.bind(layout, launch_settings)
+        if not self._looks_up:
+            return launch
+        table = self._table()
+        return lambda out, x: launch(out, x, table)
+
+    def plan(
+        self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
+    ) -> Callable[..., torch.Tensor]:
+        launch, dtype = self.launch(layout, launch_settings), getattr(torch, self.subject.dtype)
+        return Plan(launch, layout, operands, dtype, self.subject.destination).run
+
+    def run(
+        self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
+    ) -> torch.Tensor | None:
+        """Into a new, poisoned output. None if part of that was left unwritten."""
+        out = layout.empty(getattr(torch, self.subject.dtype), self.subject.backend.device)
+        launch = self.launch(layout, launch_settings)
+        return out if trial_data.fills(out, lambda: launch(out, *operands)) else None
+
+    def machine_code(self, settings: LaunchSettings) -> str:
+        return self.kernel.machine_code(self.subject.layout, settings)
+
+    def gate(self, settings: LaunchSettings) -> Verdict:
+        return self.subject.gate(self, settings)
+
+    def check(self, operands: Sequence[Argument], layout: Layout, settings: LaunchSettings) -> Verdict:
+        out = self.run(operands, layout, settings)
+        if out is None:
+            return UNWRITTEN
+        sample = trial_data.Sample(layout, out.device)
+        return self.subject.judge(sample.of_operands(operands), sample.of_output(out))
+
+    def confirm(self, settings: LaunchSettings) -> Verdict:
+        subject = self.subject
+        verdict = self.check(subject.trial_operands, subject.trial_layout, settings)
+        return self.check(subject.operands, subject.layout, settings) if verdict.passed else verdict
+
+    def runner(self, settings: LaunchSettings) -> Runner:
+        operands = self.subject.trial_operands
+        run = self.plan(operands, self.subject.trial_layout, settings)
+        # Finding the plan is part of what a call costs, and the incumbent does not pay it.
+        return lambda: signature(operands) and run(*operands)
+
+
+UNWRITTEN = Verdict(None, "it leaves part of its output unwritten")

@@ -1,0 +1,94 @@
+"""The tensors that tuning works on. None of it touches the caller's data or torch's RNG."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from autoselect.backends.layout import Argument, Layout
+
+SAMPLED_ELEMENTS = 2**16
+_NOISE_LENGTH = 65_521  # A prime, so that rows do not repeat each other.
+_SCAN_ELEMENTS = 2**22
+# NaNs with unusual payloads. A result may hold one by chance, but not both in two runs.
+_POISONS = {2: (0x7FD5, 0x7FEA), 4: (0x7FD5A5A5, 0x7FEA5A5A)}
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The elements of storage between a tensor's first and its last."""
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach + 1 if tensor.numel() else 0
+
+
+def part_to_time(operands: Sequence[Argument], layout: Layout, limit: int) -> list[Argument]:
+    """Views of the operands, cut along their outermost dimensions to about `limit` elements."""
+    shape = list(layout.shape)
+    dims = sorted(range(len(shape)), key=layout.strides.__getitem__, reverse=True)
+    for dim in (d for d in dims if not (layout.reduces and d == len(shape) - 1)):
+        # Two, because a dimension of one would change how a broadcast operand is read.
+        least = 2 if math.prod(shape) // shape[dim] <= limit else 1
+        shape[dim] = min(shape[dim], max(least, limit * shape[dim] // math.prod(shape)))
+    return [
+        x[tuple(slice(n) for n in shape[len(shape) - x.dim() :])]
+        if isinstance(x, torch.Tensor)
+        else x
+        for x in operands
+    ]
+
+
+def noise_like(operand: Argument, seed: int, positive: bool) -> Argument:
+    """Finite, non-zero values of an activation's size, with the operand's shape and strides."""
+    if not isinstance(operand, torch.Tensor):
+        return operand
+    length = span(operand)
+    noise = np.random.default_rng(seed).standard_normal(min(length, _NOISE_LENGTH), np.float32)
+    noise += np.copysign(np.float32(0.01), noise)
+    block = torch.from_numpy(np.abs(noise) if positive else noise).to(operand.device, operand.dtype)
+    return block.repeat(-(-length // len(noise))).as_strided(operand.shape, operand.stride())
+
+
+def _spread(count: int, wanted: int, device: torch.device) -> torch.Tensor:
+    """Indices at both ends, where loops go wrong, and evenly between."""
+    if count <= wanted:
+        return torch.arange(count, device=device)
+    ends = np.arange(max(wanted // 4, 1))
+    between = np.linspace(0, count - 1, wanted // 2).astype(np.int64)
+    return torch.from_numpy(np.unique(np.concatenate([ends, between, count - 1 - ends]))).to(device)
+
+
+class Sample:
+    """Some rows and columns of a layout: few enough to check in float64."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self._layout = layout
+        columns = SAMPLED_ELEMENTS // min(layout.rows, 16)
+        self._columns = _spread(layout.columns, layout.columns if layout.reduces else columns, device)
+        self._rows = _spread(layout.rows, SAMPLED_ELEMENTS // len(self._columns), device)
+
+    def _pick(self, matrix: torch.Tensor) -> torch.Tensor:
+        rows = self._rows if matrix.shape[0] > 1 else self._rows[:1] * 0
+        columns = self._columns if matrix.shape[1] > 1 else self._columns[:1] * 0
+        return matrix[rows[:, None], columns]
+
+    def of_operands(self, operands: Sequence[Argument]) -> list[Argument]:
+        return [
+            self._pick(self._layout.matrix(x, position)) if isinstance(x, torch.Tensor) else x
+            for position, x in enumerate(operands)
+        ]
+
+    def of_output(self, output: torch.Tensor) -> torch.Tensor:
+        rows, columns = self._layout.rows, self._layout.columns
+        return self._pick(output.as_strided((rows, columns), (columns, 1)))
+
+
+def fills(output: torch.Tensor, write: Callable[[], object]) -> bool:
+    """Run `write` on a poisoned `output`, and say whether it left none of the poison."""
+    integer = torch.int16 if output.element_size() == 2 else torch.int32
+    bits = output.as_strided((output.numel(),), (1,)).view(integer)
+    for poison in _POISONS[output.element_size()]:
+        bits.fill_(poison)
+        write()
+        if not any(bool((chunk == poison).any()) for chunk in bits.split(_SCAN_ELEMENTS)):
+            return True
+    return False

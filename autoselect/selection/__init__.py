@@ -1,0 +1,1 @@
+"""Choosing between candidates. Nothing here names a device or an op."""

@@ -1,0 +1,102 @@
+"""Timing: shuffled, interleaved rounds, and a sign test before the incumbent is replaced."""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from autoselect.selection.subject import Runner
+
+BATCH_S = 3e-4
+MAX_CALLS = 2000
+# A heat has at least the first number of rounds, and goes on to the second while it is cheap.
+HEAT_ROUNDS = (5, 41)
+HEAT_S = 0.04
+CLEAR_LOSS = 1.2
+# A round counts for the challenger only if it is this much faster.
+MARGIN = 0.97
+# It needs 9 straight rounds, and 3 more for each one lost. Between equals that happens by
+# chance in under 0.5% of duels, even without the margin.
+WINS_NEEDED, WINS_PER_LOSS, MAX_LOSSES = 9, 3, 8
+
+
+@dataclass(eq=False)
+class Entrant:
+    name: str
+    run: Runner
+    synchronise: Callable[[], None] = lambda: None
+    calls: int = 0
+    times: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.times) if self.times else math.inf
+
+    def fresh(self) -> "Entrant":
+        """Without the times that got it here, which are biased by having been the best."""
+        return Entrant(self.name, self.run, self.synchronise, self.calls)
+
+
+# The seconds that a number of back-to-back calls takes; inf if they fail.
+Clock = Callable[[Entrant, int], float]
+
+
+def wall_clock(entrant: Entrant, calls: int) -> float:
+    run = entrant.run
+    entrant.synchronise()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    entrant.synchronise()
+    return time.perf_counter() - start
+
+
+class Race:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        # A generator of our own leaves the user's `random` state alone.
+        self._shuffle = random.Random(0).shuffle
+
+    def _calibrate(self, entrant: Entrant) -> None:
+        self._clock(entrant, 1)  # The first call pays for loading.
+        calls = 1
+        while calls < MAX_CALLS and (elapsed := self._clock(entrant, calls)) < BATCH_S:
+            calls = min(MAX_CALLS, math.ceil(calls * 1.2 * BATCH_S / max(elapsed, BATCH_S / 50)))
+        entrant.calls = calls
+
+    def round(self, entrants: Sequence[Entrant]) -> None:
+        order = list(entrants)
+        self._shuffle(order)
+        for entrant in order:
+            if not entrant.calls:
+                self._calibrate(entrant)
+            seconds = self._clock(entrant, entrant.calls) / entrant.calls
+            entrant.times.append(seconds if seconds > 0 else math.inf)
+
+    def heat(self, entrants: Sequence[Entrant], deadline: float = math.inf) -> list[Entrant]:
+        """Those with a finite time, fastest first. Clear losers stop running early."""
+        running, spent = list(entrants), 0.0
+        for number in range(1, HEAT_ROUNDS[1] + 1):
+            self.round(running)
+            spent += sum(e.times[-1] * e.calls for e in running if e.times[-1] < math.inf)
+            if number >= 2:
+                best = min(entrant.median for entrant in running)
+                running = [e for e in running if min(e.times) < CLEAR_LOSS * best]
+                settled = number >= HEAT_ROUNDS[0] and (spent > HEAT_S or len(running) == 1)
+                if settled or not running or time.monotonic() > deadline:
+                    break
+        return sorted((e for e in entrants if e.median < math.inf), key=lambda e: e.median)
+
+    def beats(self, challenger: Entrant, incumbent: Entrant) -> bool:
+        wins = losses = 0
+        while losses <= min(MAX_LOSSES, wins + 2):
+            self.round([challenger, incumbent])
+            if challenger.times[-1] < MARGIN * incumbent.times[-1] < math.inf:
+                wins += 1
+            else:
+                losses += 1
+            if wins >= WINS_NEEDED + WINS_PER_LOSS * losses:
+                return True
+        return False

@@ -1,0 +1,126 @@
+"""From a key to what runs: memory, the job's other ranks, bundles, the disk cache, then tuning."""
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from autoselect import settings
+from autoselect.errors import PostponedError, ToolchainError, summary
+from autoselect.notices import warn_once
+from autoselect.selection import exclusion, storage
+from autoselect.selection.candidates import is_out_of_memory
+from autoselect.selection.selector import select
+from autoselect.selection.subject import Formulation, Subject
+from autoselect.store import bundle, ranks
+from autoselect.store.decision import Decision
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A decision with its winner built. No `formulation` means that the incumbent runs."""
+
+    decision: Decision
+    formulation: Formulation | None
+
+
+_used: dict[str, Decision] = {}
+_in_memory: dict[tuple[object, ...], Decision] = {}
+_missed: set[tuple[object, ...]] = set()
+
+
+def decisions() -> list[Decision]:
+    """The decisions that this process has used, whether it tuned or loaded them."""
+    return list(_used.values())
+
+
+def _place(subject: Subject) -> tuple[object, ...]:
+    return (settings.current().cache_dir, settings.current().bundles, subject.key.id)
+
+
+def _usable(subject: Subject, decision: Decision | None) -> Choice | None:
+    """A stored decision is data: it counts only if it names what we would have built."""
+    if decision is None or decision.id != subject.key.id:
+        return None
+    if decision.keeps_incumbent:
+        return Choice(decision, None)
+    space = subject.launch_space
+    if set(decision.settings) != set(space) or any(
+        value not in space[name] for name, value in decision.settings.items()
+    ):
+        return None
+    [formulation] = subject.build([decision.winner])
+    if isinstance(formulation, Exception) or formulation.code != decision.code:
+        return None
+    return Choice(decision, formulation)
+
+
+def _stored(subject: Subject) -> Iterator[Decision | None]:
+    yield ranks.adopted(subject.key)
+    yield from bundle.index(settings.current().bundles).get(subject.key.id, [])
+    yield storage.with_cache(lambda cache: cache.get(Decision, subject.key.id))
+
+
+def _find(subject: Subject) -> Choice | None:
+    return next(filter(None, (_usable(subject, d) for d in _stored(subject))), None)
+
+
+def _tune(subject: Subject) -> Choice | None:
+    collecting = gc.isenabled()
+    gc.disable()  # A collection inside a batch would be charged to a candidate.
+    try:
+        decision = select(subject, settings.current().budget_s)
+    finally:
+        if collecting:
+            gc.enable()
+        storage.save_verdicts()
+    challengers = decision.candidates[1:]
+    if challengers and all(outcome.status == "failed" for outcome in challengers):
+        # More likely the machine than the code, so it is not kept for later processes.
+        warn_once(
+            f"failed {challengers[0].reason}",
+            f"no candidate for {decision.subject} could run: {challengers[0].reason}",
+        )
+        return Choice(decision, None)
+    standing = storage.with_cache(
+        lambda cache: cache.publish([decision], lambda old, _: bool(_usable(subject, old)))
+    )
+    return _usable(subject, standing[0] if standing else decision)
+
+
+def _record_miss(subject: Subject) -> None:
+    if _place(subject) not in _missed:
+        _missed.add(_place(subject))
+        storage.with_cache(lambda cache: cache.put({subject.key.id: subject.miss()}))
+
+
+def remembered(subject: Subject) -> Choice | None:
+    return _usable(subject, _in_memory.get(_place(subject)))
+
+
+def resolve(subject: Subject) -> Choice | None:
+    """None is a miss in frozen mode. Raises PostponedError if tuning has to wait."""
+    if choice := remembered(subject):
+        return choice
+    with exclusion.one_thread():
+        choice = remembered(subject) or _find(subject)
+        if choice is None and settings.current().mode == "frozen":
+            _record_miss(subject)
+        elif choice is None:
+            with exclusion.one_process(subject.device_identity):
+                choice = _find(subject) or _tune(subject)
+        if choice is not None:
+            choice = _usable(subject, ranks.offer(choice.decision)) or choice
+            _in_memory[_place(subject)] = _used[subject.key.id] = choice.decision
+        return choice
+
+
+def report_fallback(what: str, error: Exception) -> bool:
+    """Warn that the incumbent runs because of `error`. True if trying again later may help."""
+    if isinstance(error, PostponedError) or is_out_of_memory(error):
+        warn_once(f"postponed {error}", f"tuning {what} is put off: {summary(error)}")
+        return True
+    if isinstance(error, ToolchainError):
+        warn_once("toolchain", f"{error}. Until then, everything runs as it would without us")
+    else:
+        warn_once(summary(error), f"{what} runs unchanged, because of {summary(error)}")
+    return False

@@ -1,0 +1,89 @@
+"""What the selector needs from the thing it selects for: an op, a region or a kernel."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from autoselect.backends.protocol import LaunchSettings, LaunchSpace
+from autoselect.store.decision import Key, Outcome, Verdict
+from autoselect.store.miss import Miss
+
+Runner = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Formulations:
+    """One pick per axis makes a formulation. `extras` are whole formulations beside those."""
+
+    axes: Mapping[str, Sequence[str]]
+    extras: Sequence[str] = ()
+    #: What was ruled out before the selection, for the report.
+    excluded: Sequence[Outcome] = ()
+    #: Whether names say which axis each pick belongs to.
+    labelled: bool = True
+    published_gains: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        return math.prod(map(len, self.axes.values()))
+
+    def name(self, picks: Mapping[str, str]) -> str:
+        return ", ".join(f"{a}={picks[a]}" if self.labelled else picks[a] for a in self.axes)
+
+    def names(self) -> list[str]:
+        combinations = itertools.product(*self.axes.values())
+        return [self.name(dict(zip(self.axes, picks, strict=True))) for picks in combinations]
+
+
+def picks_of(name: str) -> dict[str, str]:
+    """The inverse of a labelled `Formulations.name`."""
+    return dict(pick.partition("=")[::2] for pick in name.split(", "))
+
+
+class Formulation(Protocol):
+    """A formulation that has been built. With launch settings it is a candidate."""
+
+    #: Digests the generated code.
+    code: str
+    patch: str | None
+
+    @property
+    def formula(self) -> str: ...
+
+    def machine_code(self, settings: LaunchSettings) -> str: ...
+
+    def gate(self, settings: LaunchSettings) -> Verdict: ...
+
+    def confirm(self, settings: LaunchSettings) -> Verdict:
+        """The last check, of the winner at the real shape."""
+
+    def runner(self, settings: LaunchSettings) -> Runner:
+        """One call through the real launch path, on data that may be overwritten."""
+
+
+class Subject(Protocol):
+    key: Key
+    location: str | None
+    launch_space: LaunchSpace
+    #: The device whose clock is shared.
+    device_identity: str
+    #: Why candidates cannot be timed here, if they cannot.
+    untimed: str | None
+
+    def prepare(self) -> tuple[int, ...]:
+        """Make what tuning needs and give the shape that is timed. May raise PostponedError."""
+
+    def formulations(self) -> Formulations: ...
+
+    def build(self, names: Sequence[str]) -> Sequence[Formulation | Exception]:
+        """Names may come from a file: one that is not ours gives an exception."""
+
+    def incumbent_runner(self) -> Runner: ...
+
+    def incumbent_error(self) -> float | None: ...
+
+    def synchronise(self) -> None: ...
+
+    def miss(self) -> Miss: ...

@@ -1,0 +1,43 @@
+"""Tells a supervising process which candidate is running, so that it can survive a crash.
+
+The supervisor (`autoselect.warming.supervisor`) names a folder in the environment. Each process
+keeps a file there that holds its running candidate, and reads the list of those that were fatal.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+VARIABLE = "AUTOSELECT_SUPERVISOR"
+FATAL_FILE = "fatal.json"
+RUNNING_SUFFIX = ".running"
+
+
+def is_supervised() -> bool:
+    return VARIABLE in os.environ
+
+
+def label(key_id: str, candidate: str) -> str:
+    return f"{key_id} {candidate}"
+
+
+def fatal_reason(key_id: str, candidate: str) -> str | None:
+    if not is_supervised():
+        return None
+    fatal: dict[str, str] = json.loads(Path(os.environ[VARIABLE], FATAL_FILE).read_text())
+    return fatal.get(label(key_id, candidate))
+
+
+@contextmanager
+def running(key_id: str, candidate: str) -> Iterator[None]:
+    if not is_supervised():
+        yield
+        return
+    note = Path(os.environ[VARIABLE], f"{os.getpid()}{RUNNING_SUFFIX}")
+    note.write_text(label(key_id, candidate))
+    try:
+        yield
+    finally:
+        note.unlink(missing_ok=True)

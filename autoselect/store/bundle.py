@@ -1,0 +1,84 @@
+"""Bundles: decisions in one JSON file. A bundle only names things; none of it is ever run."""
+
+import functools
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from autoselect.errors import InputError
+from autoselect.notices import warn_once
+from autoselect.store.decision import FORMAT, Decision
+from autoselect.store.files import read_limited, write_atomically
+from autoselect.store.records import from_json, to_json
+
+MAX_BYTES = 256 * 2**20
+
+
+def in_order(decisions: Iterable[Decision]) -> list[Decision]:
+    return sorted(decisions, key=lambda d: (d.device, d.kind, d.subject, d.dtype, d.shape, d.id))
+
+
+def to_text(decisions: Iterable[Decision]) -> str:
+    """One line a field and one a candidate, so that a diff shows what changed."""
+    blocks = []
+    for decision in in_order(decisions):
+        record = to_json(decision)
+        candidates = ",\n".join(f"   {json.dumps(c)}" for c in record.pop("candidates"))
+        fields = [f'  "{name}": {json.dumps(v, sort_keys=True)},\n' for name, v in record.items()]
+        blocks.append(f'\n {{\n{"".join(fields)}  "candidates": [\n{candidates}\n  ]\n }}')
+    return f'{{"format": {FORMAT}, "decisions": [{",".join(blocks)}\n]}}\n'
+
+
+def write(path: Path, decisions: Iterable[Decision]) -> None:
+    content = to_text(decisions).encode()
+    if len(content) > MAX_BYTES:
+        raise InputError(f"a bundle holds at most {MAX_BYTES >> 20} MiB; export by op or by device")
+    write_atomically(path, content)
+
+
+def _decision(record: object) -> Decision:
+    decision = from_json(Decision, record)
+    if decision.winner not in [candidate.name for candidate in decision.candidates]:
+        raise InputError(f"names the winner {decision.winner[:40]!r}, which is not a candidate")
+    if any(len(c.spread_us or (0, 0)) != 2 for c in decision.candidates):
+        raise InputError("has a spread_us that is not two numbers")
+    return decision
+
+
+def read(path: Path) -> list[Decision]:
+    """All of a bundle's decisions, or an InputError that says what is wrong with it."""
+    content = read_limited(path, MAX_BYTES)
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not JSON: {error}") from None
+    if not isinstance(document, dict) or not isinstance(document.get("decisions"), list):
+        raise InputError(f"{path}: not a bundle; `autoselect export` writes one")
+    if document.get("format") != FORMAT:
+        found = repr(document.get("format"))[:20]
+        raise InputError(f"{path}: its format is {found}, and this release reads format {FORMAT}")
+    decisions = []
+    for number, record in enumerate(document["decisions"], 1):
+        try:
+            decisions.append(_decision(record))
+        except InputError as error:
+            raise InputError(f"{path}, decision {number}: {error}") from None
+    return decisions
+
+
+def files(paths: Iterable[Path]) -> list[Path]:
+    """A folder stands for the JSON files in it."""
+    return [f for path in paths for f in (sorted(path.glob("*.json")) if path.is_dir() else [path])]
+
+
+@functools.lru_cache(maxsize=4)
+def index(paths: tuple[Path, ...]) -> dict[str, list[Decision]]:
+    """Decisions by key, earlier bundles first. A bad bundle is skipped whole, with a warning."""
+    found: dict[str, list[Decision]] = {}
+    for path in files(paths):
+        try:
+            for decision in read(path):
+                found.setdefault(decision.id, []).append(decision)
+        except InputError as error:
+            warn_once(f"bundle {path}", f"a bundle was skipped: {error}")
+    return found

@@ -1,0 +1,95 @@
+"""Typed records in the disk cache. Each kind of record has a key prefix of its own."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from autoselect.store import database
+from autoselect.store.database import Connection
+from autoselect.store.decision import Decision
+from autoselect.store.records import from_json, to_json
+
+Record = TypeVar("Record")
+
+
+def _key(kind: type, name: str) -> str:
+    return f"{kind.__name__.lower()}:{name}"
+
+
+def _read(connection: Connection, kind: type[Record], key: str) -> Record | None:
+    text = connection.read(key)
+    try:
+        return None if text is None else from_json(kind, json.loads(text))
+    except ValueError:
+        return None
+
+
+def _write(connection: Connection, name: str, record: object) -> None:
+    connection.write(_key(type(record), name), json.dumps(to_json(record), allow_nan=False))
+
+
+class DiskCache:
+    """Every method may raise StoreError. Reading never creates a cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _exists(self) -> bool:
+        try:
+            return (self.folder / database.DATABASE_NAME).exists()
+        except OSError as error:
+            raise database.StoreError(f"the cache cannot be read: {error}") from error
+
+    def get(self, kind: type[Record], name: str) -> Record | None:
+        if not self._exists():
+            return None
+        return database.use(self.folder, lambda c: _read(c, kind, _key(kind, name)))
+
+    def all(self, kind: type[Record]) -> list[Record]:
+        def read_all(connection: Connection) -> list[Record]:
+            keys = [key for key in connection if key.startswith(_key(kind, ""))]
+            return [r for key in keys if (r := _read(connection, kind, key)) is not None]
+
+        return database.use(self.folder, read_all) if self._exists() else []
+
+    def change(self, action: Callable[[Connection], Record]) -> Record:
+        def transaction(connection: Connection) -> Record:
+            with connection.transact():
+                return action(connection)
+
+        return database.use(self.folder, transaction, writing=True)
+
+    def put(self, records: Mapping[str, Any]) -> None:
+        def write_all(connection: Connection) -> None:
+            for name, record in records.items():
+                _write(connection, name, record)
+
+        self.change(write_all)
+
+    def remove(self, kind: type, name: str) -> None:
+        self.change(lambda connection: connection.delete(_key(kind, name)))
+
+    def publish(
+        self, decisions: list[Decision], outranks: Callable[[Decision, Decision], bool]
+    ) -> list[Decision]:
+        """Store each unless `outranks(stored, offered)`. Returns those that now stand."""
+
+        def merge(connection: Connection, offered: Decision) -> Decision:
+            stored = _read(connection, Decision, _key(Decision, offered.id))
+            if stored is not None and outranks(stored, offered):
+                return stored
+            _write(connection, offered.id, offered)
+            return offered
+
+        return self.change(lambda connection: [merge(connection, d) for d in decisions])
+
+    def clear(self) -> int:
+        """Remove our records and kernels, and nothing else in the folder. Counts decisions."""
+        if not self._exists():
+            return 0
+        count = len(self.all(Decision))
+        database.use(self.folder, lambda connection: connection.clear(), writing=True)
+        for kernel in (self.folder / "kernels").glob("kernel_*.so"):
+            kernel.unlink(missing_ok=True)
+        return count

@@ -1,0 +1,96 @@
+"""A decision, and the key that it is stored under."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from autoselect.digest import digest
+
+FORMAT = 1
+
+Kind = Literal["op", "region", "kernel"]
+Status = Literal["won", "slower", "rejected", "failed", "duplicate", "unsupported", "untimed"]
+
+
+@dataclass(frozen=True)
+class Key:
+    """`size` is a bucket or an exact shape; `source` digests the code that is chosen between."""
+
+    subject: str
+    kind: Kind
+    device: str
+    dtype: str
+    size: str
+    tolerance: str
+    source: str
+    toolchain: Mapping[str, str]
+
+    @property
+    def id(self) -> str:
+        """Stored decisions are found by this, so its recipe may not change."""
+        names = [self.subject, self.kind, self.device, self.dtype, self.size, self.tolerance]
+        return digest(names, self.source, dict(self.toolchain))
+
+
+@dataclass(frozen=True)
+class Example:
+    """Where a candidate went wrong. Values are text, since JSON has no NaN."""
+
+    input: str
+    result: str
+    expected: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`error` is the worst as a fraction of the tolerance: None if it is not finite."""
+
+    error: float | None
+    reason: str | None = None
+    example: Example | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.reason is None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one candidate. `spread_us` is the quartiles of its times."""
+
+    name: str
+    status: Status
+    time_us: float | None = None
+    error: float | None = None
+    reason: str | None = None
+    spread_us: tuple[float, ...] | None = None
+    example: Example | None = None
+    published_gain: str | None = None
+
+
+@dataclass(frozen=True)
+class Decision(Key):
+    """The winner for one key, with every candidate's time, error and reason.
+
+    `shape` is the shape that was timed. `code` digests the winner's generated code: a decision
+    is stale once the same name gives other code. The first candidate is the incumbent.
+    """
+
+    shape: tuple[int, ...]
+    winner: str
+    settings: Mapping[str, int]
+    speedup: float | None
+    tuned_at: str
+    candidates: tuple[Outcome, ...] = field(repr=False)
+    code: str | None = field(default=None, repr=False)
+    formula: str | None = field(default=None, repr=False)
+    location: str | None = None
+    patch: str | None = field(default=None, repr=False)
+
+    @property
+    def incumbent(self) -> str:
+        return "original" if self.kind == "kernel" else "torch"
+
+    @property
+    def keeps_incumbent(self) -> bool:
+        return self.winner == self.incumbent

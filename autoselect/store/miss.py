@@ -1,0 +1,20 @@
+"""A key that `frozen` mode wanted and did not find."""
+
+from dataclasses import dataclass
+
+from autoselect.store.decision import Kind
+
+
+@dataclass(frozen=True)
+class Miss:
+    """For an op, enough to make the same call again. Other kinds need the user's program."""
+
+    subject: str
+    kind: Kind
+    dtype: str
+    device_type: str
+    tolerance: str
+    shape_key: str
+    threads: int
+    shapes: tuple[tuple[int, ...], ...]
+    strides: tuple[tuple[int, ...], ...]

@@ -1,0 +1,70 @@
+"""The precision contract: how far from the reference a result may be."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from autoselect.errors import InputError, unknown
+
+PROFILES = ("default", "strict", "loose")
+
+_DEFAULT = {"float32": (1e-5, 1e-30), "float16": (2.0**-10, 2.0**-24), "bfloat16": (2.0**-7, 1e-30)}
+_LOOSE = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 1.6e-2}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A value passes if |got - ref| <= atol + rtol * |ref|, or is within 1 ULP."""
+
+    rtol: float
+    atol: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("rtol", "atol"):
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not 0 <= value < math.inf:
+                raise InputError(f"{name} must be a finite number of at least 0, not {value!r}")
+            object.__setattr__(self, name, float(value))
+
+    def __str__(self) -> str:
+        return f"rtol={self.rtol!r},atol={self.atol!r}"
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A tolerance made concrete for one dtype and one op."""
+
+    rtol: float
+    atol: float
+    ulps: int = 1
+    strict: bool = False
+    may_flush_subnormals: bool = False
+    probes_nan: bool = True
+
+
+def bound_for(tolerance: str | Tolerance, dtype: str, op_atol: float = 0.0) -> Bound:
+    if isinstance(tolerance, Tolerance):
+        return Bound(tolerance.rtol, max(tolerance.atol, op_atol))
+    if tolerance == "strict":
+        return Bound(0.0, 0.0, ulps=4 if dtype == "float32" else 1, strict=True)
+    rtol, atol = _DEFAULT[dtype] if tolerance == "default" else (_LOOSE[dtype], _LOOSE[dtype])
+    return Bound(
+        rtol,
+        max(atol, op_atol),
+        may_flush_subnormals=dtype != "float16",
+        probes_nan=tolerance == "default",
+    )
+
+
+def parse_tolerance(given: object) -> str | Tolerance:
+    """Accept a profile, a Tolerance, or one in text: `rtol=1e-3,atol=0`, `Tolerance(1e-3, 0)`."""
+    if isinstance(given, Tolerance):
+        return given
+    text = re.sub(r"\s", "", str(given).lower())
+    if text in PROFILES:
+        return text
+    number = r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)"
+    inner = re.sub(r"^tolerance\((.*)\)$", r"\1", text)
+    if found := re.fullmatch(rf"(?:rtol=)?{number},(?:atol=)?{number}", inner):
+        return Tolerance(float(found[1]), float(found[2]))
+    raise unknown("tolerance", str(given), [*PROFILES, "rtol=1e-3,atol=1e-6"])

@@ -1,0 +1,27 @@
+"""The binary logarithm."""
+
+import triton
+import triton.language as tl
+
+from autoselect import ops
+from autoselect.variants.constants import LOG2E
+from autoselect.variants.polynomials import binary_logarithm
+
+
+@ops.log2.variant
+@triton.jit
+def builtin(x):
+    return tl.log2(x)
+
+
+@ops.log2.variant
+@triton.jit
+def log_log2e(x):
+    """Not exact at powers of two."""
+    return tl.log(x) * LOG2E
+
+
+@ops.log2.variant
+@triton.jit
+def polynomial(x):
+    return binary_logarithm(x)

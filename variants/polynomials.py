@@ -1,0 +1,45 @@
+"""Approximations that several variants share. scripts/derive_polynomials.py gives the figures."""
+
+import triton
+import triton.language as tl
+
+from autoselect.variants.constants import SMALLEST_NORMAL
+
+
+@triton.jit
+def clamp(x, low: tl.constexpr, high: tl.constexpr):
+    """Keeps NaN, which the default maximum and minimum would swallow."""
+    x = tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL)
+    return tl.minimum(x, high, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def power_of_two(t, degree: tl.constexpr):
+    """2^t as 2^floor(t) times a polynomial: off by 8.2e-8 at degree 5, 8.6e-5 at degree 3.
+
+    The clamp makes the exponent field 0 or 255, so the ends are exactly 0 and inf, and
+    subnormal results are flushed.
+    """
+    t = clamp(t.to(tl.float32), -127.0, 128.0)
+    n = tl.floor(t)
+    f = t - n
+    if degree == 3:
+        p = (0.0770670425 * f + 0.22764499) * f + 0.695116787
+    else:
+        p = (0.00186713008 * f + 0.0090170303) * f + 0.0557999131
+        p = (p * f + 0.24016445) * f + 0.693151312
+    scale = (n * 8388608.0 + 1065353216.0).to(tl.int32).to(tl.float32, bitcast=True)
+    return (p * f + 1.0) * scale
+
+
+@triton.jit
+def binary_logarithm(x):
+    """log2(2^e m) = e + P(m - 1), m in [sqrt(1/2), sqrt(2)): off by 1.7e-7. Subnormals are 0."""
+    x = x.to(tl.float32)
+    offset = x.to(tl.int32, bitcast=True) - 0x3F3504F3
+    f = ((offset & 0x007FFFFF) + 0x3F3504F3).to(tl.float32, bitcast=True) - 1.0
+    p = ((-0.145811645 * f + 0.234042352) * f - 0.248876871) * f + 0.287098702
+    p = (((p * f - 0.360239639) * f + 0.480923242) * f - 0.721352788) * f + 1.44269496
+    y = p * f + (offset >> 23).to(tl.float32)
+    y = tl.where(x < SMALLEST_NORMAL, tl.where(x < 0.0, float("nan"), float("-inf")), y)
+    return tl.where(x < float("inf"), y, x)

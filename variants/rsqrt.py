@@ -1,0 +1,18 @@
+"""1 / sqrt(x)."""
+
+import triton
+import triton.language as tl
+
+from autoselect import ops
+
+
+@ops.rsqrt.variant
+@triton.jit
+def builtin(x):
+    return tl.rsqrt(x)
+
+
+@ops.rsqrt.variant
+@triton.jit
+def inverse_sqrt(x):
+    return 1.0 / tl.sqrt(x)
