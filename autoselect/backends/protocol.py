@@ -19,6 +19,10 @@ def default_settings(space: LaunchSpace) -> dict[str, int]:
     return {name: values[0] for name, values in space.items()}
 
 
+def fits(settings: LaunchSettings, space: LaunchSpace) -> bool:
+    return settings.keys() == space.keys() and all(settings[n] in space[n] for n in space)
+
+
 class Kernel(Protocol):
     def bind(self, layout: Layout, settings: LaunchSettings) -> Launch:
         """Ready to launch; raises if these settings cannot be compiled."""

@@ -161,7 +161,7 @@ class PointwiseSubject(ABC):
     def miss(self) -> Miss:
         tensors = [x for x in self.operands if isinstance(x, torch.Tensor)]
         return Miss(
-            *(self.key.subject, self.kind, self.dtype, self.backend.device.type),
+            *(self.key.id, self.key.subject, self.kind, self.dtype, self.backend.device.type),
             *(self.key.tolerance, settings.current().shape_key, torch.get_num_threads()),
             shapes=tuple(tuple(x.shape) for x in tensors),
             strides=tuple(x.stride() for x in tensors),

@@ -11,7 +11,7 @@ from autoselect.backends.layout import Argument, Layout
 SAMPLED_ELEMENTS = 2**16
 _NOISE_LENGTH = 65_521  # A prime, so that rows do not repeat each other.
 _SCAN_ELEMENTS = 2**22
-# NaNs with unusual payloads. A result may hold one by chance, but not both in two runs.
+# NaNs with unusual payloads. A result may hold one by chance, but not both at one place.
 _POISONS = {2: (0x7FD5, 0x7FEA), 4: (0x7FD5A5A5, 0x7FEA5A5A)}
 
 
@@ -86,9 +86,15 @@ def fills(output: torch.Tensor, write: Callable[[], object]) -> bool:
     """Run `write` on a poisoned `output`, and say whether it left none of the poison."""
     integer = torch.int16 if output.element_size() == 2 else torch.int32
     bits = output.as_strided((output.numel(),), (1,)).view(integer)
-    for poison in _POISONS[output.element_size()]:
-        bits.fill_(poison)
-        write()
-        if not any(bool((chunk == poison).any()) for chunk in bits.split(_SCAN_ELEMENTS)):
-            return True
-    return False
+    first, second = _POISONS[output.element_size()]
+    bits.fill_(first)
+    write()
+    suspects = [
+        (chunk, (chunk == first).nonzero()[:SAMPLED_ELEMENTS, 0].clone())
+        for chunk in bits.split(_SCAN_ELEMENTS)
+    ]
+    if not any(len(places) for _, places in suspects):
+        return True
+    bits.fill_(second)
+    write()
+    return not any(bool((chunk[places] == second).any()) for chunk, places in suspects)

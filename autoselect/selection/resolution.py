@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from autoselect import settings
+from autoselect.backends.protocol import fits
 from autoselect.errors import PostponedError, ToolchainError, summary
 from autoselect.notices import warn_once
 from autoselect.selection import exclusion, storage
@@ -43,10 +44,7 @@ def _usable(subject: Subject, decision: Decision | None) -> Choice | None:
         return None
     if decision.keeps_incumbent:
         return Choice(decision, None)
-    space = subject.launch_space
-    if set(decision.settings) != set(space) or any(
-        value not in space[name] for name, value in decision.settings.items()
-    ):
+    if not fits(decision.settings, subject.launch_space):
         return None
     [formulation] = subject.build([decision.winner])
     if isinstance(formulation, Exception) or formulation.code != decision.code:
@@ -64,6 +62,11 @@ def _find(subject: Subject) -> Choice | None:
     return next(filter(None, (_usable(subject, d) for d in _stored(subject))), None)
 
 
+def is_worth_storing(decision: Decision) -> bool:
+    """When every candidate fails, the machine is more likely at fault than the code."""
+    return {outcome.status for outcome in decision.candidates[1:]} != {"failed"}
+
+
 def _tune(subject: Subject) -> Choice | None:
     collecting = gc.isenabled()
     gc.disable()  # A collection inside a batch would be charged to a candidate.
@@ -73,13 +76,9 @@ def _tune(subject: Subject) -> Choice | None:
         if collecting:
             gc.enable()
         storage.save_verdicts()
-    challengers = decision.candidates[1:]
-    if challengers and all(outcome.status == "failed" for outcome in challengers):
-        # More likely the machine than the code, so it is not kept for later processes.
-        warn_once(
-            f"failed {challengers[0].reason}",
-            f"no candidate for {decision.subject} could run: {challengers[0].reason}",
-        )
+    if not is_worth_storing(decision):
+        reason = decision.candidates[1].reason
+        warn_once(f"failed {reason}", f"no candidate for {decision.subject} could run: {reason}")
         return Choice(decision, None)
     standing = storage.with_cache(
         lambda cache: cache.publish([decision], lambda old, _: bool(_usable(subject, old)))
@@ -90,19 +89,20 @@ def _tune(subject: Subject) -> Choice | None:
 def _record_miss(subject: Subject) -> None:
     if _place(subject) not in _missed:
         _missed.add(_place(subject))
-        storage.with_cache(lambda cache: cache.put({subject.key.id: subject.miss()}))
+        miss = subject.miss()
+        storage.with_cache(lambda cache: cache.put({miss.key_id: miss}))
 
 
-def remembered(subject: Subject) -> Choice | None:
+def _remembered(subject: Subject) -> Choice | None:
     return _usable(subject, _in_memory.get(_place(subject)))
 
 
 def resolve(subject: Subject) -> Choice | None:
     """None is a miss in frozen mode. Raises PostponedError if tuning has to wait."""
-    if choice := remembered(subject):
+    if choice := _remembered(subject):
         return choice
     with exclusion.one_thread():
-        choice = remembered(subject) or _find(subject)
+        choice = _remembered(subject) or _find(subject)
         if choice is None and settings.current().mode == "frozen":
             _record_miss(subject)
         elif choice is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from autoselect.errors import InputError
 from autoselect.notices import warn_once
 from autoselect.store.decision import FORMAT, Decision
-from autoselect.store.files import read_limited, write_atomically
+from autoselect.store.files import read_limited
 from autoselect.store.records import from_json, to_json
 
 MAX_BYTES = 256 * 2**20
@@ -29,11 +29,11 @@ def to_text(decisions: Iterable[Decision]) -> str:
     return f'{{"format": {FORMAT}, "decisions": [{",".join(blocks)}\n]}}\n'
 
 
-def write(path: Path, decisions: Iterable[Decision]) -> None:
+def to_bytes(decisions: Iterable[Decision]) -> bytes:
     content = to_text(decisions).encode()
     if len(content) > MAX_BYTES:
         raise InputError(f"a bundle holds at most {MAX_BYTES >> 20} MiB; export by op or by device")
-    write_atomically(path, content)
+    return content
 
 
 def _decision(record: object) -> Decision:

@@ -9,6 +9,7 @@ from autoselect.store.decision import Kind
 class Miss:
     """For an op, enough to make the same call again. Other kinds need the user's program."""
 
+    key_id: str
     subject: str
     kind: Kind
     dtype: str

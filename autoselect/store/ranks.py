@@ -5,9 +5,11 @@ is the one that all adopt.
 """
 
 import json
+import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -16,28 +18,38 @@ from autoselect.notices import warn_once
 from autoselect.store.decision import Decision, Key
 from autoselect.store.records import from_json, to_json
 
-WAIT_S = 5.0
+Answer = TypeVar("Answer")
 
+WAIT_S = 5.0
+JOIN_WAIT_S = 120.0
+
+_joined: list[Any] = []
 _given_up_on: list[Any] = []
 
 
+def join_launched_job() -> None:
+    """For a process that torchrun started, but that has no process group."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_WAIT_S)))
+        _joined.append(store)
+
+
 def job_store() -> Any:
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    store = dist.distributed_c10d._get_default_store()
-    return None if store in _given_up_on else store
+    store = _joined[0] if _joined else None
+    if dist.is_available() and dist.is_initialized():
+        store = dist.distributed_c10d._get_default_store()
+    return None if any(store is failed for failed in _given_up_on) else store
 
 
-def _ask(request: Callable[[Any], bytes | None]) -> Decision | None:
+def _ask(request: Callable[[Any], Answer]) -> Answer | None:
     store = job_store()
     if store is None:
         return None
-    answers: list[Decision | Exception | None] = []
+    answers: list[Answer | Exception] = []
 
     def ask() -> None:
         try:
-            text = request(store)
-            answers.append(from_json(Decision, json.loads(text)) if text else None)
+            answers.append(request(store))
         except Exception as error:
             answers.append(error)
 
@@ -53,12 +65,28 @@ def _ask(request: Callable[[Any], bytes | None]) -> Decision | None:
     return answer
 
 
+def _decision(text: bytes) -> Decision:
+    return from_json(Decision, json.loads(text))
+
+
 def adopted(key: Key) -> Decision | None:
     name = f"autoselect/{key.id}"
-    return _ask(lambda store: store.get(name) if store.check([name]) else None)
+    return _ask(lambda store: _decision(store.get(name)) if store.check([name]) else None)
 
 
 def offer(decision: Decision) -> Decision:
     """The job's decision for this key: `decision`, unless another rank was first."""
-    text = json.dumps(to_json(decision))
-    return _ask(lambda store: store.compare_set(f"autoselect/{decision.id}", "", text)) or decision
+
+    def request(store: Any) -> Decision:
+        text = json.dumps(to_json(decision))
+        return _decision(store.compare_set(f"autoselect/{decision.id}", "", text))
+
+    return _ask(request) or decision
+
+
+def claim(key: Key) -> bool:
+    """Whether warming this key falls to this rank. It does where there is no job."""
+    grouped = dist.is_available() and dist.is_initialized()
+    rank = str(dist.get_rank()) if grouped else os.environ.get("RANK", "0")
+    owner = _ask(lambda store: store.compare_set(f"autoselect/claim/{key.id}", "", rank))
+    return owner is None or owner.decode() == rank

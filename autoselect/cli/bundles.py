@@ -1,0 +1,55 @@
+"""`autoselect export`, `import` and `clear`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autoselect import settings
+from autoselect.cli.console import Dtypes, Imports, Ops, import_modules, tell, write_output
+from autoselect.cli.report import Device, filtered
+from autoselect.report.wording import EMPTY
+from autoselect.store import bundle
+from autoselect.store.cache import DiskCache
+from autoselect.store.decision import Decision
+
+File = Annotated[Path, typer.Argument(help="The bundle, a JSON file.")]
+
+
+def _cache() -> DiskCache:
+    return DiskCache(settings.current().cache_dir)
+
+
+def export_command(file: File, ops: Ops = None, dtypes: Dtypes = None, device: Device = None) -> None:
+    """Write the cache's decisions to a bundle."""
+    decisions = filtered(_cache().all(Decision), ops, dtypes, device)
+    if not decisions:  # Rather than put an empty bundle in the place of a good one.
+        tell(EMPTY)
+        raise typer.Exit(1)
+    write_output(file, bundle.to_bytes(decisions))
+    tell(f"wrote {len(decisions)} decisions to {file}")
+
+
+def import_command(file: File, imports: Imports = None) -> None:
+    """Merge a bundle into the cache. Of two decisions for one key, the newer stays."""
+    offered = bundle.read(file)
+    from autoselect.warming.applicability import ThisMachine
+
+    import_modules(imports)
+    machine = ThisMachine()
+    faults = {id(decision): machine.fault(decision) for decision in offered}
+    sound = [decision for decision in offered if not faults[id(decision)]]
+    standing = _cache().publish(sound, lambda old, new: old.tuned_at >= new.tuned_at)
+    added = sum(kept is decision for kept, decision in zip(standing, sound, strict=True))
+    print(f"{added} imported, {len(sound) - added} already here or older, of {len(offered)}")
+    for fault, count in Counter(filter(None, faults.values())).items():
+        tell(f"{count} not imported: {fault}")
+    for mismatch, count in Counter(filter(None, map(machine.mismatch, sound))).items():
+        tell(f"{count} did not apply to this machine, and are kept for one they fit: {mismatch}")
+
+
+def clear_command() -> None:
+    """Remove every decision, verdict, miss and compiled kernel from the cache."""
+    cache = _cache()
+    print(f"removed {cache.clear()} decisions from {cache.folder}")

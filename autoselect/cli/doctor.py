@@ -1,0 +1,38 @@
+"""`autoselect doctor`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autoselect.cli.console import write_output
+from autoselect.doctor.diagnosis import diagnose
+from autoselect.report.wording import printable
+
+
+def command(
+    selftest: Annotated[
+        bool, typer.Option("--selftest", help="Run the backend contract on the best device.")
+    ] = False,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The self-test's file.")] = Path(
+        "autoselect-selftest.json"
+    ),
+) -> None:
+    """Check the installation, and say how to fix what is wrong."""
+    diagnosis = diagnose(selftest)
+    lines = [f"{name:<14} {value}" for name, value in diagnosis.facts.items()]
+    if tested := diagnosis.findings.get("selftest"):
+        passed = sum(check["passed"] for check in tested["checks"])
+        lines.append(f"{'self-test':<14} {passed} of {len(tested['checks'])} passed on {tested['device']}")
+    for problem in diagnosis.problems:
+        lines += ["", f"problem: {problem.what}", f"    fix: {problem.fix}"]
+    lines += [] if diagnosis.problems else ["", "No problems found."]
+    print("\n".join(map(printable, lines)))
+    if selftest:
+        # A bug report is public, and a user's name is not its business.
+        text = json.dumps(dataclasses.asdict(diagnosis), indent=1).replace(f"{Path.home()}/", "~/")
+        write_output(output, f"{text}\n".encode())
+        print(f"Wrote {output}. Attach it to a bug report.")
+    raise typer.Exit(1 if diagnosis.problems else 0)

@@ -1,0 +1,69 @@
+"""The checks that import torch. They run in a process of their own, which prints JSON."""
+
+import importlib
+import importlib.util
+import json
+import sys
+import tempfile
+import time
+import traceback
+from typing import TYPE_CHECKING, Any
+
+from autoselect.errors import summary
+from autoselect.settings import configure
+
+if TYPE_CHECKING:
+    from autoselect.backends.protocol import Backend
+
+
+def _selftest(backend: "Backend", checks: dict[str, Any]) -> list[dict[str, Any]]:
+    results = []
+    for name, check in checks.items():
+        started, failure = time.monotonic(), None
+        print(f"{backend.device}: {name}", file=sys.stderr, flush=True)
+        try:
+            check(backend)
+        except Exception:
+            failure = traceback.format_exc()
+        seconds = round(time.monotonic() - started, 2)
+        results.append({"check": name, "passed": not failure, "seconds": seconds, "failure": failure})
+    return results
+
+
+def _selects_an_op(backend: "Backend") -> None:
+    from autoselect.backends.contract import ContractError
+    from autoselect.warming import warm
+
+    [decision] = warm("sigmoid", "fp32", [(256, 1024)], device=backend.device, progress=False)
+    if not any(candidate.time_us for candidate in decision.candidates[1:]):
+        raise ContractError(f"no candidate was timed: {decision.candidates}")
+
+
+def examine(selftest: bool) -> dict[str, Any]:
+    import torch
+
+    from autoselect.backends import DEVICE_TYPES, backend_for, contract, is_present
+
+    findings: dict[str, Any] = {"devices": {}}
+    if importlib.util.find_spec("torch_npu"):
+        try:
+            importlib.import_module("torch_npu")
+        except Exception as error:
+            findings["torch_npu_error"] = summary(error)
+    for kind in filter(is_present, DEVICE_TYPES):
+        try:
+            backend = backend_for(torch.device(kind))
+            findings["devices"][kind] = {"model": backend.model(), **backend.toolchain()}
+            if selftest and "selftest" not in findings:
+                checks = {**contract.CHECKS, "selects_an_op": _selects_an_op}
+                findings["selftest"] = {"device": kind, "checks": _selftest(backend, checks)}
+            contract.keeps_nan_and_infinity(backend)
+        except Exception as error:
+            findings["devices"][kind] = {**findings["devices"].get(kind, {}), "error": summary(error)}
+    return findings
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="autoselect-") as scratch:
+        configure(cache_dir=scratch, bundles=[], tolerance="default")
+        print(f"\n{json.dumps(examine(selftest='--selftest' in sys.argv))}")

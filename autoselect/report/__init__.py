@@ -1,0 +1,61 @@
+"""Decisions, for people and for programs."""
+
+import importlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from autoselect import settings
+from autoselect.errors import InputError, unknown
+from autoselect.store import bundle
+from autoselect.store.decision import Decision
+from autoselect.store.files import write_atomically
+
+FORMATS = ("table", "json", "csv", "md", "html")
+_SUFFIXES = {f".{name}": name for name in FORMATS[1:]} | {
+    ".txt": "table",
+    ".htm": "html",
+    ".markdown": "md",
+}
+
+
+def format_of(path: Path) -> str:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"{path}: the name must end in .txt, .json, .csv, .md or .html")
+    return _SUFFIXES[path.suffix.lower()]
+
+
+def render(decisions: Iterable[Decision], format: str) -> str:
+    if format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    if format == "json":
+        return bundle.to_text(decisions)
+    module = {"table": "terminal", "csv": "spreadsheet", "md": "markdown", "html": "page"}[format]
+    renderer = importlib.import_module(f"autoselect.report.{module}")
+    return str(renderer.render(bundle.in_order(decisions)))
+
+
+def stored_decisions() -> list[Decision]:
+    """The cache's, and over them those of the configured bundles, which are read first."""
+    from autoselect.store.cache import DiskCache
+
+    current = settings.current()
+    found = {decision.id: decision for decision in DiskCache(current.cache_dir).all(Decision)}
+    found |= {name: listed[0] for name, listed in bundle.index(current.bundles).items()}
+    return list(found.values())
+
+
+def export_report(
+    path: str | os.PathLike[str], decisions: Sequence[Decision] | None = None
+) -> None:
+    """Write a report, in the format of the file's suffix: .html, .json, .csv, .md or .txt.
+
+    By default it holds every stored decision, and any that this process could not store.
+    """
+    format = format_of(Path(path))
+    if decisions is None:
+        from autoselect.selection import resolution, storage
+
+        stored = storage.with_cache(lambda _: stored_decisions()) or []
+        decisions = list({d.id: d for d in (*resolution.decisions(), *stored)}.values())
+    write_atomically(Path(path), render(decisions, format).encode())

@@ -1,0 +1,36 @@
+"""One self-contained HTML page. A decision's charts are drawn when it is opened."""
+
+import statistics
+
+import jinja2
+
+from autoselect.dtypes import short_name
+from autoselect.report import wording
+from autoselect.store.decision import Decision
+from autoselect.store.records import to_json
+
+_DETAILS = ("formula", "location", "patch", "size", "tolerance", "tuned_at", "candidates")
+
+
+def _details(decision: Decision) -> dict[str, object]:
+    return {name: to_json(getattr(decision, name)) for name in _DETAILS} | {
+        "settings": wording.launch_settings(decision),
+        "toolchain": ", ".join(f"{name} {value}" for name, value in decision.toolchain.items()),
+    }
+
+
+def render(decisions: list[Decision]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("autoselect.report"), autoescape=True, trim_blocks=True
+    )
+    gains = [decision.speedup for decision in decisions if decision.speedup]
+    return environment.get_template("page.html.jinja").render(
+        decisions=sorted(decisions, key=lambda decision: -(decision.speedup or 0)),
+        details=_details,
+        wording=wording,
+        short_name=short_name,
+        replaced=sum(not decision.keeps_incumbent for decision in decisions),
+        mean_gain=statistics.geometric_mean(gains) if gains else None,
+        best_gain=max(gains, default=1.0),
+        rejected=sum(c.status == "rejected" for d in decisions for c in d.candidates),
+    )

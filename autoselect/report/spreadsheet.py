@@ -1,0 +1,31 @@
+"""CSV, with one row for each candidate."""
+
+import csv
+import io
+
+from autoselect.report import wording
+from autoselect.store.decision import Decision
+
+_OF_DECISION = ("subject", "kind", "device", "dtype", "shape", "tolerance", "winner", "settings")
+_OF_CANDIDATE = ("candidate", "status", "time_us", "error", "reason", "published_gain")
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = wording.printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def render(decisions: list[Decision]) -> str:
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow([*_OF_DECISION, "speedup", "location", "tuned_at", *_OF_CANDIDATE])
+    for d in decisions:
+        shared = [d.subject, d.kind, d.device, d.dtype, wording.shape(d), d.tolerance, d.winner]
+        common = [*shared, wording.launch_settings(d), d.speedup, d.location, d.tuned_at]
+        for c in d.candidates:
+            own = [c.name, c.status, c.time_us, c.error, c.reason, c.published_gain]
+            writer.writerow(map(_cell, [*common, *own]))
+    return output.getvalue()

@@ -1,0 +1,31 @@
+"""Tuning ahead of time."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from autoselect.store.decision import Decision
+
+if TYPE_CHECKING:
+    import torch
+
+    from autoselect.op import Op
+
+
+def warm(
+    ops: "Iterable[str | Op] | str | None" = None,
+    dtypes: "Iterable[str | torch.dtype] | str | None" = None,
+    shapes: Iterable[Sequence[int] | int | str] | None = None,
+    *,
+    device: "str | torch.device | None" = None,
+    progress: bool = True,
+) -> list[Decision]:
+    """Tune every combination in this process, whatever the mode, and return the decisions.
+
+    By default: the six headline ops, in three dtypes, at 1024x1024, on the best device present.
+    """
+    from autoselect.warming import jobs, runner
+
+    result = runner.run(jobs.combinations(ops, dtypes, shapes), jobs.parse_device(device), progress)
+    if result.failures:
+        raise RuntimeError("; ".join(result.failures))
+    return result.decisions

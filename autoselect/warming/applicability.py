@@ -1,0 +1,56 @@
+"""Whether a decision made elsewhere would be used here, and if not, why."""
+
+from contextlib import suppress
+
+import torch
+
+from autoselect import settings
+from autoselect.backends import DEVICE_TYPES, backend_for, is_present
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import Backend, fits
+from autoselect.errors import ToolchainError
+from autoselect.op.callable import registered_ops
+from autoselect.op.subject import IN_HALF
+from autoselect.pointwise.subject import LOOKUP
+from autoselect.store.decision import Decision
+
+
+class ThisMachine:
+    def __init__(self) -> None:
+        self._backends: dict[str, Backend] = {}
+        for kind in filter(is_present, DEVICE_TYPES):
+            with suppress(ToolchainError):
+                backend = backend_for(torch.device(kind))
+                self._backends[backend.model()] = backend
+
+    def mismatch(self, decision: Decision) -> str | None:
+        """How its key differs from any that this machine would ask for."""
+        backend = self._backends.get(decision.device)
+        if backend is None:
+            here = ", ".join(self._backends) or "no working toolchain"
+            return f"tuned on {decision.device}, and this machine has {here}"
+        for name, ours in backend.toolchain().items():
+            if (theirs := decision.toolchain.get(name)) != ours:
+                return f"tuned with {name} {theirs}, and here it is {ours}"
+        if decision.kind == "op":
+            op = registered_ops().get(decision.subject)
+            if op is None:
+                return f"no op is named {decision.subject}; name its module with --import"
+            if op._definition.source_digest != decision.source:
+                return f"the variants of {decision.subject} have changed"
+        if decision.tolerance != (ours := str(settings.current().tolerance)):
+            return f"tuned for the tolerance {decision.tolerance}, and here it is {ours}"
+        return None
+
+    def fault(self, decision: Decision) -> str | None:
+        """Why a decision whose key does fit could never have been made."""
+        if decision.kind != "op" or decision.keeps_incumbent or self.mismatch(decision):
+            return None
+        variants = registered_ops()[decision.subject]._definition.variants
+        if decision.winner.removesuffix(IN_HALF) not in (*variants, LOOKUP):
+            return f"{decision.subject} has no variant named {decision.winner}"
+        elements = torch.Size(decision.shape).numel()
+        layout = Layout((elements,), (1,), 1, elements, ("full",), (0,))
+        if not fits(decision.settings, self._backends[decision.device].launch_space(layout)):
+            return f"the launch settings for {decision.subject} are out of bounds"
+        return None

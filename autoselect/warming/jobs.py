@@ -1,0 +1,112 @@
+"""What to warm: one job for each call to be made."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autoselect.backends import DEVICE_TYPES, best_device, is_present
+from autoselect.dtypes import FLOATS, parse_dtype, short_name
+from autoselect.errors import InputError, unknown
+from autoselect.op.built_in import RowOp
+from autoselect.op.callable import Op, registered_ops
+from autoselect.store.miss import Miss
+from autoselect.warming.shapes import parse_shape
+
+HEADLINE_OPS = ("exp2", "relu", "sigmoid", "tanh", "abs", "normalise")
+DEFAULT_SHAPE = (1024, 1024)
+MAX_JOBS = 10_000
+
+
+@dataclass(frozen=True)
+class Job:
+    """With a `miss`, the call is made again as it was recorded, under the same settings."""
+
+    op: Op
+    dtype: str
+    shape: tuple[int, ...]
+    miss: Miss | None = None
+
+    def __str__(self) -> str:
+        return f"{self.op.name} {short_name(self.dtype)} {'x'.join(map(str, self.shape))}"
+
+    def operands(self, device: torch.device) -> list[torch.Tensor]:
+        """Uninitialised: tuning makes its own data, and a hit then touches no memory."""
+        dtype = getattr(torch, self.dtype)
+        if self.miss:
+            layouts = zip(self.miss.shapes, self.miss.strides, strict=True)
+            return [torch.empty_strided(*layout, dtype=dtype, device=device) for layout in layouts]
+        first = torch.empty(self.shape, dtype=dtype, device=device)
+        if isinstance(self.op, RowOp):
+            return [first, first.new_empty((*self.shape[:-1], 1))]
+        return [first] * (self.op._definition.arity or 1)
+
+
+def parse_op(given: str | Op) -> Op:
+    op = given if isinstance(given, Op) else _op_called(str(given).strip())
+    if not op._definition.built_in and not op._definition.variants:
+        raise InputError(f"{op.name} has no variants to choose between")
+    return op
+
+
+def _op_called(name: str) -> Op:
+    known = registered_ops()
+    folded = {known_name.lower(): op for known_name, op in reversed(known.items())}
+    spelling = name.lower().replace("-", "_").replace(" ", "_")
+    op = known.get(name) or folded.get(name.lower()) or folded.get(spelling)
+    if op is None and spelling != "normalize":
+        raise unknown("op", name, known)
+    return op or known["normalise"]
+
+
+def parse_device(given: str | torch.device | None) -> torch.device:
+    kind, _, index = str(given or best_device()).strip().lower().partition(":")
+    if kind not in DEVICE_TYPES or not (index.isdecimal() or not index):
+        raise unknown("device", str(given), DEVICE_TYPES)
+    if not is_present(kind):
+        raise InputError(f"there is no {kind} device here; `autoselect doctor` says what there is")
+    if kind == "cpu":
+        return torch.device(kind)
+    count = getattr(torch, kind).device_count()
+    if not index and "LOCAL_RANK" in os.environ:
+        index = str(int(os.environ["LOCAL_RANK"]) % count)
+    if index and int(index) >= count:
+        raise InputError(f"there is no {kind}:{index}; this machine has {count}")
+    return torch.device(f"{kind}:{index}" if index else kind)
+
+
+def _listed(given: Any, default: Iterable[Any]) -> list[Any]:
+    if given is None:
+        return list(default)
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def combinations(ops: Any, dtypes: Any, shapes: Any) -> list[Job]:
+    axes = (
+        [parse_op(op) for op in _listed(ops, HEADLINE_OPS)],
+        [parse_dtype(dtype) for dtype in _listed(dtypes, FLOATS)],
+        [parse_shape(shape) for shape in _listed(shapes, [DEFAULT_SHAPE])],
+    )
+    if len(axes[0]) * len(axes[1]) * len(axes[2]) > MAX_JOBS:
+        raise InputError(f"that is more than the limit of {MAX_JOBS:,} combinations")
+    return list(dict.fromkeys(itertools.starmap(Job, itertools.product(*axes))))
+
+
+def from_misses(misses: Iterable[Miss], device: torch.device) -> tuple[list[Job], list[str]]:
+    """The jobs, and a line for each miss that cannot be made again from here."""
+    jobs, skipped = [], []
+    for miss in misses:
+        if miss.kind != "op":
+            why = f"a {miss.kind} is warmed by running its program: autoselect warm -- COMMAND"
+        elif miss.device_type != device.type:
+            why = f"it was missed on {miss.device_type}; warm it with --device {miss.device_type}"
+        elif miss.subject not in registered_ops():
+            why = "no such op is defined; name its module with --import"
+        else:
+            jobs.append(Job(registered_ops()[miss.subject], miss.dtype, miss.shapes[0], miss))
+            continue
+        skipped.append(f"{miss.subject} {short_name(miss.dtype)}: {why}")
+    return jobs, skipped
