@@ -35,6 +35,11 @@ class Layout:
     def empty(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=device)
 
+    def is_of(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor could be the output. The stride of a dimension of one means nothing."""
+        strides = zip(self.shape, self.strides, tensor.stride(), strict=False)
+        return tensor.shape == self.shape and all(n == 1 or a == b for n, a, b in strides)
+
     def matrix(self, operand: torch.Tensor, position: int) -> torch.Tensor:
         """A view of an operand as [rows or 1, columns or 1]."""
         access = self.accesses[position]

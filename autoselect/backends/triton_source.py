@@ -96,7 +96,7 @@ def formula_lines(program: Program) -> list[str]:
             return f"library_{node.value}({args[0]})"
         if node.op in ("sum", "mean"):
             total = f"tl.sum(tl.where(inside, {args[0]}, 0.0), 1)[:, None]"
-            return total if node.op == "sum" else f"{total} / columns"
+            return total if node.op == "sum" else f"({total} / columns)"
         return None
 
     names = [f"x{position}" for position in range(len(program.inputs))]

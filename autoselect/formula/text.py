@@ -8,6 +8,7 @@ from autoselect.formula import tree
 from autoselect.formula.tree import Node
 
 _MAX_NESTING = 12
+_PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2}
 
 
 def _literal(value: float) -> str:
@@ -16,14 +17,24 @@ def _literal(value: float) -> str:
     return repr(value)
 
 
-def _spell(node: Node, args: list[str], grouped: list[str], tl: str, library: str) -> str:
+def _grouped(node: Node, position: int, arg: Node, text: str) -> str:
+    """Brackets only where the order of operations needs them."""
+    if text.isidentifier() or not (arg.op in tree.INFIX or arg.op in ("neg", "not")):
+        return text
+    inner, outer = _PRECEDENCE.get(arg.op, 0), _PRECEDENCE.get(node.op, 9)
+    is_operator = node.op in tree.INFIX or node.op in ("neg", "not", "cast", "bitcast")
+    binds_tighter = inner > outer or (inner == outer and position == 0)
+    return text if binds_tighter or not is_operator else f"({text})"
+
+
+def _spell(node: Node, args: list[str], tl: str, library: str) -> str:
     if node.op in tree.INFIX:
-        return f"{grouped[0]} {tree.INFIX[node.op]} {grouped[1]}"
+        return f"{args[0]} {tree.INFIX[node.op]} {args[1]}"
     if node.op in ("neg", "not"):
-        return f"{'-' if node.op == 'neg' else '~'}{grouped[0]}"
+        return f"{'-' if node.op == 'neg' else '~'}{args[0]}"
     if node.op in ("cast", "bitcast"):
         dtype = "int1" if node.dtype == "bool" else node.dtype
-        return f"{grouped[0]}.to({tl}.{dtype}{', bitcast=True' * (node.op == 'bitcast')})"
+        return f"{args[0]}.to({tl}.{dtype}{', bitcast=True' * (node.op == 'bitcast')})"
     if node.op.endswith("_nan"):
         return f"{tl}.{node.op[:-4]}({', '.join(args)}, propagate_nan={tl}.PropagateNan.ALL)"
     if node.op == "library":
@@ -49,7 +60,6 @@ def statements(
     uses = Counter(arg for node in nodes for arg in node.args)
     lines: list[str] = []
     text: dict[Node, str] = {}
-    grouped: dict[Node, str] = {}
     nesting: dict[Node, int] = {}
     for node in nodes:
         nesting[node] = 1 + max((nesting[arg] for arg in node.args), default=-1)
@@ -58,13 +68,12 @@ def statements(
         elif node.op == "const":
             spelled = _literal(node.value)
         else:
-            args, safe = [text[a] for a in node.args], [grouped[a] for a in node.args]
-            spelled = override(node, safe) or _spell(node, args, safe, tl, library)
-        compound = node.op in tree.INFIX or node.op in ("neg", "not", "mean")
+            args = [_grouped(node, k, arg, text[arg]) for k, arg in enumerate(node.args)]
+            spelled = override(node, args) or _spell(node, args, tl, library)
         if temporaries and node.args and (uses[node] > 1 or nesting[node] > _MAX_NESTING):
             lines.append(f"{temporaries}{len(lines)} = {spelled}")
-            spelled, compound, nesting[node] = f"{temporaries}{len(lines) - 1}", False, 0
-        text[node], grouped[node] = spelled, f"({spelled})" if compound else spelled
+            spelled, nesting[node] = f"{temporaries}{len(lines) - 1}", 0
+        text[node] = spelled
     return lines, text[root]
 
 

@@ -14,12 +14,14 @@ from autoselect.op.definition import Definition, Function
 from autoselect.op.subject import OpSubject
 from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.pointwise.subject import Built, PointwiseSubject
-from autoselect.selection.resolution import Choice
+from autoselect.store.decision import Decision
+from autoselect.tolerance import Tolerance
 
 
 class OpDispatcher(Dispatcher):
-    def __init__(self, op: Definition) -> None:
+    def __init__(self, op: Definition, tolerance: str | Tolerance | None = None, location: str | None = None) -> None:
         super().__init__()
+        self._tolerance, self._location = tolerance, location
         self.op, self.name, self.incumbent = op, op.name, op.incumbent
         # (first operand's dtype and device, threads, element counts) of calls that torch has won.
         self.left_to_torch: set[tuple[Any, ...]] = set()
@@ -46,12 +48,15 @@ class OpDispatcher(Dispatcher):
             return None
         if len({x.dtype for x in operands}) > 1 or not self._keeps_dtype(operands):
             return None
-        return OpSubject(self.op, backend, operands, layout, settings.current().tolerance)
+        tolerance = self._tolerance or settings.current().tolerance
+        subject = OpSubject(self.op, backend, operands, layout, tolerance)
+        subject.location = self._location
+        return subject
 
-    def function(self, subject: PointwiseSubject, choice: Choice, training: bool) -> Function:
-        decision, built = choice.decision, choice.formulation
-        assert isinstance(built, Built)
-        run = built.plan(subject.operands, subject.layout, decision.settings)
+    def function(
+        self, built: Built, decision: Decision, operands: Sequence[Any], layout: Layout, training: bool
+    ) -> Function:
+        run = built.plan(operands, layout, decision.settings)
         if not training:
             return run
         times = {outcome.name: outcome.time_us or 0.0 for outcome in decision.candidates}

@@ -19,7 +19,7 @@ from autoselect.op.definition import Definition
 from autoselect.pointwise.subject import LOOKUP, UNWRITTEN, Built, PointwiseSubject
 from autoselect.selection import probes, storage
 from autoselect.selection.gate import Standard, worst_of
-from autoselect.selection.subject import Formulations
+from autoselect.selection.subject import Formulations, Runner
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance, bound_for
 
@@ -76,10 +76,7 @@ class OpSubject(PointwiseSubject):
         arguments = tuple(tree.argument(k, "float32") for k in range(code.co_argcount))
         return text.one_line(self.op.read(jit, arguments), code.co_varnames)
 
-    def incumbent(self, *operands: Any) -> torch.Tensor:
-        return self.op.incumbent(*operands)
-
-    def incumbent_runner(self) -> Any:
+    def incumbent_runner(self) -> Runner:
         return functools.partial(self.op.incumbent, *self.trial_operands)
 
     def reference(self, *operands: Any) -> torch.Tensor:
@@ -89,36 +86,33 @@ class OpSubject(PointwiseSubject):
         theirs = self.op.incumbent(*(operand.clone() for operand in operands))
         return Standard(operands, self.reference, theirs, self.dtype, self._bound, self.op.is_exempt)
 
-    @functools.cached_property
     def _probes(self) -> list[tuple[list[torch.Tensor], Standard]]:
-        accesses = self.layout.accesses
+        accesses, device = self.layout.accesses, self.backend.device
+        cases: list[tuple[list[torch.Tensor], Standard]] = self.scratch.setdefault("probes", [])
         count = len(probes.scalar_values(self.dtype)) if "scalar" in accesses else 1
-        sets = [probes.operands([self.dtype] * len(accesses), accesses, seed) for seed in range(count)]
-        placed = [[operand.to(self.backend.device) for operand in operands] for operands in sets]
-        return [(operands, self._standard(operands)) for operands in placed]
-
-    def _verdict_name(self, *parts: object) -> str:
-        key = self.key
-        return digest(key.subject, key.source, key.device, key.toolchain, key.tolerance, self.inputs, parts)
+        for seed in range(len(cases), count):
+            made = probes.operands([self.dtype] * len(accesses), accesses, seed)
+            operands = [operand.to(device) for operand in made]
+            cases.append((operands, self._standard(operands)))
+        return cases
 
     def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
         def judge() -> Verdict:
             verdicts = []
-            for operands, standard in self._probes:
+            for operands, standard in self._probes():
                 layout = analyse(operands)
                 assert layout is not None
                 result = built.run(operands, layout, launch_settings)
                 verdicts.append(UNWRITTEN if result is None else standard.judge(result))
             return worst_of(verdicts)
 
-        compiled = self.backend.compile_settings(launch_settings)
-        return storage.verdict(self._verdict_name(built.code, compiled), judge)
+        return storage.verdict(self.verdict_name(built.code, launch_settings), judge)
 
     def judge(self, operands: Sequence[Argument], result: torch.Tensor | None) -> Verdict:
         return self._standard(operands).judge(result)
 
     def incumbent_error(self) -> float | None:
         def judge() -> Verdict:
-            return worst_of([standard.judge(None) for _, standard in self._probes])
+            return worst_of([standard.judge(None) for _, standard in self._probes()])
 
-        return storage.verdict(self._verdict_name("incumbent"), judge).error
+        return storage.verdict(self.verdict_name("incumbent"), judge).error

@@ -16,9 +16,10 @@ from autoselect.backends.protocol import Backend
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.notices import AutoselectWarning
 from autoselect.pointwise.plan import signature
-from autoselect.pointwise.subject import PointwiseSubject
+from autoselect.pointwise.subject import Built, PointwiseSubject
 from autoselect.selection import resolution
 from autoselect.selection.resolution import Choice
+from autoselect.store.decision import Decision
 
 Function = Callable[..., torch.Tensor]
 
@@ -50,6 +51,7 @@ class Dispatcher(ABC):
 
     def __init__(self) -> None:
         self.plans: dict[tuple[Any, ...], Function] = {}
+        self._choices: dict[str, Choice | None] = {}
         self._retry_at = 0.0
         _dispatchers.add(self)
 
@@ -60,14 +62,17 @@ class Dispatcher(ABC):
         """None if this call is not one to accelerate."""
 
     @abstractmethod
-    def function(self, subject: PointwiseSubject, choice: Choice, training: bool) -> Function:
+    def function(
+        self, built: Built, decision: Decision, operands: Sequence[Argument], layout: Layout, training: bool
+    ) -> Function:
         """What runs when a kernel has won."""
 
-    @abstractmethod
-    def incumbent_won(self, operands: Sequence[Any]) -> None: ...
+    def incumbent_won(self, operands: Sequence[Any]) -> None:  # noqa: B027
+        """A chance to recognise such calls more cheaply."""
 
     def forget_plans(self) -> None:
         self.plans.clear()
+        self._choices.clear()
 
     def plan(self, operands: Sequence[Any]) -> Function | None:
         """None where the incumbent runs this time, but the next call may be different."""
@@ -79,7 +84,7 @@ class Dispatcher(ABC):
             plan = self._new_plan(operands, training=call[-1])
             if plan is not None:
                 if len(self.plans) >= MAX_PLANS:
-                    self.forget_plans()
+                    self.plans.clear()
                 self.plans[call] = plan
         return plan
 
@@ -106,15 +111,19 @@ class Dispatcher(ABC):
                 subject = self.subject_for(operands, training)
                 if subject is None:
                     return self.incumbent
-                if subject.backend.is_capturing() or time.monotonic() < self._retry_at:
+                key = subject.key.id
+                if subject.backend.is_capturing():
                     return None
-                choice = resolution.resolve(subject)
+                if key not in self._choices and time.monotonic() < self._retry_at:
+                    return None
+                choice = self._choices[key] if key in self._choices else self._resolve(subject)
                 if choice is None:
                     return self.incumbent
-                if choice.formulation is None:
+                if not isinstance(choice.formulation, Built):
                     self.incumbent_won(operands)
                     return self.incumbent
-                return self._guarded(self.function(subject, choice, training), subject.backend)
+                run = self.function(choice.formulation, choice.decision, operands, subject.layout, training)
+                return self._guarded(run, subject.backend)
         except AutoselectWarning:  # The user has made warnings errors.
             raise
         except Exception as error:
@@ -122,6 +131,13 @@ class Dispatcher(ABC):
                 self._retry_at = time.monotonic() + RETRY_AFTER_S
                 return None
             return self.incumbent
+
+    def _resolve(self, subject: PointwiseSubject) -> Choice | None:
+        try:
+            choice = self._choices[subject.key.id] = resolution.resolve(subject)
+        finally:
+            subject.release()
+        return choice
 
     def _guarded(self, run: Function, backend: Backend) -> Function:
         """On a device, storage formats vary under one signature, and a launch may compile."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -64,6 +63,10 @@ class PointwiseSubject(ABC):
     ) -> None:
         self.backend, self.operands, self.layout = backend, operands, layout
         self.dtype, self.tolerance = dtype, tolerance
+        # The caller's data at the size that is timed, and noise of the same layout.
+        self.timed_part: Sequence[Argument] = ()
+        self.trial_operands: Sequence[Argument] = ()
+        self.scratch: dict[str, Any] = {}
         self.inputs = tuple(
             Input(dtype_name(getattr(operand, "dtype", "float32")), access)
             for operand, access in zip(operands, layout.accesses, strict=True)
@@ -83,7 +86,7 @@ class PointwiseSubject(ABC):
         """Raises UnsupportedError for a name that is not one of ours."""
 
     @abstractmethod
-    def incumbent(self, *operands: Any) -> torch.Tensor: ...
+    def incumbent_runner(self) -> Runner: ...
 
     @abstractmethod
     def reference(self, *operands: Any) -> torch.Tensor:
@@ -119,7 +122,7 @@ class PointwiseSubject(ABC):
             trial_bytes + outputs + _PROBE_BYTES > self.backend.free_bytes()
         ):
             raise PostponedError("there is not enough free memory")
-        self.trial_layout = layout
+        self.timed_part, self.trial_layout = part, layout
         # Negative values would time the NaN path of a logarithm, or cancel in a sum.
         negative = [torch.full((1, 2), -0.5, dtype=torch.float64) for _ in part]
         takes_negatives = not layout.reduces and bool(self.reference(*negative).isfinite().all())
@@ -135,7 +138,7 @@ class PointwiseSubject(ABC):
             formula = tree.convert(self.formula(name), self.dtype)
         return Program(formula, self.inputs)
 
-    def build(self, names: Sequence[str]) -> list[Built | Exception]:
+    def build(self, names: Sequence[str]) -> Sequence[Built | Exception]:
         results: dict[str, Built | Exception] = {}
         programs: dict[str, tuple[Program, str]] = {}
         for name in names:
@@ -152,8 +155,23 @@ class PointwiseSubject(ABC):
                 results[name] = Built(self, name, program, source, kernel)
         return [results[name] for name in names]
 
-    def incumbent_runner(self) -> Runner:
-        return functools.partial(self.incumbent, *self.trial_operands)
+    def timed_operands(self) -> list[Any]:
+        """A destination is each runner's own, so that the checks keep their data."""
+        return [
+            x.clone() if k == self.destination and isinstance(x, torch.Tensor) else x
+            for k, x in enumerate(self.trial_operands)
+        ]
+
+    def verdict_name(self, code: str, launch_settings: LaunchSettings | None = None) -> str:
+        key, compiled = self.key, launch_settings and self.backend.compile_settings(launch_settings)
+        circumstances = [key.subject, key.source, key.device, key.tolerance, self.inputs]
+        row = self.layout.reduces and power_of_two(self.layout.columns)
+        return digest(circumstances, key.toolchain, code, compiled, row)
+
+    def release(self) -> None:
+        """A winner outlives its tuning, and must not keep any tensor alive."""
+        self.operands = self.timed_part = self.trial_operands = ()
+        self.scratch.clear()
 
     def synchronise(self) -> None:
         self.backend.synchronise()
@@ -237,7 +255,7 @@ class Built:
         return self.check(subject.operands, subject.layout, settings) if verdict.passed else verdict
 
     def runner(self, settings: LaunchSettings) -> Runner:
-        operands = self.subject.trial_operands
+        operands = self.subject.timed_operands()
         run = self.plan(operands, self.subject.trial_layout, settings)
         # Finding the plan is part of what a call costs, and the incumbent does not pay it.
         return lambda: signature(operands) and run(*operands)

@@ -1,0 +1,41 @@
+"""`@autoselect`, on whatever it is put on."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from autoselect.model.capture import capture_function, capture_module
+from autoselect.tolerance import Tolerance, parse_tolerance
+
+Target = TypeVar("Target")
+
+
+@overload
+def autoselect(target: Target, /, *, tolerance: str | Tolerance | None = None) -> Target: ...
+@overload
+def autoselect(*, tolerance: str | Tolerance | None = None) -> Callable[[Target], Target]: ...
+def autoselect(target: Any = None, /, *, tolerance: str | Tolerance | None = None) -> Any:
+    """Choose formulations by measurement in a function, a method, a module or a module class.
+
+    A module or a class is changed in place and returned. `tolerance` overrides the configured one.
+    """
+    parsed = None if tolerance is None else parse_tolerance(tolerance)
+    if target is None:
+        return functools.partial(autoselect, tolerance=parsed)
+    if isinstance(target, torch.nn.Module):
+        capture_module(target, parsed)
+        return target
+    if isinstance(target, type) and issubclass(target, torch.nn.Module):
+        target.forward = capture_function(target.forward, parsed)  # type: ignore[method-assign,unused-ignore]
+        return target
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(capture_function(target.__func__, parsed))
+    if isinstance(target, type) or not callable(target) or inspect.iscoroutinefunction(target):
+        raise TypeError(
+            "@autoselect goes on a function, a method, an nn.Module or its class, or a Triton "
+            f"kernel, not on {target!r}"
+        )
+    return capture_function(target, parsed)

@@ -1,0 +1,169 @@
+"""Calling a function or a module's forward through Dynamo, while it stays what it was."""
+
+import functools
+import itertools
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from autoselect import settings
+from autoselect.model import pins
+from autoselect.model.pins import RegionLabel
+from autoselect.tolerance import Tolerance
+
+# Dynamo gives up silently after 8 compilations of one function: 3 dtypes and a few shapes.
+_DYNAMO_SETTINGS = {
+    "recompile_limit": 256,
+    "accumulated_recompile_limit": 4096,
+    "suppress_errors": True,  # What cannot be captured runs as before.
+    "optimize_ddp": False,  # Plain autograd already overlaps with DDP's buckets.
+}
+_serial_numbers = itertools.count()
+_ours = threading.local()
+
+
+def _under_our_capture() -> bool:
+    return getattr(_ours, "depth", 0) > 0
+
+
+# As torch.compiler.assume_constant_result does, without importing Dynamo.
+_under_our_capture._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _being_traced() -> bool:
+    return bool(
+        torch._C._is_tracing()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
+@functools.cache
+def _backend(tolerance: str | Tolerance | None) -> Callable[..., Any]:
+    from autoselect.model.backend import compile_graph
+
+    def autoselect(module: torch.fx.GraphModule, example_inputs: Any) -> Any:
+        return compile_graph(module, example_inputs, {"tolerance": tolerance})
+
+    return autoselect
+
+
+@functools.cache
+def _dynamo_patcher() -> Callable[[], Callable[[], None]]:
+    import torch._dynamo
+
+    return torch._dynamo.config._make_closure_patcher(**_DYNAMO_SETTINGS)  # type: ignore[attr-defined,no-any-return]
+
+
+def _with_code_of_its_own(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps its cache, its limit and its shape history by code object and name."""
+
+    def trampoline(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    code = trampoline.__code__.replace(co_name=f"selected_{next(_serial_numbers)}")
+    return types.FunctionType(code, trampoline.__globals__, closure=trampoline.__closure__)
+
+
+class Captured:
+    """A callable under selection. Without `compiles` it only carries a model's pins."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        tolerance: str | Tolerance | None,
+        compiles: bool = True,
+        pinned: frozenset[RegionLabel] = frozenset(),
+    ) -> None:
+        self.__wrapped__ = function
+        self.tolerance, self.compiles = tolerance, compiles
+        self.pin(pinned)
+        self._compiled: Callable[..., Any] | None = None
+
+    def pin(self, labels: frozenset[RegionLabel]) -> None:
+        self.pinned = labels
+        self._has_own_rules = bool(labels) or self.tolerance is not None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            if self._has_own_rules and _under_our_capture():
+                return _run_apart(self, args, kwargs)
+            return self.__wrapped__(*args, **kwargs)
+        return self.run(args, kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_compiling() or _being_traced() or settings.current().mode == "off":
+            return self.__wrapped__(*args, **kwargs)
+        if not self.pinned:
+            return self._through_dynamo(args, kwargs)
+        with pins.pinning(self.pinned):
+            return self._through_dynamo(args, kwargs)
+
+    def _through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.compiles:
+            return self.__wrapped__(*args, **kwargs)
+        if self._compiled is None:
+            trampoline = _with_code_of_its_own(self.__wrapped__)
+            self._compiled = torch.compile(trampoline, backend=_backend(self.tolerance))
+        restore = _dynamo_patcher()()
+        _ours.depth = getattr(_ours, "depth", 0) + 1
+        try:
+            return self._compiled(*args, **kwargs)
+        finally:
+            _ours.depth -= 1
+            restore()
+
+
+@torch._disable_dynamo  # type: ignore[untyped-decorator,misc,unused-ignore]
+def _run_apart(captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Inlined into an outer capture, it would lose its tolerance and its pins."""
+    return captured.run(args, kwargs)
+
+
+class CapturedForward(Captured):
+    """A module's `forward`. Unlike a closure, it follows the module into a copy or a pickle."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        own_forward: Callable[..., Any] | None,
+        tolerance: str | Tolerance | None,
+        compiles: bool = True,
+        pinned: frozenset[RegionLabel] = frozenset(),
+    ) -> None:
+        forward = own_forward or types.MethodType(type(module).forward, module)
+        super().__init__(forward, tolerance, compiles, pinned)
+        self.__name__, self.__doc__ = "forward", forward.__doc__
+        self._module, self._own_forward = module, own_forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = (self.tolerance, self.compiles, self.pinned)
+        return CapturedForward, (self._module, self._own_forward, *state)
+
+
+def capture_function(function: Callable[..., Any], tolerance: str | Tolerance | None) -> Any:
+    """A real function, so that it binds as a method and pickles by name."""
+    captured = Captured(function, tolerance)
+
+    @functools.wraps(function)
+    def selected(*args: Any, **kwargs: Any) -> Any:
+        return captured(*args, **kwargs)
+
+    # Under a user's torch.compile, too, each function needs a cache of its own.
+    selected.__code__ = selected.__code__.replace(co_name=f"selected_{next(_serial_numbers)}")
+    selected._autoselect = captured  # type: ignore[attr-defined]
+    return selected
+
+
+def capture_module(module: torch.nn.Module, tolerance: str | Tolerance | None, compiles: bool = True) -> CapturedForward:
+    own = vars(module).get("forward")
+    pinned: frozenset[RegionLabel] = frozenset()
+    if isinstance(own, CapturedForward):
+        own, pinned = own._own_forward, own.pinned
+    vars(module)["forward"] = captured = CapturedForward(module, own, tolerance, compiles, pinned)
+    return captured

@@ -1,0 +1,102 @@
+"""The gradient of a region, from the derivatives of its ops and never from a variant."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from autoselect.errors import UnsupportedError
+from autoselect.formula import tree
+from autoselect.formula.tree import Node
+from autoselect.model.terms import Term
+
+_LN2 = math.log(2)
+_CUBIC = math.sqrt(2 / math.pi)
+
+
+def _silu(g: Term, y: Term, x: Term) -> list[Term]:
+    gate = x.apply("sigmoid")
+    return [g * gate * (1 + x * (1 - gate))]
+
+
+def _gelu(g: Term, y: Term, x: Term) -> list[Term]:
+    density = (x * x * -0.5).apply("exp") * (1 / math.sqrt(2 * math.pi))
+    return [g * (0.5 * (1 + (x * math.sqrt(0.5)).apply("erf")) + x * density)]
+
+
+def _gelu_tanh(g: Term, y: Term, x: Term) -> list[Term]:
+    # The slope is exactly 0 or 1 beyond 12, and x^3 would overflow further out.
+    x = x.step("minimum_nan", x.step("maximum_nan", x, -12), 12)
+    gate = (x * (2 * _CUBIC + x * x * (2 * _CUBIC * 0.044715))).apply("sigmoid")
+    return [g * (gate + gate * (1 - gate) * x * (2 * _CUBIC + x * x * (6 * _CUBIC * 0.044715)))]
+
+
+def _quotient(g: Term, y: Term, a: Term, b: Term) -> list[Term]:
+    return [g / b, -g * (y / b)]
+
+
+def _extremum(loses: str) -> Callable[..., list[Term]]:
+    def rule(g: Term, y: Term, a: Term, b: Term) -> list[Term]:
+        share = a.compare("eq", b).where(g * 0.5, g)
+        return [a.compare(loses, b).where(0, share), b.compare(loses, a).where(0, share)]
+
+    return rule
+
+
+def _clamp(passes: str, stops: str) -> Callable[..., list[Term]]:
+    return lambda g, y, x, limit: [
+        x.compare(passes, limit).where(g, 0),
+        x.compare(stops, limit).where(g, 0),
+    ]
+
+
+# Each is called with the gradient of the result, the result, and the arguments.
+_RULES: dict[str, Callable[..., Sequence[Term | None]]] = {
+    "add": lambda g, y, a, b: [g, g],
+    "sub": lambda g, y, a, b: [g, -g],
+    "mul": lambda g, y, a, b: [g * b, g * a],
+    "div": _quotient,
+    "normalise": _quotient,
+    "neg": lambda g, y, x: [-g],
+    "cast": lambda g, y, x: [g],
+    "where": lambda g, y, condition, a, b: [None, condition.where(g, 0), condition.where(0, g)],
+    "sum": lambda g, y, x: [g.apply("sum")],
+    "mean": lambda g, y, x: [g.apply("mean")],
+    "erf": lambda g, y, x: [g * (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi))],
+    "maximum_nan": _clamp("ge", "lt"),
+    "minimum_nan": _clamp("le", "gt"),
+    "maximum": _extremum("lt"),
+    "minimum": _extremum("gt"),
+    "exp": lambda g, y, x: [g * y],
+    "exp2": lambda g, y, x: [g * y * _LN2],
+    "log": lambda g, y, x: [g / x],
+    "log2": lambda g, y, x: [g / (x * _LN2)],
+    "sqrt": lambda g, y, x: [g / (2 * y)],
+    "rsqrt": lambda g, y, x: [-0.5 * g * (y * y * y)],
+    "relu": lambda g, y, x: [x.compare("le", 0).where(0, g)],
+    "abs": lambda g, y, x: [x.compare("gt", 0).where(g, x.compare("lt", 0).where(-g, 0))],
+    "sigmoid": lambda g, y, x: [g * (1 - y) * y],
+    "tanh": lambda g, y, x: [g * (1 - y * y)],
+    "silu": _silu,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+}
+
+
+def gradients(region: Node, grad: Node, wanted: Sequence[Node]) -> list[Node]:
+    """One formula for each wanted input, at the shape of the result.
+
+    Summing over a broadcast is linear, so it waits: until a row's sum, or else for autograd.
+    """
+    adjoints = {region: Term(grad, "float32")}
+    for node in reversed(tree.walk(region)):
+        if node not in adjoints or not node.args:
+            continue
+        if node.op == "site" and not node.value.built_in:
+            raise UnsupportedError(f"the gradient of {node.value.name} is left to autograd")
+        rule = _RULES[node.value.name if node.op == "site" else node.op]
+        parts = rule(adjoints[node], *(Term(n, "float32") for n in (node, *node.args)))
+        for arg, part in zip(node.args, parts, strict=True):
+            if part is not None:
+                adjoints[arg] = adjoints[arg] + part if arg in adjoints else part
+    if not all(operand in adjoints for operand in wanted):
+        raise UnsupportedError("an operand that needs a gradient is only compared")
+    return [tree.convert(adjoints[operand].node, operand.dtype) for operand in wanted]

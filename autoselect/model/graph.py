@@ -1,0 +1,112 @@
+"""Questions about the nodes of a Dynamo graph."""
+
+import operator
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoselect.dtypes import FLOATS, dtype_name
+
+_AUGMENTED = {
+    operator.iadd: "add",
+    operator.isub: "sub",
+    operator.imul: "mul",
+    operator.itruediv: "truediv",
+    operator.ipow: "pow",
+}
+_CASTS = ("to", "float", "half", "bfloat16", "type", "type_as")
+_TO_INTEGERS = ("floor", "ceil", "round", "trunc", "fix", "floordiv", "floor_divide", "bucketize")
+# Mixing many values, so that the last bit of one no longer decides an integer.
+CONTRACTIONS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d")
+_WITHOUT_EFFECTS = (
+    *CONTRACTIONS,
+    *("getitem", "getattr", "size", "view", "reshape", "transpose", "permute", "t", "expand"),
+    *("unsqueeze", "squeeze", "flatten", "contiguous", "chunk", "split", "cat", "stack", "item"),
+    *("layer_norm", "softmax", "clone", "floordiv", "expand_as", "view_as", "narrow", "sym_float"),
+)
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+
+
+def value(node: Any) -> Any:
+    """The fake tensor or symbolic number that Dynamo recorded."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def is_float_tensor(node: Any) -> bool:
+    fake = value(node)
+    return (
+        type(fake).__name__ == "FakeTensor"
+        and dtype_name(fake.dtype) in FLOATS
+        and fake.layout == torch.strided
+    )
+
+
+def shape(node: fx.Node) -> tuple[str, ...]:
+    """As text: comparing symbolic sizes would add guards to the user's graph."""
+    return tuple(map(str, value(node).shape))
+
+
+def _spelling(node: fx.Node) -> str:
+    if node.op == "call_method":
+        return str(node.target)
+    target: Any = getattr(node.target, "overloadpacket", node.target)
+    home = getattr(target, "__module__", None) or ""
+    trusted = home.partition(".")[0] in ("torch", "_operator", "builtins", "math")
+    if node.op != "call_function" or not trusted or re.match(r"torch\._?ops\.(?!aten$)", home):
+        return ""
+    return str(getattr(target, "__name__", "")).removeprefix("special_").removeprefix("linalg_")
+
+
+def name(node: fx.Node) -> str:
+    """The same for `torch.relu`, `F.relu`, `x.relu` and `x.relu_`. Empty if it is not torch's."""
+    spelling = _spelling(node)
+    return _AUGMENTED.get(node.target) or spelling.strip("_")  # type: ignore[arg-type]
+
+
+def writes_in_place(node: fx.Node) -> bool:
+    spelling = _spelling(node)
+    positional_flag = spelling in ("relu", "silu") and node.args[1:2] == (True,)
+    return (
+        node.target in _AUGMENTED
+        or (spelling.endswith("_") and not spelling.endswith("__") and spelling not in ("and_", "or_"))
+        or bool(node.kwargs.get("inplace"))
+        or positional_flag
+    )
+
+
+def has_no_effect(node: fx.Node) -> bool:
+    """Whether a region's earlier steps may be moved past it. When in doubt, they may not."""
+    if node.op in ("placeholder", "get_attr") or isinstance(value(node), torch.SymInt | torch.SymFloat):
+        return True
+    return name(node) in _WITHOUT_EFFECTS and not writes_in_place(node) and "out" not in node.kwargs
+
+
+def is_float_cast(node: fx.Node) -> bool:
+    return (
+        node.op == "call_method"
+        and node.target in _CASTS
+        and is_float_tensor(node)
+        and is_float_tensor(node.args[0])
+        and value(node).device == value(node.args[0]).device
+        and set(node.kwargs) <= {"dtype", "device", "other"}
+        and not any(isinstance(arg, bool) for arg in node.args)
+    )
+
+
+def makes_integers(node: fx.Node) -> bool:
+    """A rounding, or a cast of floats to integers."""
+    if name(node) in _TO_INTEGERS or node.kwargs.get("rounding_mode"):
+        return True
+    result = value(node)
+    is_cast = name(node) in (*_CASTS, "long", "int", "short", "char", "byte", "as_tensor")
+    return is_cast and isinstance(result, torch.Tensor) and not result.is_floating_point()
+
+
+def location(node: fx.Node) -> str | None:
+    """The innermost line that is the user's."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    return ":".join(own[-1]) if own else None

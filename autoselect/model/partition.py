@@ -1,0 +1,174 @@
+"""Finds the regions of a graph: chains of pointwise steps that end in one value."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from autoselect.dtypes import dtype_name
+from autoselect.formula import tree
+from autoselect.formula.tree import Node
+from autoselect.model import graph, idioms
+from autoselect.model.spellings import NotFusable, read_step, restores_last_dimension
+from autoselect.model.terms import sites
+
+MAX_STEPS = 48
+MAX_OPERANDS = 12
+
+
+@dataclass(frozen=True)
+class Chain:
+    """`steps` are in graph order. `destination` is the operand that the last one writes into."""
+
+    steps: list[fx.Node]
+    operands: list[fx.Node]
+    formula: Node
+    destination: int | None
+    location: str | None
+
+
+def _operand(node: fx.Node, position: int, device: torch.device) -> Node:
+    fake = graph.value(node)
+    if isinstance(fake, torch.SymInt | torch.SymFloat | int | float):
+        return tree.argument(position, "float32")
+    if not isinstance(fake, torch.Tensor) or fake.device != device:
+        raise NotFusable
+    if not graph.is_float_tensor(node) and fake.dtype != torch.bool:
+        raise NotFusable
+    return tree.argument(position, dtype_name(fake.dtype))
+
+
+def _alone(node: fx.Node) -> Node | None:
+    """What the node computes from its own arguments, if it can be a step at all."""
+    if node.op not in ("call_function", "call_method") or not node.all_input_nodes:
+        return None
+    try:
+        inputs = node.all_input_nodes
+        return read_step(node, lambda n: _operand(n, inputs.index(n), graph.value(node).device))
+    except NotFusable:
+        return None
+
+
+def _feeding_integers(nodes: list[fx.Node]) -> set[fx.Node]:
+    """These stay as they are: a logarithm one ULP low moves T5's position buckets."""
+    feeding: set[fx.Node] = set()
+    for node in reversed(nodes):
+        if graph.makes_integers(node) or (node in feeding and graph.name(node) not in graph.CONTRACTIONS):
+            feeding.update(node.all_input_nodes)
+    return feeding
+
+
+def _reduces(step: Node) -> bool:
+    return any(node.op in ("sum", "mean") for node in tree.walk(step))
+
+
+class _Partition:
+    def __init__(self, nodes: list[fx.Node]) -> None:
+        self.nodes = nodes
+        untouchable = _feeding_integers(nodes)
+        self.readings = {node: step for node in nodes if (step := _alone(node))}
+        self.free = set(self.readings) - untouchable
+
+    def _fits(self, node: fx.Node, root: fx.Node, members: list[fx.Node]) -> bool:
+        step, full = self.readings[node], graph.shape(root)
+        # A comparison must see the rounded value that eager torch compares.
+        if any(self.readings[user].dtype == "bool" for user in node.users):
+            return False
+        if restores_last_dimension(node):
+            source = node.all_input_nodes[0]
+            return source in self.free and len(source.users) == 1
+        if _reduces(step):
+            taken = any(_reduces(self.readings[member]) for member in members)
+            return not taken and full[-1:] != ("1",) and graph.shape(node.all_input_nodes[0]) == full
+        # A site with fewer elements than the result would be computed again for each row.
+        return graph.shape(node) in (full, (*full[:-1], "1"), ()) or not sites(step)
+
+    def _grow(self, position: int, barred: set[fx.Node]) -> list[fx.Node]:
+        root = self.nodes[position]
+        if not self._fits_as_root(root):
+            return []
+        members, wanted = [root], set(root.all_input_nodes)
+        for node in reversed(self.nodes[:position]):
+            if len(members) == MAX_STEPS or not wanted & self.free:
+                break
+            joins = node in wanted and node in self.free and node not in barred
+            wanted.discard(node)
+            if joins and set(node.users) <= set(members) and self._fits(node, root, members):
+                members.append(node)
+                wanted.update(node.all_input_nodes)
+            elif graph.writes_in_place(node) or not (node in self.readings or graph.has_no_effect(node)):
+                break
+        return members[::-1]
+
+    def _fits_as_root(self, root: fx.Node) -> bool:
+        step = self.readings[root]
+        keeps_shape = not _reduces(step) or graph.name(root) in ("normalize", "rms_norm")
+        return step.dtype != "bool" and keeps_shape and not restores_last_dimension(root)
+
+    def _misfit(self, members: list[fx.Node]) -> fx.Node | None:
+        """A step that cannot stay, given what its arguments turned out to be."""
+        in_place_chain = [members[-1]]
+        while in_place_chain[-1] in members and graph.writes_in_place(in_place_chain[-1]):
+            in_place_chain.append(in_place_chain[-1].all_input_nodes[0])
+        for node in reversed(members):
+            outside = [arg for arg in node.all_input_nodes if arg not in members]
+            writes_outside = graph.writes_in_place(node) and node.all_input_nodes[0] in outside
+            if (
+                (writes_outside and node not in in_place_chain)
+                or (outside and restores_last_dimension(node))
+                or any(getattr(graph.value(arg), "dtype", None) == torch.bool for arg in outside)
+            ):
+                return node
+        return None
+
+    def _chain(self, position: int) -> Chain | None:
+        barred: set[fx.Node] = set()
+        while (members := self._grow(position, barred)) and (misfit := self._misfit(members)):
+            if misfit is members[-1]:
+                return None
+            barred.add(misfit)
+        inputs = (arg for node in members for arg in node.all_input_nodes if arg not in members)
+        operands = list(dict.fromkeys(inputs))
+        if not members or len(operands) > MAX_OPERANDS:
+            return None
+        device = graph.value(members[-1]).device
+        terms = {node: _operand(node, k, device) for k, node in enumerate(operands)}
+        for node in members:
+            terms[node] = read_step(node, terms.__getitem__)
+        if not sites(idioms.recognise(terms[members[-1]])):
+            return None
+        target = members[-1]
+        while target in members and graph.writes_in_place(target):
+            target = target.all_input_nodes[0]
+        destination = operands.index(target) if target in operands else None
+        first_site = next((node for node in members if sites(self.readings[node])), members[-1])
+        return Chain(members, operands, terms[members[-1]], destination, graph.location(first_site))
+
+    def chains(self) -> Iterator[Chain]:
+        for position in reversed(range(len(self.nodes))):
+            if self.nodes[position] in self.free and (chain := self._chain(position)):
+                self.free -= set(chain.steps)
+                yield chain
+
+
+def normalise(dynamo_graph: fx.Graph) -> None:
+    """Make the graph's edges tell the whole story, without changing what it does."""
+    order = {node: position for position, node in enumerate(dynamo_graph.nodes)}
+    for node in list(order):
+        if graph.is_float_cast(node):
+            source, dtype = node.args[0], graph.value(node).dtype
+            node.target, node.args, node.kwargs = "to", (source, dtype), {}
+            if graph.value(source).dtype == dtype:  # It returns its argument itself.
+                node.replace_all_uses_with(source)
+                dynamo_graph.erase_node(node)
+        elif graph.writes_in_place(node) and graph.is_float_tensor(node) and _alone(node):
+            written = node.all_input_nodes[0]
+            if graph.is_float_tensor(written):  # After `y.relu_()`, a use of y is a use of that step.
+                for user in [user for user in written.users if order[user] > order[node]]:
+                    user.replace_input_with(written, node)
+
+
+def find_chains(dynamo_graph: fx.Graph) -> list[Chain]:
+    """From the last to the first."""
+    return list(_Partition(list(dynamo_graph.nodes)).chains())

@@ -1,0 +1,233 @@
+"""What each way of writing a pointwise op means, as the steps of a region."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoselect.dtypes import FLOATS, dtype_name
+from autoselect.formula import tree
+from autoselect.model import graph
+from autoselect.model.terms import Term, node_of
+from autoselect.op import tracing
+
+Value = Term | float
+
+
+class NotFusable(Exception):
+    pass
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise NotFusable
+
+
+@dataclass(frozen=True)
+class Call:
+    """One graph node being read. `result` builds terms of its dtype."""
+
+    node: fx.Node
+    result: Term
+
+    @property
+    def input_shape(self) -> tuple[str, ...]:
+        return graph.shape(self.node.all_input_nodes[0])
+
+    def require_last(self, dim: Any) -> None:
+        dims = list(dim) if isinstance(dim, tuple | list) else [dim]
+        _require(self.input_shape and dims in ([-1], [len(self.input_shape) - 1]))
+
+
+def _scaled(call: Call, term: Value, alpha: Value) -> Value:
+    return term if alpha == 1 else call.result.step("mul", alpha, term)
+
+
+def _divide(call: Call, input: Value, other: Value, rounding_mode: None = None) -> Term:
+    _require(rounding_mode is None)
+    divisor = [*call.node.args, call.node.kwargs.get("other")][1]
+    if not graph.is_float_tensor(divisor):
+        return call.result.step("div", input, other)
+    by_row = graph.shape(divisor)[-1:] == ("1",) != graph.shape(call.node)[-1:]
+    return call.result.site("normalise" if by_row else "div", input, other)
+
+
+def _power(call: Call, input: Value, exponent: Value) -> Term:
+    if isinstance(exponent, Term):
+        _require(input == 2)
+        return exponent.site("exp2")
+    assert isinstance(input, Term)
+    if exponent in (0.5, -0.5):
+        return input.site("sqrt" if exponent > 0 else "rsqrt")
+    _require(exponent in (2, 3, 4, -1, -2))
+    product = functools.reduce(Term.__mul__, [input.widened()] * abs(int(exponent)))
+    if exponent < 0:
+        return input.site("div", 1, product)
+    return Term(tree.node("mul", input.dtype, product.node.args), input.dtype)
+
+
+def _gelu(call: Call, input: Term, approximate: str = "none") -> Term:
+    return input.site("gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+def _clamp(call: Call, input: Term, min: Value | None = None, max: Value | None = None) -> Term:
+    result = input if min is None else input.step("maximum_nan", input, min)
+    return result if max is None else result.step("minimum_nan", result, max)
+
+
+def _extremum(op: str) -> Callable[..., Term]:
+    def read(call: Call, input: Term, other: Term) -> Term:
+        # `x.max(1)` is a reduction, and so it is if the dimension is symbolic.
+        _require(isinstance(other, Term) and all(map(graph.is_float_tensor, call.node.all_input_nodes)))
+        return input.site(op, input, other)
+
+    return read
+
+
+def _compare(op: str) -> Callable[..., Term]:
+    def read(call: Call, input: Term, other: Value) -> Term:
+        _require(isinstance(input, Term) and all(map(graph.is_float_tensor, call.node.all_input_nodes)))
+        if isinstance(other, Term):
+            _require(other.node.dtype == input.node.dtype)
+        else:  # torch rounds the constant to the tensor's dtype.
+            other = torch.tensor(other, device="cpu").to(getattr(torch, input.node.dtype)).item()
+        return input.compare(op, other)
+
+    return read
+
+
+def _reduction(op: str) -> Callable[..., Term]:
+    def read(call: Call, input: Term, dim: Any, keepdim: bool = False) -> Term:
+        call.require_last(dim)
+        _require(keepdim or all(map(restores_last_dimension, call.node.users)))
+        return input.apply(op)
+
+    return read
+
+
+def restores_last_dimension(node: fx.Node) -> bool:
+    """`total[..., None]` or `total.unsqueeze(-1)`, after a sum without keepdim."""
+    if graph.name(node) not in ("getitem", "unsqueeze") or graph.writes_in_place(node):
+        return False
+    source, index = node.args[0], [*node.args, None][1]
+    parts = index if isinstance(index, tuple) else (index,)
+    keeps_all = graph.name(node) == "unsqueeze" or all(p in (None, ..., slice(None)) for p in parts)
+    return (
+        isinstance(source, fx.Node)
+        and graph.name(source) in ("sum", "mean")
+        and graph.is_float_tensor(node)
+        and keeps_all
+        and len(graph.shape(source)) < len(graph.shape(source.all_input_nodes[0]))
+        and graph.shape(node) == (*graph.shape(source), "1")
+    )
+
+
+def _restored(call: Call, input: Term, *_: object, **__: object) -> Term:
+    _require(restores_last_dimension(call.node))
+    return input
+
+
+def _length(x: Term) -> Term:
+    wide = x.widened()
+    return x.site("sqrt", (wide * wide).apply("sum"))
+
+
+def _norm(call: Call, input: Term, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Term:
+    call.require_last(dim)
+    _require(p in (2, "fro") and keepdim)
+    return _length(input)
+
+
+def _normalize(
+    call: Call, input: Term, p: float = 2, dim: Any = 1, eps: Value = 1e-12, out: None = None
+) -> Term:
+    call.require_last(dim)
+    _require(p == 2 and out is None)
+    return input.site("normalise", input, _clamp(call, _length(input), eps))
+
+
+def _rms_norm(
+    call: Call, input: Term, normalized_shape: Any, weight: Term | None = None, eps: Any = None
+) -> Term:
+    # For half types, torch releases differ on whose epsilon is the default.
+    _require(len(normalized_shape) == 1 and (eps is not None or input.node.dtype == "float32"))
+    wide = input.widened()
+    scale = ((wide * wide).apply("mean") + (FLOATS["float32"].epsilon if eps is None else eps)).site("rsqrt")
+    return input * scale if weight is None else input.step("mul", wide * scale, weight)
+
+
+def _site(op: str) -> Callable[..., Term]:
+    return lambda call, input, inplace=False: input.site(op)
+
+
+def _step(op: str) -> Callable[..., Term]:
+    return lambda call, input: input.apply(op)
+
+
+def _where(call: Call, condition: Term, input: Value, other: Value) -> Term:
+    _require(isinstance(condition, Term) and condition.node.dtype == "bool")
+    return call.result.step("where", condition, input, other)
+
+
+_SITES = ("exp", "exp2", "relu", "sigmoid", "tanh", "abs", "silu", "sqrt", "rsqrt", "log", "log2")
+_READERS: dict[str, Callable[..., Term]] = {
+    **{op: _site(op) for op in _SITES},
+    **{op: _step(op) for op in ("neg", "erf")},
+    **{op: _compare(op) for op in tree.COMPARISONS},
+    **{op: _reduction(op) for op in ("sum", "mean")},
+    **dict.fromkeys(("div", "truediv", "divide", "true_divide"), _divide),
+    **dict.fromkeys(("mul", "multiply"), lambda c, input, other: c.result.step("mul", input, other)),
+    **dict.fromkeys(("min", "minimum"), _extremum("minimum")),
+    **dict.fromkeys(("max", "maximum"), _extremum("maximum")),
+    **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
+    **dict.fromkeys(("norm", "vector_norm"), _norm),
+    **dict.fromkeys(("getitem", "unsqueeze"), _restored),
+    "add": lambda c, input, other, *, alpha=1: c.result.step("add", input, _scaled(c, other, alpha)),
+    "sub": lambda c, input, other, *, alpha=1: c.result.step("sub", input, _scaled(c, other, alpha)),
+    "clamp_max": lambda call, input, max: _clamp(call, input, max=max),
+    "square": lambda call, input: input * input,
+    "reciprocal": lambda call, input: input.site("div", 1, input),
+    "absolute": _site("abs"),
+    "expit": _site("sigmoid"),
+    "negative": _step("neg"),
+    "gelu": _gelu,
+    "pow": _power,
+    "where": _where,
+    "normalize": _normalize,
+    "rms_norm": _rms_norm,
+}
+
+
+def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
+    is_comparison = graph.name(node) in tree.COMPARISONS and isinstance(graph.value(node), torch.Tensor)
+    _require(graph.is_float_tensor(node) or (is_comparison and not graph.writes_in_place(node)))
+    dtype = "float32" if is_comparison else dtype_name(graph.value(node).dtype)
+    args: Any
+    keywords: Any
+    args, keywords = fx.map_arg((node.args, node.kwargs), lambda arg: Term(term_of(arg), dtype))
+    result = Term(node_of(0), dtype)
+    if graph.is_float_cast(node):
+        return args[0].apply("cast")  # type: ignore[no-any-return]
+    if node.target is tracing.call:
+        op = tracing.op_for(args[0])._definition
+        _require(op.arity == len(args[1]) and all(x.node.dtype == dtype for x in args[1]))
+        return result.site(op, *args[1])
+    if node.op == "call_method" and node.target == "where" and len(args) > 1:
+        args = (args[1], args[0], *args[2:])
+    reader = _READERS.get(graph.name(node))
+    _require(reader and not str(node.target).startswith("__r"))
+    assert reader is not None
+    try:
+        bound = inspect.signature(reader).bind(Call(node, result), *args, **keywords)
+        return reader(*bound.args, **bound.kwargs)
+    except (TypeError, AttributeError):  # An overload that is not pointwise, or a complex number.
+        raise NotFusable from None
+
+
+def read_step(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> tree.Node:
+    """The node as a tree over `term_of` its arguments. Raises NotFusable."""
+    return _read(node, term_of).node

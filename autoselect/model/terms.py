@@ -1,0 +1,77 @@
+"""Writing a region's steps as mathematics.
+
+A region is a tree whose nodes have the dtypes that eager torch would give them. A `site` node
+stands for a whole op, for which a variant is chosen later.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autoselect.formula import tree
+from autoselect.formula.tree import Node
+from autoselect.op.callable import registered_ops
+from autoselect.op.definition import Definition
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """`dtype` is that of whatever is computed from this term."""
+
+    node: Node
+    dtype: str
+
+    def step(self, op: str, *operands: Term | float, value: object = None) -> Term:
+        args = [node_of(operand) for operand in operands]
+        dtype = "bool" if op in tree.COMPARISONS else self.dtype
+        return Term(tree.node(op, dtype, args, value), self.dtype)
+
+    def apply(self, op: str) -> Term:
+        return self.step(op, self)
+
+    def site(self, op: str | Definition, *operands: Term | float) -> Term:
+        definition = registered_ops()[op]._definition if isinstance(op, str) else op
+        return self.step("site", *(operands or [self]), value=definition)
+
+    def widened(self) -> Term:
+        return Term(self.node, "float32")
+
+    def where(self, chosen: Term | float, otherwise: Term | float) -> Term:
+        return self.step("where", self, chosen, otherwise)
+
+    def compare(self, op: str, other: Term | float) -> Term:
+        return self.step(op, self, other)
+
+    def __add__(self, other: Term | float) -> Term:
+        return self.step("add", self, other)
+
+    def __radd__(self, other: float) -> Term:
+        return self.step("add", other, self)
+
+    def __sub__(self, other: Term | float) -> Term:
+        return self.step("sub", self, other)
+
+    def __rsub__(self, other: float) -> Term:
+        return self.step("sub", other, self)
+
+    def __mul__(self, other: Term | float) -> Term:
+        return self.step("mul", self, other)
+
+    def __rmul__(self, other: float) -> Term:
+        return self.step("mul", other, self)
+
+    def __truediv__(self, other: Term | float) -> Term:
+        return self.step("div", self, other)
+
+    def __neg__(self) -> Term:
+        return self.apply("neg")
+
+
+def node_of(operand: Term | float) -> Node:
+    if isinstance(operand, Term):
+        return operand.node
+    return tree.node("const", "float32", value=float(operand))
+
+
+def sites(root: Node) -> list[Node]:
+    return [node for node in tree.walk(root) if node.op == "site"]
