@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from autoselect.formula.scope import is_jit
 from autoselect.model.capture import capture_function, capture_module
 from autoselect.tolerance import Tolerance, parse_tolerance
 
@@ -18,13 +19,17 @@ def autoselect(target: Target, /, *, tolerance: str | Tolerance | None = None) -
 @overload
 def autoselect(*, tolerance: str | Tolerance | None = None) -> Callable[[Target], Target]: ...
 def autoselect(target: Any = None, /, *, tolerance: str | Tolerance | None = None) -> Any:
-    """Choose formulations by measurement in a function, a method, a module or a module class.
+    """Choose formulations by measurement in a function, method, module, module class or kernel.
 
     A module or a class is changed in place and returned. `tolerance` overrides the configured one.
     """
     parsed = None if tolerance is None else parse_tolerance(tolerance)
     if target is None:
         return functools.partial(autoselect, tolerance=parsed)
+    if any(kind.__name__ == "KernelInterface" for kind in type(target).__mro__) or is_jit(target):
+        from autoselect.kernel.selected import select_kernel
+
+        return select_kernel(target, parsed)
     if isinstance(target, torch.nn.Module):
         capture_module(target, parsed)
         return target

@@ -17,7 +17,7 @@ class UnsupportedError(Exception):
 
 
 class CompileError(Exception):
-    """The compiler refused one formulation."""
+    """One formulation could not be built, or killed the process that ran it."""
 
 
 class PostponedError(Exception):

@@ -53,5 +53,6 @@ class CudaBackend(TritonBackend):
     def machine_code(self, compiled: Any) -> str:
         # Source positions differ between programs that are otherwise the same.
         code = re.split(r"^\s*\.(?:file|section)\s", compiled.asm["ptx"], flags=re.M)[0]
+        code = code.replace(compiled.name, "kernel")
         lines = (line.partition("//")[0].strip() for line in code.splitlines())
         return digest([line for line in lines if line and not line.startswith((".loc", "$L__tmp"))])

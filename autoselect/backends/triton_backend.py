@@ -1,7 +1,7 @@
 """What the CUDA and NPU backends share: building and launching generated Triton kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,13 @@ from autoselect.formula.program import Program
 _ALIGNMENT = 16
 
 
+def jit_kernel(program: Program, tile: Tile, library_function: Callable[[str], Any]) -> Any:
+    names = {"tl": tl, **triton_source.called_variants(program)}
+    names |= {f"library_{n}": library_function(n) for n in triton_source.library_names(program)}
+    source = triton_source.kernel_source(program, tile)
+    return triton.jit(triton_source.define(source, triton_source.KERNEL_NAME, names))
+
+
 class TritonKernel:
     def __init__(self, backend: "TritonBackend", program: Program) -> None:
         self._backend = backend
@@ -29,12 +36,7 @@ class TritonKernel:
 
     def function(self, tile: Tile) -> Any:
         if tile not in self._functions:
-            names = {"tl": tl, **triton_source.called_variants(self._program)}
-            for name in triton_source.library_names(self._program):
-                names[f"library_{name}"] = self._backend.library_function(name)
-            source = triton_source.kernel_source(self._program, tile)
-            function = triton_source.define(source, triton_source.KERNEL_NAME, names)
-            self._functions[tile] = triton.jit(function)
+            self._functions[tile] = jit_kernel(self._program, tile, self._backend.library_function)
         return self._functions[tile]
 
     def compiled(self, layout: Layout, settings: LaunchSettings) -> Any:

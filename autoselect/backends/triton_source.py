@@ -4,6 +4,8 @@ Formula and tile are written into the source. triton-ascend refuses a function p
 constexpr, and with no constexprs every Triton release takes the same launch arguments.
 """
 
+import __future__
+
 import linecache
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -134,6 +136,7 @@ def define(source: str, name: str, names: Mapping[str, Any]) -> Any:
     """Make a Python function of generated source, where Triton can read that source back."""
     filename = f"<autoselect-{digest(source)}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace = {"__name__": "autoselect.generated", **names}
-    exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+    namespace = {**names, "__name__": "autoselect.generated"}
+    # Annotations stay unevaluated: a copied kernel may name types that exist only for checkers.
+    exec(compile(source, filename, "exec", __future__.annotations.compiler_flag), namespace)
     return namespace[name]

@@ -6,7 +6,7 @@ import warnings
 import typer
 
 from autoselect import __version__
-from autoselect.cli import bundles, doctor, report, warm
+from autoselect.cli import advise, bundles, compile, doctor, report, warm
 from autoselect.cli.console import tell
 from autoselect.errors import InputError, ToolchainError
 
@@ -38,6 +38,8 @@ app.command("export")(bundles.export_command)
 app.command("import")(bundles.import_command)
 app.command("clear")(bundles.clear_command)
 app.command("doctor")(doctor.command)
+app.command("compile")(compile.command)
+app.command("advise")(advise.command)
 
 
 def main() -> None:

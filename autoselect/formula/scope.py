@@ -6,10 +6,13 @@ import ast
 import builtins
 import functools
 import inspect
+import re
 import textwrap
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
+
+KEEP_COMMENT = re.compile(r"#.*\bautoselect:\s*keep\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class JitSource:
 
     definition: ast.FunctionDef
     scope: Scope
+    has_kept_line: bool = False
 
     @property
     def parameters(self) -> list[str]:
@@ -75,16 +79,17 @@ def visible_names(function: Any) -> dict[str, Any]:
 class LiveScope:
     """The globals and closure of a function that has been imported."""
 
-    def __init__(self, function: Any) -> None:
-        self.function = function
-        self.names = visible_names(function)
+    def __init__(self, jit: Any) -> None:
+        self.jit = jit
+        self.names = visible_names(jit.fn)
 
     def lookup(self, name: str) -> object:
         return meaning(self.names.get(name, getattr(builtins, name, UNKNOWN)))
 
 
 def jit_source(jit: Any) -> JitSource:
-    return JitSource(_parse(source_text(jit)), LiveScope(jit.fn))
+    text = source_text(jit)
+    return JitSource(_parse(text), LiveScope(jit), bool(KEEP_COMMENT.search(text)))
 
 
 def _in_triton(module: object) -> bool:

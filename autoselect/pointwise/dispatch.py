@@ -26,11 +26,12 @@ Function = Callable[..., torch.Tensor]
 MAX_PLANS = 4096
 RETRY_AFTER_S = 30.0
 
-_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+# Everything with a `forget_plans` method, for when settings or variants change.
+plan_holders: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def forget_all_plans() -> None:
-    for dispatcher in list(_dispatchers):
+    for dispatcher in list(plan_holders):
         dispatcher.forget_plans()
 
 
@@ -53,7 +54,7 @@ class Dispatcher(ABC):
         self.plans: dict[tuple[Any, ...], Function] = {}
         self._choices: dict[str, Choice | None] = {}
         self._retry_at = 0.0
-        _dispatchers.add(self)
+        plan_holders.add(self)
 
     @abstractmethod
     def subject(

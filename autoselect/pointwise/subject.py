@@ -173,6 +173,9 @@ class PointwiseSubject(ABC):
         self.operands = self.timed_part = self.trial_operands = ()
         self.scratch.clear()
 
+    def incumbent_code(self) -> str | None:
+        return None
+
     def synchronise(self) -> None:
         self.backend.synchronise()
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from autoselect.backends.protocol import LaunchSettings, default_settings
-from autoselect.errors import PostponedError, ToolchainError, UnsupportedError, summary
+from autoselect.errors import CompileError, PostponedError, ToolchainError, UnsupportedError, summary
 from autoselect.selection import watch
 from autoselect.selection.race import Entrant
 from autoselect.selection.subject import Formulation, Subject
@@ -32,7 +32,7 @@ class Field:
         self.defaults = default_settings(subject.launch_space)
         self.outcomes: dict[str, Outcome] = {}
         self.built: dict[str, Formulation] = {}
-        self._first_with_code: dict[str, str] = {}
+        self.first_with_code: dict[str, str] = {}
 
     def record(self, name: str, status: Status, reason: str | None = None) -> None:
         known = self.outcomes.get(name, Outcome(name, status))
@@ -48,6 +48,8 @@ class Field:
 
     def attempt(self, name: str, action: Callable[[], Result]) -> Result | Exception:
         """A failure belongs to the candidate, unless it is the machine's."""
+        if fatal := watch.fatal_reason(self.key_id, name):
+            return CompileError(fatal)
         try:
             with watch.running(self.key_id, name):
                 return action()
@@ -79,9 +81,7 @@ class Field:
         admitted = []
         for name, formulation in zip(names, self.subject.build(names), strict=True):
             self.record(name, "untimed")
-            if fatal := watch.fatal_reason(self.key_id, name):
-                self.record(name, "failed", fatal)
-            elif isinstance(formulation, Exception):
+            if isinstance(formulation, Exception):
                 self.fail(name, formulation)
             elif self._is_new(name, formulation) and self.check(name, formulation.gate, self.defaults):
                 self.built[name] = formulation
@@ -93,7 +93,7 @@ class Field:
         if isinstance(code, Exception):
             self.fail(name, code)
             return False
-        first = self._first_with_code.setdefault(code, name)
+        first = self.first_with_code.setdefault(code, name)
         if first == name:
             return True
         twin = self.outcomes[first]

@@ -120,8 +120,8 @@ class Standard:
         ]
         return [self._true_values(choice) for choice in list(itertools.product(*choices))[1:]]
 
-    def judge(self, result: torch.Tensor | None) -> Verdict:
-        """With no result, measures the incumbent itself."""
+    def judge(self, result: torch.Tensor | None, may_share_faults: bool = False) -> Verdict:
+        """No result measures the incumbent. With `may_share_faults`, its NaN and inf excuse too."""
         got = self.incumbent if result is None else flat64(result)
         with np.errstate(all="ignore"):
             errors = self._errors(got, self.expected, self._allowed)
@@ -134,7 +134,8 @@ class Standard:
             if result is not None:
                 theirs = self.incumbent[suspects]
                 agreement = self._errors(got[suspects], theirs)
-                lowest = np.where(np.isfinite(theirs) & (agreement <= 1), agreement, lowest)
+                excused = (np.isfinite(theirs) | may_share_faults) & (agreement <= 1)
+                lowest = np.where(excused, agreement, lowest)
             errors[suspects] = lowest
         names = "xyz" if len(self.inputs) <= 3 else [f"x{k}" for k in range(len(self.inputs))]
         return conclude(errors, got, self.expected, self.inputs, names[: len(self.inputs)])

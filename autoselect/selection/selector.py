@@ -59,16 +59,18 @@ class _Selection:
         return cost if cost > 0 else math.inf
 
     def _candidates(self, formulations: Formulations, incumbent: Entrant) -> list[str]:
+        if self.subject.untimed:
+            return self.field.admit(formulations.single_changes())
         if formulations.count <= search.ENUMERATE_UP_TO or not formulations.labelled:
             return self.field.admit([*formulations.names(), *formulations.extras])
         costs: dict[str, float] = {}
 
         def cost(picks: Mapping[str, str]) -> float:
             name = formulations.name(picks)
+            if not name:
+                return 1.0  # It is the incumbent.
             if not self.field.admit([name]):
                 return math.inf
-            if self.subject.untimed:
-                return 1.0
             entrants = self._enter(name, self.field.defaults)
             costs[name] = self._relative_cost(entrants, incumbent)
             self._record_heat([name], entrants)
@@ -142,6 +144,8 @@ class _Selection:
         formulations = subject.formulations()
         field.outcomes[self.incumbent] = Outcome(self.incumbent, "won", error=subject.incumbent_error())
         incumbent = Entrant(self.incumbent, subject.incumbent_runner(), subject.synchronise)
+        if code := subject.incumbent_code():
+            field.first_with_code[code] = self.incumbent
         started = time.monotonic()
         names = self._candidates(formulations, incumbent)
         winner = None

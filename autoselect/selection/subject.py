@@ -23,6 +23,8 @@ class Formulations:
     excluded: Sequence[Outcome] = ()
     #: Whether names say which axis each pick belongs to.
     labelled: bool = True
+    #: The pick that leaves an axis as the incumbent has it. Names leave it out.
+    baseline: str | None = None
     published_gains: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -30,11 +32,18 @@ class Formulations:
         return math.prod(map(len, self.axes.values()))
 
     def name(self, picks: Mapping[str, str]) -> str:
-        return ", ".join(f"{a}={picks[a]}" if self.labelled else picks[a] for a in self.axes)
+        changed = [axis for axis in self.axes if picks[axis] != self.baseline]
+        return ", ".join(f"{a}={picks[a]}" if self.labelled else picks[a] for a in changed)
 
     def names(self) -> list[str]:
         combinations = itertools.product(*self.axes.values())
-        return [self.name(dict(zip(self.axes, picks, strict=True))) for picks in combinations]
+        names = (self.name(dict(zip(self.axes, picks, strict=True))) for picks in combinations)
+        return [name for name in names if name]
+
+    def single_changes(self) -> list[str]:
+        """Those that differ from the first formulation on one axis."""
+        first = {axis: picks[0] for axis, picks in self.axes.items()}
+        return [self.name(first | {a: pick}) for a, picks in self.axes.items() for pick in picks[1:]]
 
 
 def picks_of(name: str) -> dict[str, str]:
@@ -83,6 +92,9 @@ class Subject(Protocol):
     def incumbent_runner(self) -> Runner: ...
 
     def incumbent_error(self) -> float | None: ...
+
+    def incumbent_code(self) -> str | None:
+        """Its machine code, where that is known, so that a candidate equal to it is not raced."""
 
     def synchronise(self) -> None: ...
 

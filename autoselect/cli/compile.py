@@ -1,0 +1,90 @@
+"""`autoselect compile`."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from enum import Enum
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from autoselect.cli.console import Dtypes, Imports, Ops, import_modules, items
+from autoselect.dtypes import FLOATS, parse_dtype, short_name
+from autoselect.report.terminal import table
+from autoselect.report.wording import printable
+
+
+class Target(str, Enum):
+    a3 = "a3"
+    ascend950 = "ascend950"
+
+
+class Format(str, Enum):
+    table = "table"
+    json = "json"
+
+
+_NOTES = {
+    Target.a3: "Compiled to HIVM for the Atlas A3. Nothing was run or timed.",
+    Target.ascend950: "Theoretical lower bounds for the Ascend 950PR and 950DT, not measurements.",
+}
+
+
+def counted(instructions: Iterable[str]) -> str:
+    """Such as "3: vexp, 2 vmuls". The rest of an instruction's name is its rank and type."""
+    counts = Counter(name.partition("_")[0] for name in instructions)
+    return f"{counts.total()}: " + ", ".join(f"{n} {name}" if n > 1 else name for name, n in counts.items())
+
+
+def _a3_cells(row: dict[str, Any]) -> dict[str, str]:
+    return {
+        "compiles": "yes" if row["compiles"] else "no",
+        "largest block": str(row["largest_block"] or ""),
+        "same program as": row["same_program_as"] or "",
+        "vector instructions": counted(row["instructions"]) if row["compiles"] else row["reason"],
+        "published gain": row["published_gain"] or "",
+    }
+
+
+def _ascend950_cells(row: dict[str, Any]) -> dict[str, str]:
+    return {
+        "cycles per element": f">= {row['cycles_per_element_at_least']:.4f}",
+        "not in the table": ", ".join(row["not_in_table"]),
+        "native in Ascend C": ", ".join(row["native"]),
+        "not native": ", ".join(row["not_native"]),
+    }
+
+
+def command(
+    target: Annotated[Target, typer.Option(case_sensitive=False)],
+    ops: Ops = None,
+    dtypes: Dtypes = None,
+    format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.table,
+    imports: Imports = None,
+) -> None:
+    """Show what each variant becomes on an Ascend chip. No device is needed."""
+    from autoselect.backends import require_triton
+    from autoselect.op.callable import registered_ops
+    from autoselect.targets import a3
+    from autoselect.warming.jobs import parse_op
+
+    a3.require() if target is Target.a3 else require_triton()
+    from autoselect.targets import survey
+
+    import_modules(imports)
+    chosen = [parse_op(name) for name in items(ops) or []] or list(registered_ops().values())
+    types = [parse_dtype(name) for name in items(dtypes) or FLOATS]
+    groups = survey.survey(survey.on_a3 if target is Target.a3 else survey.on_ascend950, chosen, types)
+    console = Console(stderr=True)
+    shown = track(groups, "compiling", len(chosen) * len(types), console=console, disable=not console.is_terminal)
+    rows = [row for group in shown for row in group]
+    if format is Format.json:
+        print(json.dumps({"format": 1, "target": target.value, "note": _NOTES[target], "variants": rows}, indent=1))
+    else:
+        cells = _a3_cells if target is Target.a3 else _ascend950_cells
+        lines = [{"op": r["op"], "dtype": short_name(r["dtype"]), "variant": r["variant"], **cells(r)} for r in rows]
+        print(f"{_NOTES[target]}\n")
+        print(table(list(lines[0]), [[[printable(cell)] for cell in line.values()] for line in lines]), end="")
+    raise typer.Exit(0 if all(row.get("compiles", True) for row in rows) else 1)

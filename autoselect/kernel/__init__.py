@@ -1,0 +1,1 @@
+"""Users' own Triton kernels: finding the sites in their source, and choosing among rewrites."""

@@ -1,0 +1,123 @@
+"""Where a user's kernel runs: on a device, or in Triton's interpreter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from autoselect.backends import backend_for
+from autoselect.backends.cpu import host
+from autoselect.backends.layout import analyse
+from autoselect.backends.protocol import default_settings
+from autoselect.backends.triton_backend import TritonBackend
+from autoselect.digest import digest
+from autoselect.dtypes import dtype_name
+from autoselect.errors import CompileError, UnsupportedError
+from autoselect.formula.evaluation import evaluate
+from autoselect.formula.program import Input, Program
+from autoselect.formula.tree import Node
+
+# Called as launch(kernel, warmup), on the sandbox's copies.
+Launch = Callable[[Any, bool], Any]
+
+_POINTER_TABLE = "it makes pointers from integers, so a trial could write to the user's own memory"
+
+
+class Device:
+    untimed: str | None = None
+
+    def __init__(self, backend: TritonBackend) -> None:
+        self._backend = backend
+        self.type, self.model, self.identity = backend.device.type, backend.model(), backend.identity()
+        self.toolchain, self.free_bytes = backend.toolchain, backend.free_bytes
+        self.synchronise, self.is_capturing = backend.synchronise, backend.is_capturing
+        self.library_function, self.can_read = backend.library_function, backend.can_read
+        self.computes_in_half = backend.computes_in_half
+
+    def trace(self, kernel: Any, launch: Launch) -> None:
+        """Show a kernel its dtypes, refusing one that reaches memory beyond its arguments."""
+        if "tt.int_to_ptr" in launch(kernel, True).asm["ttir"]:
+            raise UnsupportedError(_POINTER_TABLE)
+
+    def machine_code(self, kernel: Any, launch: Launch, source: str) -> str:
+        try:
+            return self._backend.machine_code(launch(kernel, True))
+        except Exception as error:
+            raise CompileError(self._backend.explain(error)) from error
+
+    def compute(self, formula: Node, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+        placed = [operand.to(self._backend.device) for operand in operands]
+        layout = analyse(placed)
+        inputs = tuple(Input(dtype_name(operand.dtype)) for operand in placed)
+        [kernel] = self._backend.compile([Program(formula, inputs)])
+        assert layout is not None and not isinstance(kernel, Exception)
+        out = layout.empty(getattr(torch, formula.dtype), self._backend.device)
+        kernel.bind(layout, default_settings(self._backend.launch_space(layout)))(out, *placed)
+        return out.cpu()
+
+
+class Interpreter:
+    """Its model is in the key, so what is decided here is never used on a device."""
+
+    untimed: str | None = "the interpreter's times say nothing about a device"
+    type = identity = "cpu"
+    model = "Triton interpreter"
+    free_bytes = staticmethod(host.free_bytes)
+    # The interpreter's own bfloat16 arithmetic is wrong, so sites are gated by emulation.
+    compute = staticmethod(evaluate)
+
+    def toolchain(self) -> dict[str, str]:
+        return {"torch": str(torch.__version__), "triton": triton.__version__}
+
+    def synchronise(self) -> None:
+        """It runs in the calling thread."""
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def can_read(self, tensor: torch.Tensor) -> bool:
+        return True
+
+    def computes_in_half(self, program: Program) -> bool:
+        return False
+
+    def library_function(self, name: str) -> Any:
+        raise UnsupportedError(f"the interpreter cannot call the library's {name}")
+
+    def machine_code(self, kernel: Any, launch: Launch, source: str) -> str:
+        return digest(source)
+
+    def trace(self, kernel: Any, launch: Launch) -> None:
+        builder = self._builder()
+        refused = []
+
+        def refuse(*_: object) -> None:
+            refused.append(True)
+            raise UnsupportedError(_POINTER_TABLE)
+
+        builder.create_int_to_ptr = refuse
+        try:
+            with np.errstate(all="ignore"):
+                launch(kernel, False)
+        except Exception:
+            if refused:  # The interpreter wraps what is raised inside it.
+                raise UnsupportedError(_POINTER_TABLE) from None
+            raise
+        finally:
+            del builder.create_int_to_ptr
+
+    @staticmethod
+    def _builder() -> Any:
+        from triton.runtime import interpreter
+
+        return interpreter.interpreter_builder
+
+
+def device_for(jit: Any, tensors: Sequence[torch.Tensor]) -> Device | Interpreter | None:
+    if type(jit).__name__ == "InterpretedFunction":
+        return Interpreter()
+    device = next((x.device for x in tensors if x.device.type in ("cuda", "npu")), None)
+    backend = device and backend_for(device)
+    return Device(backend) if isinstance(backend, TritonBackend) else None

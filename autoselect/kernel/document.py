@@ -1,0 +1,83 @@
+"""A source file, edits to it by position, and the patch that they make."""
+
+import ast
+import difflib
+import io
+import os
+import tokenize
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autoselect.formula.scope import KEEP_COMMENT
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Edit:
+    span: Span
+    text: str
+
+
+def _lines(text: str) -> list[str]:
+    """As Python counts them: `str.splitlines` would also break at a form feed."""
+    return io.StringIO(text, newline="").readlines()
+
+
+class Document:
+    def __init__(self, path: str, text: str) -> None:
+        self.path, self.text = path, text
+        self.module = ast.parse(text, path)
+        self.lines = _lines(text)
+        self.newline = "\r\n" if "\r\n" in text else "\n"
+        self._starts = [0]
+        for line in self.lines:
+            self._starts.append(self._starts[-1] + len(line))
+        tokens = tokenize.generate_tokens(io.StringIO(text, newline=None).readline)
+        self.comments = {t.start[0]: t.string for t in tokens if t.type == tokenize.COMMENT}
+        self.functions = [n for n in ast.walk(self.module) if isinstance(n, ast.FunctionDef)]
+
+    def offset(self, line: int, utf8_column: int = 0) -> int:
+        return self._starts[line - 1] + len(self.lines[line - 1].encode()[:utf8_column].decode())
+
+    def span(self, node: Any) -> Span:
+        return self.offset(node.lineno, node.col_offset), self.offset(node.end_lineno, node.end_col_offset)
+
+    def is_kept(self, node: Any) -> bool:
+        lines = range(node.lineno, node.end_lineno + 1)
+        return any(KEEP_COMMENT.search(self.comments.get(line, "")) for line in lines)
+
+    def has_comment_inside(self, node: Any) -> bool:
+        return any(line in self.comments for line in range(node.lineno, node.end_lineno))
+
+    def above(self, node: Any) -> int:
+        """Where a definition can go so that `node` sees it: over its top-level statement."""
+        top = next(s for s in self.module.body if s.lineno <= node.lineno <= (s.end_lineno or 0))
+        line = min([top.lineno, *(d.lineno for d in getattr(top, "decorator_list", []))])
+        while line > 1 and self.lines[line - 2].startswith("#"):
+            line -= 1
+        return self.offset(line)
+
+    def edited(self, edits: Iterable[Edit], within: Span | None = None) -> str:
+        """Of edits that nest, the outer is applied: its text already holds the inner."""
+        position, end = within or (0, len(self.text))
+        parts = []
+        for edit in sorted(edits, key=lambda e: (e.span[0], e.span[0] != e.span[1], -e.span[1])):
+            if position <= edit.span[0] and edit.span[1] <= end:
+                parts += [self.text[position : edit.span[0]], edit.text]
+                position = edit.span[1]
+        return "".join([*parts, self.text[position:end]])
+
+    def patch(self, edits: Iterable[Edit], prefix: str = "") -> str:
+        """For `git apply` in the current folder. `prefix` is a byte order mark, if there was one."""
+        name = os.path.relpath(self.path)
+        if name.startswith(".."):
+            name = Path(self.path).name
+        ending = "\t" if " " in name else ""
+        before, after = (io.StringIO(prefix + t, newline="\n").readlines() for t in (self.text, self.edited(edits)))
+        diff = difflib.unified_diff(before, after, f"a/{name}{ending}", f"b/{name}{ending}")
+        return "".join(
+            line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in diff
+        )

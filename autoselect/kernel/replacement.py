@@ -1,0 +1,153 @@
+"""The source text that puts a variant in a site's place. What is launched is what a patch shows."""
+
+import ast
+import keyword
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from autoselect.dtypes import HALVES
+from autoselect.formula import text, tree
+from autoselect.formula.scope import Scope, TritonName
+from autoselect.formula.tree import Node
+from autoselect.kernel.document import Document, Edit
+from autoselect.kernel.site_gate import arguments
+from autoselect.kernel.sites import Function, Site
+from autoselect.op.subject import IN_HALF
+
+_INLINE_UP_TO = 12
+_SIMPLE = re.compile(r"[\w.]+(\[[\w:, ]*\])?")
+
+
+@dataclass(frozen=True)
+class Pick:
+    """`widened` says which operands are cast to float32.
+
+    `result` is the dtype to cast to: a name, "like" for that of the operands, or None for no cast.
+    """
+
+    variant: str
+    widened: Sequence[bool]
+    result: str | None
+
+
+@dataclass
+class Rewrite:
+    """Edits to one file, with the definitions that they need: as text, and imports as objects."""
+
+    document: Document
+    edits: list[Edit] = field(default_factory=list)
+    helpers: dict[str, str] = field(default_factory=dict)
+    imports: dict[str, Any] = field(default_factory=dict)
+    _first_use: int = 0
+
+    def with_definitions(self) -> list[Edit]:
+        lines = [_import_line(name, value) for name, value in self.imports.items()]
+        blocks = ["\n".join(lines) + "\n"] * bool(lines)
+        blocks += [f"@triton.jit\n{source}" for source in self.helpers.values()]
+        added = "".join(f"{block}\n\n" for block in blocks).replace("\n", self.document.newline)
+        return [Edit((self._first_use, self._first_use), added), *self.edits]
+
+
+def _import_line(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return f"import {value}" + f" as {name}" * (name != value)
+    function = getattr(value, "fn", value)
+    return f"from {function.__module__} import {function.__name__} as {name}"
+
+
+def _language_alias(site: Site, scope: Scope) -> str | None:
+    names = {n.id for n in ast.walk(site.document.module) if isinstance(n, ast.Name)}
+    aliases = [name for name in ("tl", *sorted(names)) if scope.lookup(name) == TritonName("triton.language")]
+    return aliases[0] if aliases else None
+
+
+def _bracketed(source: str) -> str:
+    is_atom = _SIMPLE.fullmatch(source) and not source[0].isdigit()
+    return source if is_atom or isinstance(ast.parse(f"({source})", mode="eval").body, ast.Call) else f"({source})"
+
+
+class _Writer:
+    def __init__(self, rewrite: Rewrite, site: Site, scope: Scope, library: Callable[[str], Any]) -> None:
+        self.rewrite, self.site, self.scope, self.library = rewrite, site, scope, library
+        self.tl = _language_alias(site, scope) or self._imported("triton_language", "triton.language")
+
+    def _imported(self, name: str, value: Any) -> str:
+        self.rewrite.imports[name] = value
+        return name
+
+    def _override(self, node: Node, args: list[str]) -> str | None:
+        if node.op == "library":
+            return f"{self._imported(f'library_{node.value}', self.library(node.value))}({args[0]})"
+        if node.op == "call":
+            return f"{self._imported(f'variant_{node.value.fn.__name__}', node.value)}({', '.join(args)})"
+        return None
+
+    def _body(self, formula: Node, pick: Pick, names: Sequence[str], inline: bool) -> tuple[list[str], str]:
+        tl = self.tl
+        wide = [f"{tl}.cast({n}, {tl}.float32)" if w else n for n, w in zip(names, pick.widened, strict=True)]
+        lines, result = text.statements(formula, wide, tl=tl, temporaries=None if inline else "t", override=self._override)
+        if pick.result == "like":
+            return lines, f"{_bracketed(result)}.to({_bracketed(' + '.join(names))}.dtype)"
+        return lines, f"{_bracketed(result)}.to({tl}.{pick.result})" if pick.result else result
+
+    def expression(self, pick: Pick, operands: Sequence[str]) -> str:
+        op, variant = self.site.op, pick.variant.removesuffix(IN_HALF)
+        formula = op.read(op.variants[variant], tuple(arguments(["float32"] * len(operands))))
+        nodes = tree.walk(formula)
+        uses = Counter(arg for node in nodes for arg in node.args)
+        # An operand that is more than a name may load or count, and must be evaluated once.
+        repeats_work = any(
+            (uses[node] > 1 or pick.result == "like") and not _SIMPLE.fullmatch(operands[node.value])
+            for node in nodes
+            if node.op == "input"
+        )
+        if len(nodes) <= _INLINE_UP_TO and not repeats_work:
+            return self._body(formula, pick, [_bracketed(o) if not _SIMPLE.fullmatch(o) else o for o in operands], True)[1]
+        parameters = [f"x{position}" for position in range(len(operands))]
+        lines, result = self._body(formula, pick, parameters, False)
+        body = f"({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in [*lines, f"return {result}"])
+        name = re.sub(r"\W|^(?=\d)", "_", f"{op.name}_{variant}", flags=re.ASCII)
+        words = set(re.findall(r"\w+", self.site.document.text))
+        while name in words or keyword.iskeyword(name) or self.rewrite.helpers.get(name, f"def {name}{body}") != f"def {name}{body}":
+            name += "_"
+        self.rewrite.helpers[name] = f"def {name}{body}"
+        if self.scope.lookup("triton") != TritonName("triton"):
+            self._imported("triton", "triton")
+        return f"{name}({', '.join(f'({o})' if chr(10) in o else o for o in operands)})"
+
+
+def operand_texts(site: Site, edits: Sequence[Edit]) -> list[str]:
+    return [o if isinstance(o, str) else site.document.edited(edits, o) for o in site.operands]
+
+
+def function_of(site: Site, functions: Sequence[Function]) -> Function:
+    inside = (f for f in functions if f.document is site.document and any(n is site.syntax for n in ast.walk(f.definition)))
+    return next(inside)
+
+
+def innermost_first(sites: Sequence[Site]) -> list[Site]:
+    return sorted(sites, key=lambda site: site.span[1] - site.span[0])
+
+
+def rewrite(
+    functions: Sequence[Function], picks: Mapping[Site, Pick], library: Callable[[str], Any]
+) -> dict[Document, Rewrite]:
+    rewrites: dict[Document, Rewrite] = {}
+    for site in innermost_first(list(picks)):
+        document = site.document
+        current = rewrites.setdefault(document, Rewrite(document, _first_use=len(document.text)))
+        current._first_use = min(current._first_use, document.above(site.syntax))
+        writer = _Writer(current, site, function_of(site, functions).scope, library)
+        source = writer.expression(picks[site], operand_texts(site, current.edits))
+        current.edits.append(Edit(site.span, site.prefix + (_bracketed(source) if site.needs_brackets else source)))
+    return rewrites
+
+
+def pick_for(variant: str, dtypes: Sequence[str], result: str) -> Pick:
+    """For a site whose dtypes are known."""
+    widened = [dtype in HALVES and not variant.endswith(IN_HALF) for dtype in dtypes]
+    is_all_float32 = not set(dtypes) & set(HALVES) and result == "float32"
+    return Pick(variant, widened, None if is_all_float32 else result)

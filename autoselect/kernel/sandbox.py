@@ -1,0 +1,147 @@
+"""Copies of a launch's tensors for trials to write into, with aliasing and strides kept."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from autoselect.dtypes import FLOATS, dtype_name
+from autoselect.errors import UnsupportedError
+from autoselect.formula.scope import is_jit
+from autoselect.selection.gate import conclude, flat64, tensor_errors, worst_of
+from autoselect.store.decision import Verdict
+from autoselect.tolerance import Tolerance, bound_for
+
+MAX_BYTES = 2**33
+# The working copy, the original's results, and masks for comparing them.
+_COPIES = 3
+_SPREAD_RUNS = 3
+_CHUNK = 2**24
+
+
+def _is_plain_value(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain_value, value))
+    is_tritons = type(value).__name__ in ("constexpr", "dtype") or is_jit(value)
+    return value is None or is_tritons or isinstance(value, int | float | str | np.generic)
+
+
+def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """All of its storage: a kernel may address more than the view that it is given."""
+    storage = tensor.untyped_storage()
+    count = storage.nbytes() // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage, 0, (count,), (1,))
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(integers.get(tensor.element_size(), torch.int64))
+
+
+class _Buffer:
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        self.name = name
+        dtype = tensor.dtype if tensor.dtype.itemsize > 1 and not tensor.is_complex() else torch.uint8
+        self.pristine = _whole(tensor.detach(), dtype)
+        self.working = _whole(_whole(tensor.detach(), torch.uint8).clone(), dtype)
+        self.expected, self.spread = self.pristine, 0.0
+
+    def view_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return view.set_(self.working.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def holds(self, values: torch.Tensor) -> bool:
+        return torch.equal(_bits(self.working), _bits(values))
+
+    def written_parts(self) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """(index, got, expected) where either run wrote. The rest may be uninitialised."""
+        parts = []
+        chunks = (x.split(_CHUNK) for x in (self.pristine, self.working, self.expected))
+        for number, (before, got, expected) in enumerate(zip(*chunks, strict=True)):
+            where = ((_bits(got) != _bits(before)) | (_bits(expected) != _bits(before))).nonzero()[:, 0]
+            parts.append((where.cpu() + number * _CHUNK, got[where].cpu(), expected[where].cpu()))
+        return parts
+
+    def judge(self, tolerance: str | Tolerance) -> Verdict:
+        if self.holds(self.expected):
+            return Verdict(0.0)
+        dtype = dtype_name(self.working.dtype)
+        dtype = dtype if dtype in FLOATS else "float32"
+        verdicts = []
+        for index, got_part, expected_part in self.written_parts():
+            got, expected = flat64(got_part), flat64(expected_part)
+            if self.working.is_floating_point():
+                errors = tensor_errors(got, expected, bound_for(tolerance, dtype), dtype)
+            else:
+                errors = np.where((got_part == expected_part).numpy(), 0.0, np.inf)
+            if self.spread:
+                with np.errstate(invalid="ignore"):
+                    errors = np.fmin(errors, np.abs(got - expected) / (2 * self.spread))
+            verdicts.append(conclude(errors, got, expected, [flat64(index)], [f"element of {self.name}"]))
+        return worst_of(verdicts)
+
+
+class Sandbox:
+    """Raises UnsupportedError where a trial could reach the user's own memory."""
+
+    def __init__(self, arguments: Mapping[str, Any], free_bytes: int) -> None:
+        tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+        for name in arguments.keys() - tensors.keys():
+            if not _is_plain_value(arguments[name]):
+                raise UnsupportedError(f"{name} is a {type(arguments[name]).__name__}, which cannot be copied for trials")
+        extents = {name: (x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()) for name, x in tensors.items()}
+        distinct = sorted({extent for extent in extents.values() if extent[1]})
+        if any(start + size > after for (start, size), (after, _) in pairwise(distinct)):
+            raise UnsupportedError("two arguments overlap without sharing a storage")
+        if len({x.device for x in tensors.values()}) > 1:
+            raise UnsupportedError("its tensors are on more than one device")
+        total = sum(size for _, size in distinct)
+        if total > MAX_BYTES or _COPIES * total > free_bytes:
+            raise UnsupportedError(f"copies of its tensors ({total / 2**20:.0f} MiB) do not fit")
+        buffers: dict[tuple[int, int], _Buffer] = {}
+        self.arguments = dict(arguments)
+        for name, tensor in tensors.items():
+            if extents[name][1]:
+                if extents[name] not in buffers:
+                    buffers[extents[name]] = _Buffer(name, tensor)
+                self.arguments[name] = buffers[extents[name]].view_like(tensor)
+        self._buffers = list(buffers.values())
+        self._reset_each_call: list[_Buffer] = []
+
+    def reset(self, buffers: Sequence[_Buffer] | None = None) -> None:
+        for buffer in self._buffers if buffers is None else buffers:
+            buffer.working.copy_(buffer.pristine)
+
+    def learn(self, original: Callable[[], object]) -> None:
+        """What the original writes, how much that varies, and whether it builds on its last run."""
+        self.reset()
+        original()
+        written = [buffer for buffer in self._buffers if not buffer.holds(buffer.pristine)]
+        for buffer in written:
+            buffer.expected = buffer.working.clone()
+        for _ in range(_SPREAD_RUNS - 1):
+            self.reset(written)
+            original()
+            for buffer in (buffer for buffer in written if not buffer.holds(buffer.expected)):
+                for _, got, expected in buffer.written_parts():
+                    gaps = (got.double() - expected.double()).abs().nan_to_num(0, 0, 0)
+                    buffer.spread = max(buffer.spread, float(gaps.max()) if len(gaps) else 0.0)
+        # A counter that kept counting could send a later run out of bounds, so it is never tried.
+        if all(buffer.working.is_floating_point() for buffer in written):
+            original()
+            written = [buffer for buffer in written if not buffer.holds(buffer.expected)]
+        self._reset_each_call = written
+
+    def judge(self, launch: Callable[[], object], tolerance: str | Tolerance) -> Verdict:
+        self.reset()
+        launch()
+        return worst_of([Verdict(0.0), *(buffer.judge(tolerance) for buffer in self._buffers)])
+
+    def runner(self, launch: Callable[[], object]) -> Callable[[], object]:
+        def run() -> None:
+            self.reset(self._reset_each_call)
+            launch()
+
+        return run

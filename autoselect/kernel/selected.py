@@ -1,0 +1,128 @@
+"""`@autoselect` on a Triton kernel."""
+
+import copy
+import functools
+import inspect
+import sys
+import time
+import types
+from typing import Any
+
+import torch
+from triton.runtime.jit import KernelInterface
+
+from autoselect import settings
+from autoselect.formula.scope import is_jit
+from autoselect.kernel import live
+from autoselect.kernel.devices import device_for
+from autoselect.kernel.sites import Function
+from autoselect.kernel.subject import KernelSubject, Rewritten
+from autoselect.notices import AutoselectWarning
+from autoselect.pointwise.dispatch import MAX_PLANS, RETRY_AFTER_S, plan_holders, undisturbed
+from autoselect.selection import resolution
+from autoselect.tolerance import Tolerance
+
+
+def _is_being_autotuned() -> bool:
+    """Triton's autotuner tries every configuration. Only the one it settles on is worth a search."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if "bench" in frame.f_code.co_name and "autotuner" in frame.f_code.co_filename:
+            return True
+        frame = frame.f_back
+    return False
+
+
+class SelectedKernel(KernelInterface):  # type: ignore[misc]
+    """Launches like the jit function in `fn`, whose other attributes it also answers for."""
+
+    def __init__(self, jit: Any, tolerance: str | Tolerance | None) -> None:
+        self.fn, self._tolerance = jit, tolerance
+        self.__name__, self.__doc__ = jit.fn.__name__, jit.fn.__doc__
+        parameters = inspect.signature(jit.fn).parameters
+        self._names = list(parameters)
+        self._at_run_time = {n for n, p in parameters.items() if "constexpr" not in str(p.annotation)}
+        self._winners: dict[tuple[object, ...], Any] = {}
+        self._retry_at = 0.0
+        plan_holders.add(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "fn":
+            raise AttributeError(name)
+        return getattr(self.fn, name)
+
+    def forget_plans(self) -> None:
+        self._winners.clear()
+
+    @functools.cached_property
+    def _functions(self) -> list[Function]:
+        return live.read_kernel(self.fn)
+
+    def _traits(self, given: dict[str, Any]) -> dict[str, object]:
+        exact, traits = settings.current().shape_key == "exact", {}
+        for name, value in given.items():
+            trait: object = value
+            if isinstance(value, torch.Tensor):
+                trait = (value.dtype, tuple(value.shape) if exact else (value.numel() - 1).bit_length())
+            elif name in self._at_run_time:
+                trait = type(value).__name__
+            elif not isinstance(value, int | str):
+                trait = repr(value)
+            traits[name] = trait
+        return traits
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **keywords: Any) -> Any:
+        kernel = self.fn
+        if not warmup and settings.current().mode != "off":
+            given = dict(zip(self._names, args, strict=False), **keywords)
+            tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
+            traits = self._traits(given)
+            launch = (tensors[0].device if tensors else None, *traits.items())
+            kernel = self._winners.get(launch)
+            if kernel is None:
+                is_sound = tensors and len(given) == len(args) + len(keywords)
+                kernel = self._select(given, tensors, traits, grid) if is_sound else self.fn
+                if kernel is not None and len(self._winners) < MAX_PLANS:
+                    self._winners[launch] = kernel
+        return (self.fn if kernel is None else kernel).run(*args, grid=grid, warmup=warmup, **keywords)
+
+    def warmup(self, *args: Any, **keywords: Any) -> Any:
+        return self.fn.warmup(*args, **keywords)
+
+    def _select(self, given: dict[str, Any], tensors: list[torch.Tensor], traits: dict[str, object], grid: Any) -> Any:
+        """The kernel to launch, or None if the original runs only this time."""
+        if _is_being_autotuned() or time.monotonic() < self._retry_at:
+            return None
+        if any(type(x) not in (torch.Tensor, torch.nn.Parameter) or not x.numel() and x is tensors[0] for x in tensors):
+            return None
+        try:
+            device = device_for(self.fn, tensors)
+            if device is None or device.is_capturing():
+                return None
+            tolerance = self._tolerance or settings.current().tolerance
+            with undisturbed():
+                subject = KernelSubject(self.fn, self._functions, device, given, traits, grid, tolerance)
+                try:
+                    choice = resolution.resolve(subject)
+                finally:
+                    subject.release()
+        except AutoselectWarning:  # The user has made warnings errors.
+            raise
+        except Exception as error:
+            if not resolution.report_fallback(self.__name__, error):
+                return self.fn
+            self._retry_at = time.monotonic() + RETRY_AFTER_S
+            return None
+        return choice.formulation.kernel if choice and isinstance(choice.formulation, Rewritten) else self.fn
+
+
+def select_kernel(kernel: Any, tolerance: str | Tolerance | None) -> Any:
+    """Selection goes innermost, under copies of any `autotune` and `heuristics` wrappers."""
+    if isinstance(kernel, SelectedKernel):
+        return SelectedKernel(kernel.fn, tolerance)
+    if is_jit(kernel):
+        return SelectedKernel(kernel, tolerance)
+    wrapper = copy.copy(kernel)
+    vars(wrapper).update({k: dict(v) for k, v in vars(kernel).items() if isinstance(v, dict)})
+    wrapper.fn = select_kernel(kernel.fn, tolerance)
+    return wrapper

@@ -1,0 +1,217 @@
+"""One launch of a user's kernel, as the selector sees it."""
+
+import functools
+import linecache
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from autoselect import settings
+from autoselect.backends.layout import power_of_two
+from autoselect.backends.protocol import LaunchSettings, LaunchSpace
+from autoselect.digest import digest
+from autoselect.dtypes import FLOATS, HALVES, dtype_name
+from autoselect.errors import UnsupportedError, summary
+from autoselect.formula import text
+from autoselect.formula.fingerprint import jit_digest
+from autoselect.formula.program import Program
+from autoselect.formula.scope import is_jit
+from autoselect.kernel import live, replacement, signatures
+from autoselect.kernel.devices import Device, Interpreter
+from autoselect.kernel.sandbox import Sandbox
+from autoselect.kernel.signatures import Signature
+from autoselect.kernel.site_gate import SiteGate, arguments
+from autoselect.kernel.sites import Function, Site, find_sites
+from autoselect.op import published
+from autoselect.op.subject import IN_HALF
+from autoselect.selection import storage
+from autoselect.selection.candidates import Field
+from autoselect.selection.subject import Formulations, Runner, picks_of
+from autoselect.store.decision import Key, Outcome, Verdict
+from autoselect.store.miss import Miss
+from autoselect.tolerance import Tolerance
+
+AS_WRITTEN = "as_written"
+
+
+def _holds_integers(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not value.is_floating_point()
+    return type(value).__name__ == "dtype" and "int" in str(value)
+
+
+def _labelled(sites: Sequence[Site]) -> dict[str, Site]:
+    """By number and not by line, so that an edit elsewhere in the file changes no name."""
+    counts: Counter[str] = Counter()
+    labels = {}
+    for site in sites:
+        name = "".join(c if c.isalnum() else "_" for c in site.op.name)
+        counts[name] += 1
+        labels[f"{name}#{counts[name]}"] = site
+    return labels
+
+
+class KernelSubject:
+    launch_space: LaunchSpace = {}  # noqa: RUF012
+
+    def __init__(
+        self,
+        jit: Any,
+        functions: Sequence[Function],
+        device: Device | Interpreter,
+        given: Mapping[str, Any],
+        traits: Mapping[str, object],
+        grid: Any,
+        tolerance: str | Tolerance,
+    ) -> None:
+        """`given` holds the arguments and options by name; `traits` is what of each is in the key."""
+        self.jit, self.functions, self.device = jit, functions, device
+        self.given, self.grid, self.tolerance = given, grid, tolerance
+        self.untimed, self.device_identity, self.synchronise = device.untimed, device.identity, device.synchronise
+        self.location: str | None = f"{functions[0].document.path}:{functions[0].definition.lineno}"
+        self.sites = _labelled(find_sites(functions, [n for n, v in given.items() if _holds_integers(v)]))
+        self.sandbox: Sandbox | None = None
+        self._formulations = Formulations({})
+        tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
+        largest = max(tensors, key=lambda x: (x.is_floating_point(), x.numel()))
+        self._shape = tuple(largest.shape)
+        exact = settings.current().shape_key == "exact"
+        size = "x".join(map(str, largest.shape)) if exact else f"up to {power_of_two(largest.numel())}"
+        source = digest(
+            jit_digest(jit),
+            [[name, site.text, site.feeds_rounding, site.op.source_digest] for name, site in self.sites.items()],
+            {name: jit_digest(given[name]) if is_jit(given[name]) else repr(trait) for name, trait in traits.items()},
+        )
+        dtype = dtype_name(largest.dtype)
+        self.key = Key(jit.fn.__name__, "kernel", device.model, dtype, size, str(tolerance), source, device.toolchain())
+
+    def launch(self, kernel: Any, warmup: bool = False) -> Any:
+        assert self.sandbox is not None
+        with np.errstate(all="ignore"):
+            return kernel.run(grid=self.grid, warmup=warmup, **self.sandbox.arguments)
+
+    def prepare(self) -> tuple[int, ...]:
+        try:
+            if not self.sites:
+                raise UnsupportedError("no expression in it is a variant of a known op")
+            if not all(self.device.can_read(x) for x in self.given.values() if isinstance(x, torch.Tensor)):
+                raise UnsupportedError("a tensor is stored in a private format")
+            self.sandbox = Sandbox(self.given, self.device.free_bytes())
+            trace = functools.partial(self.device.trace, launch=self.launch)
+            self._formulations = self._choices(signatures.observe(self.functions, list(self.sites.values()), trace))
+            if self._formulations.axes:
+                self.sandbox.learn(functools.partial(self.launch, self.jit))
+        except UnsupportedError as error:
+            self._formulations = Formulations({}, excluded=[Outcome("rewrites", "unsupported", reason=str(error))])
+        return self._shape
+
+    def _site_verdict(self, site: Site, gate: SiteGate, signature: Signature, variant: str) -> Verdict:
+        written = text.one_line(site.written, "abcdefgh")
+        circumstances = [self.key.device, self.key.toolchain, self.key.tolerance, site.op.source_digest]
+        return storage.verdict(digest(circumstances, written, str(signature), variant), lambda: gate.judge(variant))
+
+    def _alternatives(self, label: str, site: Site, signature: Signature) -> tuple[list[str], list[Outcome]]:
+        gate = SiteGate(site.op, site.written, signature.probed, signature.result, self.tolerance, self.device.compute)
+        names = [name for name in site.op.variants if name != site.variant]
+        if set(signature.probed) <= set(HALVES):
+            in_half = [name + IN_HALF for name in names]
+            names += [n for n in in_half if self.device.computes_in_half(Program(gate.formula(n), ()))]
+        gains = published.gains(site.op.name, signature.probed[0])
+        field, admitted = Field(self), []
+        for name in sorted(names, key=lambda name: name.removesuffix(IN_HALF) not in gains):
+            field.record(f"{label}={name}", "untimed")
+            if field.check(f"{label}={name}", lambda _, n=name: self._site_verdict(site, gate, signature, n), {}):  # type: ignore[misc]
+                admitted.append(name)
+        refused = [outcome for outcome in field.outcomes.values() if outcome.reason]
+        return admitted, [replace(o, reason=f"line {site.syntax.lineno}: {o.reason}") for o in refused]
+
+    def _choices(self, seen: Mapping[Site, set[Signature]]) -> Formulations:
+        axes: dict[str, list[str]] = {}
+        excluded: list[Outcome] = []
+        for name, site in self.sites.items():
+            found = seen.get(site, set())
+            if not any(signature.is_float for signature in found):
+                continue
+            if site.feeds_rounding or len(found) > 1:
+                why = "it feeds an integer cast or a rounding" if site.feeds_rounding else "it is reached with several dtypes"
+                excluded.append(Outcome(name, "unsupported", reason=f"line {site.syntax.lineno}: {why}"))
+                continue
+            [signature] = found
+            admitted, refused = self._alternatives(f"{name}:{signature}", site, signature)
+            excluded += refused
+            if admitted:
+                axes[f"{name}:{signature}"] = [AS_WRITTEN, *admitted]
+        return Formulations(axes, excluded=excluded, baseline=AS_WRITTEN)
+
+    def formulations(self) -> Formulations:
+        return self._formulations
+
+    def _picks(self, name: str) -> dict[Site, replacement.Pick]:
+        picks = {}
+        for label, variant in picks_of(name).items():
+            site_name, _, dtypes = label.partition(":")
+            site = self.sites.get(site_name)
+            if site is None or site.feeds_rounding or variant.removesuffix(IN_HALF) not in site.op.variants:
+                raise UnsupportedError(f"{label}={variant} is not a site and one of its variants")
+            signature = Signature.parse(dtypes, len(site.operands))
+            picks[site] = replacement.pick_for(variant, signature.operands, signature.result)
+        return picks
+
+    def build(self, names: Sequence[str]) -> "list[Rewritten | Exception]":
+        built: list[Rewritten | Exception] = []
+        for name in names:
+            try:
+                built.append(Rewritten(self, self._picks(name)))
+            except Exception as error:
+                built.append(error)
+        return built
+
+    def incumbent_runner(self) -> Runner:
+        launch = functools.partial(self.launch, self.jit)
+        return self.sandbox.runner(launch) if self.sandbox else launch
+
+    def incumbent_error(self) -> float | None:
+        return 0.0
+
+    def incumbent_code(self) -> str | None:
+        return self.device.machine_code(self.jit, self.launch, "") if self._formulations.axes else None
+
+    def miss(self) -> Miss:
+        key, current = self.key, settings.current()
+        return Miss(key.id, key.subject, "kernel", key.dtype, self.device.type, key.tolerance, current.shape_key, torch.get_num_threads(), (self._shape,), ())
+
+    def release(self) -> None:
+        self.given, self.grid, self.sandbox = {}, None, None
+
+
+class Rewritten:
+    """The kernel with some of its sites replaced."""
+
+    def __init__(self, subject: KernelSubject, picks: Mapping[Site, replacement.Pick]) -> None:
+        self._subject = subject
+        rewrites = replacement.rewrite(subject.functions, picks, subject.device.library_function)
+        self.kernel = live.build(subject.functions, rewrites)
+        edits = {(document, edit.span): edit.text for document, r in rewrites.items() for edit in r.edits}
+        self.formula = "\n".join(f"line {s.syntax.lineno}: {edits[s.document, s.span]}" for s in picks)
+        self.code = digest(list(edits.values()), [r.helpers for r in rewrites.values()])
+        self.patch: str | None = "".join(d.patch(r.with_definitions()) for d, r in rewrites.items())
+
+    def machine_code(self, settings: LaunchSettings) -> str:
+        return self._subject.device.machine_code(self.kernel, self._subject.launch, self.code)
+
+    def gate(self, settings: LaunchSettings) -> Verdict:
+        subject = self._subject
+        assert subject.sandbox is not None
+        return subject.sandbox.judge(functools.partial(subject.launch, self.kernel), subject.tolerance)
+
+    def confirm(self, settings: LaunchSettings) -> Verdict:
+        """The gate already runs at the real shape. A second run catches a result that varies."""
+        return self.gate(settings)
+
+    def runner(self, settings: LaunchSettings) -> Runner:
+        assert self._subject.sandbox is not None
+        return self._subject.sandbox.runner(functools.partial(self._subject.launch, self.kernel))
