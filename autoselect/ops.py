@@ -118,5 +118,9 @@ gelu_tanh = _of_input(
 )
 div = BinaryOp(_quotient("div"))
 normalise = RowOp(_quotient("normalise"))
-minimum = BinaryOp(Definition("minimum", torch.minimum, torch.minimum, _extremum_backward(torch.gt)))
-maximum = BinaryOp(Definition("maximum", torch.maximum, torch.maximum, _extremum_backward(torch.lt)))
+minimum = BinaryOp(
+    Definition("minimum", torch.minimum, torch.minimum, _extremum_backward(torch.gt))
+)
+maximum = BinaryOp(
+    Definition("maximum", torch.maximum, torch.maximum, _extremum_backward(torch.lt))
+)

@@ -1,1 +1,1 @@
-"""Run each as `python -m benchmarks.NAME`, from the top of the checkout."""
+"""Run each from the top of the checkout, as `python -m benchmarks.NAME`."""

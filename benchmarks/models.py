@@ -69,7 +69,9 @@ def compare(name: str, rounds: int) -> None:
         models["inductor"].forward = torch.compile(models["inductor"].forward)
         checked = verify(models["autoselect"], **inputs)
         same = torch.equal(answer(models["autoselect"], inputs), answer(eager, inputs))
-        print(f"{name}: same answer {same}, verify {checked.ok} ({checked.max_error:.1e}), ", end="")
+        print(
+            f"{name}: same answer {same}, verify {checked.ok} ({checked.max_error:.1e}), ", end=""
+        )
         print(f"first call {cold:.1f} s cold, {warm:.1f} s warm")
         phases: dict[str, Callable[[Any], object]] = {"prefill": lambda model: model(**inputs)}
         if "input_ids" in inputs:
@@ -78,7 +80,9 @@ def compare(name: str, rounds: int) -> None:
             calls = {label: lambda m=model, r=run: r(m) for label, model in models.items()}
             times = interleaved(calls, rounds, device=DEVICE.type)
             ours, inductor = (ratio(times, label, "eager") for label in ("autoselect", "inductor"))
-            print(f"  {phase}: time over eager's: autoselect {ours}, Inductor {inductor}", flush=True)
+            print(
+                f"  {phase}: time over eager's: autoselect {ours}, Inductor {inductor}", flush=True
+            )
 
 
 def main() -> None:

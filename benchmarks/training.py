@@ -27,7 +27,9 @@ def main() -> None:
                 times[name].append(seconds(functools.partial(step, name, number), 1, device.type))
     first = {name: each.pop(0) for name, each in times.items()}
     gap = max(abs(a / b - 1) for a, b in zip(*losses.values(), strict=True))
-    print(f"loss {losses['eager'][0]:.3f} to {losses['eager'][-1]:.3f}, largest relative gap {gap:.1e}")
+    print(
+        f"loss {losses['eager'][0]:.3f} to {losses['eager'][-1]:.3f}, largest relative gap {gap:.1e}"
+    )
     print(f"time over eager's: {ratio(times, 'autoselect', 'eager')}")
     print(f"first step, not in that ratio: {first['autoselect']:.1f} s")
 

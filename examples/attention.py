@@ -15,7 +15,15 @@ from autoselect import autoselect, decisions
 @autoselect
 @triton.jit
 def attention_kernel(
-    queries, keys, values, output, log_totals, scale, length, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    queries,
+    keys,
+    values,
+    output,
+    log_totals,
+    scale,
+    length,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """One block of one head's queries, with the softmax kept as a running peak and total."""
     head = tl.program_id(1) * length

@@ -33,7 +33,9 @@ def transformer(width: int = 128) -> nn.Module:
 
 def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, step: int) -> float:
     start = torch.randint(VOCABULARY, (16, 1), generator=torch.Generator().manual_seed(step))
-    tokens = ((start + 3 * torch.arange(LENGTH + 1)) % VOCABULARY).to(next(model.parameters()).device)
+    tokens = ((start + 3 * torch.arange(LENGTH + 1)) % VOCABULARY).to(
+        next(model.parameters()).device
+    )
     loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
     optimiser.zero_grad()
     loss.backward()

@@ -1,6 +1,7 @@
 """Each row divided by its own number. `total` arrives as [rows, 1]."""
 
 import triton
+import triton.language as tl  # noqa: F401  (Triton's interpreter needs it in scope)
 
 from autoselect import ops
 

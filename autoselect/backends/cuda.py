@@ -41,7 +41,8 @@ class CudaBackend(TritonBackend):
         }
 
     def options(self, settings: LaunchSettings) -> dict[str, Any]:
-        return {"num_warps": settings["warps"]}
+        # Said outright, because Triton's default for fusing is due to change.
+        return {"num_warps": settings["warps"], "enable_fp_fusion": True}
 
     def programs(self, tiles: int, settings: LaunchSettings) -> int:
         limit = settings["programs_per_core"] * int(self._properties.multi_processor_count)

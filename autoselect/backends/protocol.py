@@ -37,6 +37,8 @@ class Backend(Protocol):
     timed_elements: int
     #: Whether 16-bit inputs may be looked up in a table of results.
     has_lookup: bool
+    #: Whether a bound kernel suits every tensor of the same shape, strides and dtype.
+    launch_is_certain: bool
 
     def model(self) -> str:
         """The kind of device. Decisions are shared between devices of one model."""

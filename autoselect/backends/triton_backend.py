@@ -16,6 +16,7 @@ from autoselect.digest import digest
 from autoselect.errors import CompileError, summary
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Program
+from autoselect.formula.scope import is_interpreted
 
 # Triton specialises a kernel on whether each pointer is a multiple of this.
 _ALIGNMENT = 16
@@ -40,8 +41,10 @@ class TritonKernel:
         return self._functions[tile]
 
     def compiled(self, layout: Layout, settings: LaunchSettings) -> Any:
-        """Compiled for aligned pointers, through the same path as a launch."""
+        """Compiled for aligned pointers, through the same path as a launch. None if interpreted."""
         function = self.function(triton_source.tile_for(layout, settings["block"]))
+        if is_interpreted(function):
+            return None
         operands = [
             0.5 if access == "number" else getattr(torch, dtype)
             for dtype, access in [(self._program.formula.dtype, "full"), *self._program.inputs]
@@ -61,9 +64,9 @@ class TritonKernel:
         grid = (backend.programs(tile.count(layout), settings), 1, 1)
         sizes, options = triton_source.size_arguments(layout), backend.options(settings)
         through_jit, compiled = self.function(tile)[grid], self.compiled(layout, settings)
+        options = {} if compiled is None else options  # The interpreter has no use for them.
         api, index = backend.api, backend.device.index
         with api.device(backend.device):
-            # The interpreter compiles nothing.
             direct = None if compiled is None else compiled[grid]
         has_numbers = "number" in layout.accesses
 
@@ -89,6 +92,7 @@ class TritonKernel:
 class TritonBackend(ABC):
     timed_elements = 2**26
     has_lookup = False
+    launch_is_certain = False
 
     def __init__(self, device: torch.device, api: Any) -> None:
         """`api` is torch.cuda or torch.npu, which mirror each other."""

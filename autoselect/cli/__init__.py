@@ -27,7 +27,9 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: bool = typer.Option(False, "--version", callback=_show_version, help="Show it and exit."),
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, help="Show it and exit."
+    ),
 ) -> None:
     """Pick the fastest precise formulation of an op, by measuring it."""
 

@@ -46,11 +46,17 @@ def _compiled(advice: "Advice", variant: str | None = None) -> "Compiled | Compi
         return error
 
 
-def _instructions(compiled: "Compiled | CompileError", written: "Compiled | CompileError | None" = None) -> str:
+def _instructions(
+    compiled: "Compiled | CompileError", written: "Compiled | CompileError | None" = None
+) -> str:
     if isinstance(compiled, CompileError):
         return f"does not compile for the A3: {compiled}"
     same = getattr(written, "digest", None) == compiled.digest
-    return "the same program as written" if same else f"A3 instructions, {counted(compiled.instructions)}"
+    return (
+        "the same program as written"
+        if same
+        else f"A3 instructions, {counted(compiled.instructions)}"
+    )
 
 
 def _lines(advice: "Advice", with_compiler: bool) -> Iterator[str]:
@@ -65,23 +71,36 @@ def _lines(advice: "Advice", with_compiler: bool) -> Iterator[str]:
         yield f"  as written: {_instructions(written)}"
     if advice.fault:
         yield f"  warning: unsafe as written: {advice.fault.reason}"
-    for other in sorted(advice.alternatives, key=lambda a: (not a.verdict.passed, not a.published_gain)):
+    for other in sorted(
+        advice.alternatives, key=lambda a: (not a.verdict.passed, not a.published_gain)
+    ):
         notes = [other.text] if len(other.text) <= _LONGEST_FORMULA else []
         notes += [f"published gain {other.published_gain}"] if other.published_gain else []
         if not other.verdict.passed:
-            admitted = f"needs the {other.admitted_by} profile" if other.admitted_by else "no profile admits it"
+            admitted = (
+                f"needs the {other.admitted_by} profile"
+                if other.admitted_by
+                else "no profile admits it"
+            )
             notes += [str(other.verdict.reason), admitted]
         if written:
             notes.append(_instructions(_compiled(advice, other.variant), written))
-        yield f"  {'safe  ' if other.verdict.passed else 'unsafe'}  {other.variant}{': ' * bool(notes)}{'; '.join(notes)}"
+        verdict = "safe  " if other.verdict.passed else "unsafe"
+        yield f"  {verdict}  {other.variant}{': ' * bool(notes)}{'; '.join(notes)}"
 
 
 def command(
-    files: Annotated[list[Path], typer.Argument(help="Python files with Triton kernels. They are not run.")],
+    files: Annotated[
+        list[Path], typer.Argument(help="Python files with Triton kernels. They are not run.")
+    ],
     target: Annotated[Target, typer.Option(case_sensitive=False)] = Target.a3,
-    dtype: Annotated[str, typer.Option(help="For sites whose dtype the source does not show.")] = "fp32",
+    dtype: Annotated[
+        str, typer.Option(help="For sites whose dtype the source does not show.")
+    ] = "fp32",
     tolerance: Annotated[str | None, typer.Option(help="default, strict or loose.")] = None,
-    diff: Annotated[bool, typer.Option("--diff", help="Print a patch of safe replacements.")] = False,
+    diff: Annotated[
+        bool, typer.Option("--diff", help="Print a patch of safe replacements.")
+    ] = False,
     imports: Imports = None,
 ) -> None:
     """List the lines of a kernel that could be written another way, and which ways are safe."""

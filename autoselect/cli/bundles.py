@@ -21,7 +21,9 @@ def _cache() -> DiskCache:
     return DiskCache(settings.current().cache_dir)
 
 
-def export_command(file: File, ops: Ops = None, dtypes: Dtypes = None, device: Device = None) -> None:
+def export_command(
+    file: File, ops: Ops = None, dtypes: Dtypes = None, device: Device = None
+) -> None:
     """Write the cache's decisions to a bundle."""
     decisions = filtered(_cache().all(Decision), ops, dtypes, device)
     if not decisions:  # Rather than put an empty bundle in the place of a good one.

@@ -35,7 +35,9 @@ _NOTES = {
 def counted(instructions: Iterable[str]) -> str:
     """Such as "3: vexp, 2 vmuls". The rest of an instruction's name is its rank and type."""
     counts = Counter(name.partition("_")[0] for name in instructions)
-    return f"{counts.total()}: " + ", ".join(f"{n} {name}" if n > 1 else name for name, n in counts.items())
+    return f"{counts.total()}: " + ", ".join(
+        f"{n} {name}" if n > 1 else name for name, n in counts.items()
+    )
 
 
 def _a3_cells(row: dict[str, Any]) -> dict[str, str]:
@@ -76,15 +78,36 @@ def command(
     import_modules(imports)
     chosen = [parse_op(name) for name in items(ops) or []] or list(registered_ops().values())
     types = [parse_dtype(name) for name in items(dtypes) or FLOATS]
-    groups = survey.survey(survey.on_a3 if target is Target.a3 else survey.on_ascend950, chosen, types)
+    groups = survey.survey(
+        survey.on_a3 if target is Target.a3 else survey.on_ascend950, chosen, types
+    )
     console = Console(stderr=True)
-    shown = track(groups, "compiling", len(chosen) * len(types), console=console, disable=not console.is_terminal)
+    shown = track(
+        groups,
+        "compiling",
+        len(chosen) * len(types),
+        console=console,
+        disable=not console.is_terminal,
+    )
     rows = [row for group in shown for row in group]
     if format is Format.json:
-        print(json.dumps({"format": 1, "target": target.value, "note": _NOTES[target], "variants": rows}, indent=1))
+        print(
+            json.dumps(
+                {"format": 1, "target": target.value, "note": _NOTES[target], "variants": rows},
+                indent=1,
+            )
+        )
     else:
         cells = _a3_cells if target is Target.a3 else _ascend950_cells
-        lines = [{"op": r["op"], "dtype": short_name(r["dtype"]), "variant": r["variant"], **cells(r)} for r in rows]
+        lines = [
+            {"op": r["op"], "dtype": short_name(r["dtype"]), "variant": r["variant"], **cells(r)}
+            for r in rows
+        ]
         print(f"{_NOTES[target]}\n")
-        print(table(list(lines[0]), [[[printable(cell)] for cell in line.values()] for line in lines]), end="")
+        print(
+            table(
+                list(lines[0]), [[[printable(cell)] for cell in line.values()] for line in lines]
+            ),
+            end="",
+        )
     raise typer.Exit(0 if all(row.get("compiles", True) for row in rows) else 1)

@@ -25,7 +25,9 @@ def command(
     lines = [f"{name:<14} {value}" for name, value in diagnosis.facts.items()]
     if tested := diagnosis.findings.get("selftest"):
         passed = sum(check["passed"] for check in tested["checks"])
-        lines.append(f"{'self-test':<14} {passed} of {len(tested['checks'])} passed on {tested['device']}")
+        lines.append(
+            f"{'self-test':<14} {passed} of {len(tested['checks'])} passed on {tested['device']}"
+        )
     for problem in diagnosis.problems:
         lines += ["", f"problem: {problem.what}", f"    fix: {problem.fix}"]
     lines += [] if diagnosis.problems else ["", "No problems found."]

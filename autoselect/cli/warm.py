@@ -100,6 +100,7 @@ def command(
     from autoselect.warming import jobs, runner
 
     import_modules(imports)
+    cache = DiskCache(settings.current().cache_dir)  # A module may have configured another.
     chosen_device = jobs.parse_device(device)
     wanted, skipped = jobs.from_misses(cache.all(Miss) if misses else [], chosen_device)
     if workload:

@@ -36,7 +36,12 @@ def _probe(selftest: bool) -> dict[str, Any]:
     environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     try:
         done = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=PROBE_TIMEOUT_S, check=False
+            command,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=PROBE_TIMEOUT_S,
+            check=False,
         )
         findings: dict[str, Any] = json.loads(done.stdout.strip().rpartition("\n")[2])
     except subprocess.TimeoutExpired as expired:
@@ -54,18 +59,28 @@ def _check_devices(diagnosis: Diagnosis, found: dict[str, str]) -> None:
         problems.append(Problem(what, "fix any problem above, or reinstall torch"))
     if error := findings.get("torch_npu_error"):
         has_cann = "ASCEND_HOME_PATH" in os.environ and ".so" not in error
-        cause = "does not load" if has_cann else "is installed without CANN, which breaks `import torch`"
+        cause = (
+            "does not load"
+            if has_cann
+            else "is installed without CANN, which breaks `import torch`"
+        )
         problems.append(Problem(f"torch_npu {cause} ({error})", _SOURCE_CANN))
     for kind, device in findings.get("devices", {}).items():
-        shown = {k: v for k, v in device.items() if k not in ("error", "build", "instructions", "torch")}
-        diagnosis.facts[kind] = ", ".join(v if k == "model" else f"{k} {v}" for k, v in shown.items())
+        shown = {
+            k: v for k, v in device.items() if k not in ("error", "build", "instructions", "torch")
+        }
+        diagnosis.facts[kind] = ", ".join(
+            v if k == "model" else f"{k} {v}" for k, v in shown.items()
+        )
         if "error" in device and found.keys() & {"triton", "triton-ascend"}:
             what, _, fix = device["error"].partition(". ")
             problems.append(Problem(f"{kind}: {what}", fix or "run `autoselect doctor --selftest`"))
         problems += installation.cann_problems(found, device.get("cann"))
     for check in findings.get("selftest", {}).get("checks", []):
         if not check["passed"]:
-            problems.append(Problem(f"self-test {check['check']} failed", "report it, with the file"))
+            problems.append(
+                Problem(f"self-test {check['check']} failed", "report it, with the file")
+            )
 
 
 def _check_storage(diagnosis: Diagnosis) -> None:
@@ -81,7 +96,9 @@ def _check_storage(diagnosis: Diagnosis) -> None:
     except InputError as error:
         diagnosis.problems.append(Problem(str(error), "correct or unset that setting"))
     except OSError as error:
-        diagnosis.problems.append(Problem(str(error), "set AUTOSELECT_CACHE_DIR to a writable folder"))
+        diagnosis.problems.append(
+            Problem(str(error), "set AUTOSELECT_CACHE_DIR to a writable folder")
+        )
 
 
 def diagnose(selftest: bool) -> Diagnosis:

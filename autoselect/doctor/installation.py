@@ -49,13 +49,17 @@ def _triton_problems(found: dict[str, str]) -> list[Problem]:
         if "torch-npu" in found:
             fix = "pip uninstall -y triton; pip install triton-ascend pybind11"
             return [Problem("torch_npu is installed, but triton-ascend is not", fix)]
-        return [] if "triton" in found else [Problem("Triton is not installed", "pip install triton")]
+        return (
+            [] if "triton" in found else [Problem("Triton is not installed", "pip install triton")]
+        )
     problems = []
     if not _files_are_intact("triton-ascend"):
         fix = f"pip uninstall -y triton triton-ascend; pip install triton-ascend=={ascend}"
         problems.append(Problem("triton has overwritten triton-ascend's files", fix))
     if "pybind11" not in found:
-        problems.append(Problem("triton-ascend needs pybind11, but does not say so", "pip install pybind11"))
+        problems.append(
+            Problem("triton-ascend needs pybind11, but does not say so", "pip install pybind11")
+        )
     return problems
 
 

@@ -26,7 +26,9 @@ def _selftest(backend: "Backend", checks: dict[str, Any]) -> list[dict[str, Any]
         except Exception:
             failure = traceback.format_exc()
         seconds = round(time.monotonic() - started, 2)
-        results.append({"check": name, "passed": not failure, "seconds": seconds, "failure": failure})
+        results.append(
+            {"check": name, "passed": not failure, "seconds": seconds, "failure": failure}
+        )
     return results
 
 
@@ -59,7 +61,10 @@ def examine(selftest: bool) -> dict[str, Any]:
                 findings["selftest"] = {"device": kind, "checks": _selftest(backend, checks)}
             contract.keeps_nan_and_infinity(backend)
         except Exception as error:
-            findings["devices"][kind] = {**findings["devices"].get(kind, {}), "error": summary(error)}
+            findings["devices"][kind] = {
+                **findings["devices"].get(kind, {}),
+                "error": summary(error),
+            }
     return findings
 
 

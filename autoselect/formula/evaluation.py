@@ -20,8 +20,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "not": operator.invert,
     "shl": operator.lshift,
     "shr": operator.rshift,
-    "maximum": torch.fmax,
-    "minimum": torch.fmin,
+    # Not torch.fmax and fmin, which let a signalling NaN through.
+    "maximum": lambda a, b: torch.where((a > b) | b.isnan(), a, b),
+    "minimum": lambda a, b: torch.where((a < b) | b.isnan(), a, b),
     "maximum_nan": torch.maximum,
     "minimum_nan": torch.minimum,
     "sqrt_rn": torch.sqrt,
@@ -46,7 +47,9 @@ def _compute(node: Node, args: list[torch.Tensor], exact: bool) -> Any:
     return (_FUNCTIONS.get(name) or getattr(torch, name))(*args)
 
 
-def evaluate(root: Node, operands: Sequence[Any], exact: bool = False, widen: bool = True) -> torch.Tensor:
+def evaluate(
+    root: Node, operands: Sequence[Any], exact: bool = False, widen: bool = True
+) -> torch.Tensor:
     """Each step is computed in float32 and rounded to its own dtype, as torch and Triton do.
 
     With `exact` it is float64 throughout, and only explicit casts round. Without `widen`, half

@@ -69,7 +69,10 @@ def _describe(value: Any, depth: int) -> object:
     if inspect.isfunction(value) and not str(value.__module__).startswith("torch"):
         code, names = value.__code__, visible_names(value)
         used = [names[name] for name in (*code.co_names, *code.co_freevars) if name in names]
-        return [_describe_code(code), [_describe(v, depth - 1) for v in (*used, value.__defaults__)]]
+        return [
+            _describe_code(code),
+            [_describe(v, depth - 1) for v in (*used, value.__defaults__)],
+        ]
     if hasattr(value, "__name__"):
         return value.__name__
     state = getattr(value, "__dict__", {})

@@ -59,6 +59,10 @@ def is_jit(value: object) -> bool:
     return bool(kinds & {"JITFunction", "InterpretedFunction"})
 
 
+def is_interpreted(jit: object) -> bool:
+    return type(jit).__name__ == "InterpretedFunction"
+
+
 def source_text(jit: Any) -> str:
     # `src` was read at decoration, so it stays true if the file is edited afterwards.
     return str(getattr(jit, "src", None) or textwrap.dedent(inspect.getsource(jit.fn)))

@@ -59,7 +59,9 @@ def _gate(op: Definition, written: Node, dtype: str, tolerance: str | Tolerance)
 
 
 @functools.cache
-def _verdict(op: Definition, written: Node, dtype: str, tolerance: str | Tolerance, variant: str | None) -> Verdict:
+def _verdict(
+    op: Definition, written: Node, dtype: str, tolerance: str | Tolerance, variant: str | None
+) -> Verdict:
     """Of a variant in the site's place, or with no variant of the site against its op."""
     gate = _gate(op, written, dtype, tolerance)
     try:
@@ -70,7 +72,11 @@ def _verdict(op: Definition, written: Node, dtype: str, tolerance: str | Toleran
 
 def _published_gain(site: Site, dtype: str, variant: str) -> str | None:
     for row in published.replacements() if site.op.built_in else ():
-        if (row.op, row.dtype) == (site.op.name, dtype) and site.variant in row.slower and variant in row.faster:
+        if (
+            (row.op, row.dtype) == (site.op.name, dtype)
+            and site.variant in row.slower
+            and variant in row.faster
+        ):
             return f"+{row.gain_percent}%"
     return None
 
@@ -100,10 +106,14 @@ def _suggestion(advice: Advice, tolerance: str | Tolerance) -> Pick | None:
             continue
         dtypes = [advice.dtype] if advice.dtype_is_known else list(FLOATS)
         if not (advice.fault or alternative.published_gain) or not all(
-            _verdict(site.op, site.written, dtype, tolerance, alternative.variant).passed for dtype in dtypes
+            _verdict(site.op, site.written, dtype, tolerance, alternative.variant).passed
+            for dtype in dtypes
         ):
             continue
-        if advice.fault and not _verdict(site.op, alternative.formula, "float32", "loose", None).passed:
+        if (
+            advice.fault
+            and not _verdict(site.op, alternative.formula, "float32", "loose", None).passed
+        ):
             continue
         if advice.dtype_is_known and advice.dtype == "float32":
             return pick_for(alternative.variant, ["float32"] * len(site.operands), "float32")
@@ -121,9 +131,15 @@ def advise(site: Site, assumed: str, tolerance: str | Tolerance) -> Advice:
     alternatives = []
     for variant in (name for name in site.op.variants if name != site.variant):
         verdict = _verdict(site.op, site.written, dtype, tolerance, variant)
-        wider = (p for p in ("default", "loose") if _verdict(site.op, site.written, dtype, p, variant).passed)
+        wider = (
+            p
+            for p in ("default", "loose")
+            if _verdict(site.op, site.written, dtype, p, variant).passed
+        )
         profile = None if verdict.passed else next(wider, None)
         gain = _published_gain(site, dtype, variant)
-        alternatives.append(Alternative(variant, _formula(site.op, variant), verdict, profile, gain))
+        alternatives.append(
+            Alternative(variant, _formula(site.op, variant), verdict, profile, gain)
+        )
     advice = Advice(site, dtype, is_known, _fault(site, dtype), alternatives)
     return Advice(**{**vars(advice), "suggestion": _suggestion(advice, tolerance)})

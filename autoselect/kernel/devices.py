@@ -17,6 +17,7 @@ from autoselect.dtypes import dtype_name
 from autoselect.errors import CompileError, UnsupportedError
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input, Program
+from autoselect.formula.scope import is_interpreted
 from autoselect.formula.tree import Node
 
 # Called as launch(kernel, warmup), on the sandbox's copies.
@@ -30,7 +31,11 @@ class Device:
 
     def __init__(self, backend: TritonBackend) -> None:
         self._backend = backend
-        self.type, self.model, self.identity = backend.device.type, backend.model(), backend.identity()
+        self.type, self.model, self.identity = (
+            backend.device.type,
+            backend.model(),
+            backend.identity(),
+        )
         self.toolchain, self.free_bytes = backend.toolchain, backend.free_bytes
         self.synchronise, self.is_capturing = backend.synchronise, backend.is_capturing
         self.library_function, self.can_read = backend.library_function, backend.can_read
@@ -116,7 +121,7 @@ class Interpreter:
 
 
 def device_for(jit: Any, tensors: Sequence[torch.Tensor]) -> Device | Interpreter | None:
-    if type(jit).__name__ == "InterpretedFunction":
+    if is_interpreted(jit):
         return Interpreter()
     device = next((x.device for x in tensors if x.device.type in ("cuda", "npu")), None)
     backend = device and backend_for(device)

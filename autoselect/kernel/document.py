@@ -43,7 +43,9 @@ class Document:
         return self._starts[line - 1] + len(self.lines[line - 1].encode()[:utf8_column].decode())
 
     def span(self, node: Any) -> Span:
-        return self.offset(node.lineno, node.col_offset), self.offset(node.end_lineno, node.end_col_offset)
+        return self.offset(node.lineno, node.col_offset), self.offset(
+            node.end_lineno, node.end_col_offset
+        )
 
     def is_kept(self, node: Any) -> bool:
         lines = range(node.lineno, node.end_lineno + 1)
@@ -71,13 +73,17 @@ class Document:
         return "".join([*parts, self.text[position:end]])
 
     def patch(self, edits: Iterable[Edit], prefix: str = "") -> str:
-        """For `git apply` in the current folder. `prefix` is a byte order mark, if there was one."""
+        """For `git apply` in the current folder. `prefix` is the file's byte order mark."""
         name = os.path.relpath(self.path)
         if name.startswith(".."):
             name = Path(self.path).name
         ending = "\t" if " " in name else ""
-        before, after = (io.StringIO(prefix + t, newline="\n").readlines() for t in (self.text, self.edited(edits)))
+        before, after = (
+            io.StringIO(prefix + t, newline="\n").readlines()
+            for t in (self.text, self.edited(edits))
+        )
         diff = difflib.unified_diff(before, after, f"a/{name}{ending}", f"b/{name}{ending}")
         return "".join(
-            line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in diff
+            line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+            for line in diff
         )

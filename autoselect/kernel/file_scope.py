@@ -43,7 +43,9 @@ class FileScope:
     def _bind(self, name: str, value: object) -> None:
         """A name bound twice, as in `try` and `except`, means something only if both agree."""
         old = self._names.get(name, value)
-        agree = old == value or (isinstance(old, TritonName) and old.leaf == getattr(value, "leaf", None))
+        agree = old == value or (
+            isinstance(old, TritonName) and old.leaf == getattr(value, "leaf", None)
+        )
         self._names[name] = old if agree else UNKNOWN
 
     def _is_jit(self, decorator: ast.expr) -> bool:
@@ -65,14 +67,21 @@ class FileScope:
                         self._bind(alias.asname or path, _imported(path))
                 case ast.ImportFrom(module=module, names=names, level=level):
                     for alias in names:
-                        self._bind(alias.asname or alias.name, _imported(f"{'.' * level}{module}.{alias.name}"))
-                case ast.Assign(targets=[ast.Name(id=name)], value=value) | ast.AnnAssign(
-                    target=ast.Name(id=name), value=ast.expr() as value
+                        self._bind(
+                            alias.asname or alias.name,
+                            _imported(f"{'.' * level}{module}.{alias.name}"),
+                        )
+                case (
+                    ast.Assign(targets=[ast.Name(id=name)], value=value)
+                    | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
                 ) if top_level:
                     self._bind(name, self._constant(value))
                 case ast.FunctionDef() if any(map(self._is_jit, statement.decorator_list)):
                     self.jit_functions.append(statement)
-                    self._bind(statement.name, JitSource(statement, self, self._document.is_kept(statement)))
+                    self._bind(
+                        statement.name,
+                        JitSource(statement, self, self._document.is_kept(statement)),
+                    )
                 case _:
                     is_scope = isinstance(statement, ast.FunctionDef | ast.ClassDef)
                     if is_scope and top_level:
@@ -89,11 +98,15 @@ def read_file(path: Path) -> tuple[Document, str, list[Function]]:
         encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
         document = Document(str(path), content.decode(encoding))
     except SyntaxError as error:
-        raise InputError(f"{path}, line {error.lineno or 1}: not Python source: {error.msg}") from None
+        raise InputError(
+            f"{path}, line {error.lineno or 1}: not Python source: {error.msg}"
+        ) from None
     except (ValueError, RecursionError, MemoryError, tokenize.TokenError) as error:
         raise InputError(f"{path}: not Python source: {error}") from None
     scope = FileScope(document)
     functions = {found: Function(document, found, scope) for found in scope.jit_functions}
     for function in functions.values():
-        function.calls.update({call: functions[helper.definition] for call, helper in helper_calls(function)})
+        function.calls.update(
+            {call: functions[helper.definition] for call, helper in helper_calls(function)}
+        )
     return document, encoding, list(functions.values())

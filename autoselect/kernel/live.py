@@ -1,4 +1,4 @@
-"""A jit function that has been imported: reading it with its helpers, and building edited copies."""
+"""An imported jit function: reading it with its helpers, and building edited copies."""
 
 import ast
 import importlib
@@ -14,7 +14,13 @@ from autoselect.kernel.document import Document
 from autoselect.kernel.replacement import Rewrite
 from autoselect.kernel.sites import Function, helper_calls, reachable
 
-_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "launch_metadata")
+_JIT_OPTIONS = (
+    "do_not_specialize",
+    "do_not_specialize_on_alignment",
+    "debug",
+    "noinline",
+    "launch_metadata",
+)
 
 
 def _scope(function: Function | JitSource) -> LiveScope:
@@ -33,7 +39,12 @@ def _locate(source: JitSource, documents: dict[str, Document]) -> Function:
         document = documents[code.co_filename]
         for found in document.functions:
             first = min([found.lineno, *(d.lineno for d in found.decorator_list)])
-            if first == code.co_firstlineno and list(map(ast.dump, found.body[1:])) == list(map(ast.dump, source.definition.body[1:])) and found.name == source.definition.name:
+            if (
+                first == code.co_firstlineno
+                and list(map(ast.dump, found.body[1:]))
+                == list(map(ast.dump, source.definition.body[1:]))
+                and found.name == source.definition.name
+            ):
                 return Function(document, found, source.scope)
     except SyntaxError:
         pass
@@ -56,7 +67,9 @@ def read_kernel(jit: Any) -> list[Function]:
     return reachable(read(jit_source(jit)))
 
 
-def _copy(function: Function, rewrite: Rewrite | None, copies: Mapping[Function, Any], suffix: str) -> Any:
+def _copy(
+    function: Function, rewrite: Rewrite | None, copies: Mapping[Function, Any], suffix: str
+) -> Any:
     document, original = function.document, _scope(function).jit
     names = dict(_scope(function).names)
     for name, value in rewrite.imports.items() if rewrite else ():
@@ -69,7 +82,9 @@ def _copy(function: Function, rewrite: Rewrite | None, copies: Mapping[Function,
     definition = definitions[document.functions.index(function.definition)]
     # Under a new name, or it would share the original's compiled kernels.
     definition.name, definition.decorator_list = f"{definition.name}_{suffix}", []
-    renamed = {ast.unparse(call.func): copies[f] for call, f in function.calls.items() if f in copies}
+    renamed = {
+        ast.unparse(call.func): copies[f] for call, f in function.calls.items() if f in copies
+    }
     for call in (node for node in ast.walk(definition) if isinstance(node, ast.Call)):
         if (spelling := ast.unparse(call.func)) in renamed:
             call.func = ast.Name(f"{spelling.replace('.', '_')}_{suffix}", ast.Load())
@@ -80,7 +95,9 @@ def _copy(function: Function, rewrite: Rewrite | None, copies: Mapping[Function,
     return triton.jit(**options)(copy)
 
 
-def build(functions: Sequence[Function], rewrites: Mapping[Document, Rewrite], suffix: str = "selected") -> Any:
+def build(
+    functions: Sequence[Function], rewrites: Mapping[Document, Rewrite], suffix: str = "selected"
+) -> Any:
     """A new kernel with the edits made. The user's objects are not touched."""
     copies: dict[Function, Any] = {}
     for function in reversed(functions):

@@ -80,4 +80,6 @@ def as_written(node: Node, operands: list[Node]) -> Node:
     """The matched formula over its operands, with its own constants and library calls."""
     if node in operands:
         return tree.argument(operands.index(node), "float32")
-    return tree.node(node.op, node.dtype, [as_written(arg, operands) for arg in node.args], node.value)
+    return tree.node(
+        node.op, node.dtype, [as_written(arg, operands) for arg in node.args], node.value
+    )

@@ -60,19 +60,31 @@ def _import_line(name: str, value: Any) -> str:
 
 def _language_alias(site: Site, scope: Scope) -> str | None:
     names = {n.id for n in ast.walk(site.document.module) if isinstance(n, ast.Name)}
-    aliases = [name for name in ("tl", *sorted(names)) if scope.lookup(name) == TritonName("triton.language")]
+    aliases = [
+        name
+        for name in ("tl", *sorted(names))
+        if scope.lookup(name) == TritonName("triton.language")
+    ]
     return aliases[0] if aliases else None
 
 
 def _bracketed(source: str) -> str:
     is_atom = _SIMPLE.fullmatch(source) and not source[0].isdigit()
-    return source if is_atom or isinstance(ast.parse(f"({source})", mode="eval").body, ast.Call) else f"({source})"
+    return (
+        source
+        if is_atom or isinstance(ast.parse(f"({source})", mode="eval").body, ast.Call)
+        else f"({source})"
+    )
 
 
 class _Writer:
-    def __init__(self, rewrite: Rewrite, site: Site, scope: Scope, library: Callable[[str], Any]) -> None:
+    def __init__(
+        self, rewrite: Rewrite, site: Site, scope: Scope, library: Callable[[str], Any]
+    ) -> None:
         self.rewrite, self.site, self.scope, self.library = rewrite, site, scope, library
-        self.tl = _language_alias(site, scope) or self._imported("triton_language", "triton.language")
+        self.tl = _language_alias(site, scope) or self._imported(
+            "triton_language", "triton.language"
+        )
 
     def _imported(self, name: str, value: Any) -> str:
         self.rewrite.imports[name] = value
@@ -82,13 +94,21 @@ class _Writer:
         if node.op == "library":
             return f"{self._imported(f'library_{node.value}', self.library(node.value))}({args[0]})"
         if node.op == "call":
-            return f"{self._imported(f'variant_{node.value.fn.__name__}', node.value)}({', '.join(args)})"
+            name = self._imported(f"variant_{node.value.fn.__name__}", node.value)
+            return f"{name}({', '.join(args)})"
         return None
 
-    def _body(self, formula: Node, pick: Pick, names: Sequence[str], inline: bool) -> tuple[list[str], str]:
+    def _body(
+        self, formula: Node, pick: Pick, names: Sequence[str], inline: bool
+    ) -> tuple[list[str], str]:
         tl = self.tl
-        wide = [f"{tl}.cast({n}, {tl}.float32)" if w else n for n, w in zip(names, pick.widened, strict=True)]
-        lines, result = text.statements(formula, wide, tl=tl, temporaries=None if inline else "t", override=self._override)
+        wide = [
+            f"{tl}.cast({n}, {tl}.float32)" if w else n
+            for n, w in zip(names, pick.widened, strict=True)
+        ]
+        lines, result = text.statements(
+            formula, wide, tl=tl, temporaries=None if inline else "t", override=self._override
+        )
         if pick.result == "like":
             return lines, f"{_bracketed(result)}.to({_bracketed(' + '.join(names))}.dtype)"
         return lines, f"{_bracketed(result)}.to({tl}.{pick.result})" if pick.result else result
@@ -100,18 +120,30 @@ class _Writer:
         uses = Counter(arg for node in nodes for arg in node.args)
         # An operand that is more than a name may load or count, and must be evaluated once.
         repeats_work = any(
-            (uses[node] > 1 or pick.result == "like") and not _SIMPLE.fullmatch(operands[node.value])
+            (uses[node] > 1 or pick.result == "like")
+            and not _SIMPLE.fullmatch(operands[node.value])
             for node in nodes
             if node.op == "input"
         )
         if len(nodes) <= _INLINE_UP_TO and not repeats_work:
-            return self._body(formula, pick, [_bracketed(o) if not _SIMPLE.fullmatch(o) else o for o in operands], True)[1]
+            return self._body(
+                formula,
+                pick,
+                [_bracketed(o) if not _SIMPLE.fullmatch(o) else o for o in operands],
+                True,
+            )[1]
         parameters = [f"x{position}" for position in range(len(operands))]
         lines, result = self._body(formula, pick, parameters, False)
-        body = f"({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in [*lines, f"return {result}"])
+        body = f"({', '.join(parameters)}):\n" + "".join(
+            f"    {line}\n" for line in [*lines, f"return {result}"]
+        )
         name = re.sub(r"\W|^(?=\d)", "_", f"{op.name}_{variant}", flags=re.ASCII)
         words = set(re.findall(r"\w+", self.site.document.text))
-        while name in words or keyword.iskeyword(name) or self.rewrite.helpers.get(name, f"def {name}{body}") != f"def {name}{body}":
+        while (
+            name in words
+            or keyword.iskeyword(name)
+            or self.rewrite.helpers.get(name, f"def {name}{body}") != f"def {name}{body}"
+        ):
             name += "_"
         self.rewrite.helpers[name] = f"def {name}{body}"
         if self.scope.lookup("triton") != TritonName("triton"):
@@ -124,7 +156,11 @@ def operand_texts(site: Site, edits: Sequence[Edit]) -> list[str]:
 
 
 def function_of(site: Site, functions: Sequence[Function]) -> Function:
-    inside = (f for f in functions if f.document is site.document and any(n is site.syntax for n in ast.walk(f.definition)))
+    inside = (
+        f
+        for f in functions
+        if f.document is site.document and any(n is site.syntax for n in ast.walk(f.definition))
+    )
     return next(inside)
 
 
@@ -142,7 +178,9 @@ def rewrite(
         current._first_use = min(current._first_use, document.above(site.syntax))
         writer = _Writer(current, site, function_of(site, functions).scope, library)
         source = writer.expression(picks[site], operand_texts(site, current.edits))
-        current.edits.append(Edit(site.span, site.prefix + (_bracketed(source) if site.needs_brackets else source)))
+        current.edits.append(
+            Edit(site.span, site.prefix + (_bracketed(source) if site.needs_brackets else source))
+        )
     return rewrites
 
 

@@ -33,7 +33,9 @@ def _assignments(function: ast.FunctionDef) -> list[tuple[set[str], ast.AST]]:
     return found
 
 
-def _rounded_arguments(call: ast.Call, scope: Scope, pointers: set[str], dtypes: Collection[str]) -> list[ast.expr]:
+def _rounded_arguments(
+    call: ast.Call, scope: Scope, pointers: set[str], dtypes: Collection[str]
+) -> list[ast.expr]:
     name = called_name(call, scope)
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
     receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
@@ -41,7 +43,10 @@ def _rounded_arguments(call: ast.Call, scope: Scope, pointers: set[str], dtypes:
         return arguments + receiver
     if name in ("to", "cast"):
         targets = arguments[1:] if name == "cast" and len(arguments) > 1 else arguments
-        if any(named_kind(resolve(t, scope)) == INTEGER or _names(ast.walk(t)) & {*dtypes} for t in targets):
+        if any(
+            named_kind(resolve(t, scope)) == INTEGER or _names(ast.walk(t)) & {*dtypes}
+            for t in targets
+        ):
             return arguments + receiver
     if name == "store" and arguments and _names(_contributors(arguments[0], scope)) & pointers:
         return arguments[1:2]
@@ -49,7 +54,10 @@ def _rounded_arguments(call: ast.Call, scope: Scope, pointers: set[str], dtypes:
 
 
 def feeding_roundings(
-    function: ast.FunctionDef, scope: Scope, integer_parameters: Collection[str], also: Collection[ast.AST]
+    function: ast.FunctionDef,
+    scope: Scope,
+    integer_parameters: Collection[str],
+    also: Collection[ast.AST],
 ) -> set[ast.AST]:
     """By name and regardless of order, so it errs towards too many.
 
@@ -59,7 +67,13 @@ def feeding_roundings(
     assignments = _assignments(function)
     pointers = set(integer_parameters)
     for _ in assignments:
-        pointers.update(*(names for names, source in assignments if _names(_contributors(source, scope)) & pointers))
+        pointers.update(
+            *(
+                names
+                for names, source in assignments
+                if _names(_contributors(source, scope)) & pointers
+            )
+        )
     pending = list(also)
     for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
         pending += _rounded_arguments(call, scope, pointers, integer_parameters)

@@ -24,6 +24,8 @@ _CHUNK = 2**24
 def _is_plain_value(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain_value, value))
+    if type(value).__name__ == "tensor":  # How a scalar is given to the interpreter.
+        return not value.dtype.is_ptr()  # type: ignore[attr-defined]
     is_tritons = type(value).__name__ in ("constexpr", "dtype") or is_jit(value)
     return value is None or is_tritons or isinstance(value, int | float | str | np.generic)
 
@@ -43,14 +45,18 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 class _Buffer:
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name = name
-        dtype = tensor.dtype if tensor.dtype.itemsize > 1 and not tensor.is_complex() else torch.uint8
+        dtype = (
+            tensor.dtype if tensor.dtype.itemsize > 1 and not tensor.is_complex() else torch.uint8
+        )
         self.pristine = _whole(tensor.detach(), dtype)
         self.working = _whole(_whole(tensor.detach(), torch.uint8).clone(), dtype)
         self.expected, self.spread = self.pristine, 0.0
 
     def view_like(self, tensor: torch.Tensor) -> torch.Tensor:
         view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return view.set_(self.working.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        return view.set_(
+            self.working.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
     def holds(self, values: torch.Tensor) -> bool:
         return torch.equal(_bits(self.working), _bits(values))
@@ -60,7 +66,9 @@ class _Buffer:
         parts = []
         chunks = (x.split(_CHUNK) for x in (self.pristine, self.working, self.expected))
         for number, (before, got, expected) in enumerate(zip(*chunks, strict=True)):
-            where = ((_bits(got) != _bits(before)) | (_bits(expected) != _bits(before))).nonzero()[:, 0]
+            where = ((_bits(got) != _bits(before)) | (_bits(expected) != _bits(before))).nonzero()[
+                :, 0
+            ]
             parts.append((where.cpu() + number * _CHUNK, got[where].cpu(), expected[where].cpu()))
         return parts
 
@@ -79,7 +87,9 @@ class _Buffer:
             if self.spread:
                 with np.errstate(invalid="ignore"):
                     errors = np.fmin(errors, np.abs(got - expected) / (2 * self.spread))
-            verdicts.append(conclude(errors, got, expected, [flat64(index)], [f"element of {self.name}"]))
+            verdicts.append(
+                conclude(errors, got, expected, [flat64(index)], [f"element of {self.name}"])
+            )
         return worst_of(verdicts)
 
 
@@ -90,8 +100,13 @@ class Sandbox:
         tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
         for name in arguments.keys() - tensors.keys():
             if not _is_plain_value(arguments[name]):
-                raise UnsupportedError(f"{name} is a {type(arguments[name]).__name__}, which cannot be copied for trials")
-        extents = {name: (x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()) for name, x in tensors.items()}
+                raise UnsupportedError(
+                    f"{name} is a {type(arguments[name]).__name__}, which cannot be copied"
+                )
+        extents = {
+            name: (x.untyped_storage().data_ptr(), x.untyped_storage().nbytes())
+            for name, x in tensors.items()
+        }
         distinct = sorted({extent for extent in extents.values() if extent[1]})
         if any(start + size > after for (start, size), (after, _) in pairwise(distinct)):
             raise UnsupportedError("two arguments overlap without sharing a storage")

@@ -24,7 +24,7 @@ from autoselect.tolerance import Tolerance
 
 
 def _is_being_autotuned() -> bool:
-    """Triton's autotuner tries every configuration. Only the one it settles on is worth a search."""
+    """Triton's autotuner tries every config. Only the one it settles on is worth a search."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None:
         if "bench" in frame.f_code.co_name and "autotuner" in frame.f_code.co_filename:
@@ -41,7 +41,9 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
         self.__name__, self.__doc__ = jit.fn.__name__, jit.fn.__doc__
         parameters = inspect.signature(jit.fn).parameters
         self._names = list(parameters)
-        self._at_run_time = {n for n, p in parameters.items() if "constexpr" not in str(p.annotation)}
+        self._at_run_time = {
+            n for n, p in parameters.items() if "constexpr" not in str(p.annotation)
+        }
         self._winners: dict[tuple[object, ...], Any] = {}
         self._retry_at = 0.0
         plan_holders.add(self)
@@ -63,7 +65,10 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
         for name, value in given.items():
             trait: object = value
             if isinstance(value, torch.Tensor):
-                trait = (value.dtype, tuple(value.shape) if exact else (value.numel() - 1).bit_length())
+                trait = (
+                    value.dtype,
+                    tuple(value.shape) if exact else (value.numel() - 1).bit_length(),
+                )
             elif name in self._at_run_time:
                 trait = type(value).__name__
             elif not isinstance(value, int | str):
@@ -84,16 +89,27 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
                 kernel = self._select(given, tensors, traits, grid) if is_sound else self.fn
                 if kernel is not None and len(self._winners) < MAX_PLANS:
                     self._winners[launch] = kernel
-        return (self.fn if kernel is None else kernel).run(*args, grid=grid, warmup=warmup, **keywords)
+        return (self.fn if kernel is None else kernel).run(
+            *args, grid=grid, warmup=warmup, **keywords
+        )
 
     def warmup(self, *args: Any, **keywords: Any) -> Any:
         return self.fn.warmup(*args, **keywords)
 
-    def _select(self, given: dict[str, Any], tensors: list[torch.Tensor], traits: dict[str, object], grid: Any) -> Any:
+    def _select(
+        self,
+        given: dict[str, Any],
+        tensors: list[torch.Tensor],
+        traits: dict[str, object],
+        grid: Any,
+    ) -> Any:
         """The kernel to launch, or None if the original runs only this time."""
         if _is_being_autotuned() or time.monotonic() < self._retry_at:
             return None
-        if any(type(x) not in (torch.Tensor, torch.nn.Parameter) or not x.numel() and x is tensors[0] for x in tensors):
+        if any(
+            type(x) not in (torch.Tensor, torch.nn.Parameter) or (not x.numel() and x is tensors[0])
+            for x in tensors
+        ):
             return None
         try:
             device = device_for(self.fn, tensors)
@@ -101,7 +117,9 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
                 return None
             tolerance = self._tolerance or settings.current().tolerance
             with undisturbed():
-                subject = KernelSubject(self.fn, self._functions, device, given, traits, grid, tolerance)
+                subject = KernelSubject(
+                    self.fn, self._functions, device, given, traits, grid, tolerance
+                )
                 try:
                     choice = resolution.resolve(subject)
                 finally:
@@ -113,7 +131,11 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
                 return self.fn
             self._retry_at = time.monotonic() + RETRY_AFTER_S
             return None
-        return choice.formulation.kernel if choice and isinstance(choice.formulation, Rewritten) else self.fn
+        return (
+            choice.formulation.kernel
+            if choice and isinstance(choice.formulation, Rewritten)
+            else self.fn
+        )
 
 
 def select_kernel(kernel: Any, tolerance: str | Tolerance | None) -> Any:

@@ -41,7 +41,10 @@ class Signature:
     @classmethod
     def parse(cls, text: str, arity: int) -> "Signature":
         operands, _, result = text.rpartition(">")
-        names = [_BY_SHORT_NAME.get(n, "") for n in (*(operands.split("/") if operands else [result] * arity), result)]
+        names = [
+            _BY_SHORT_NAME.get(n, "")
+            for n in (*(operands.split("/") if operands else [result] * arity), result)
+        ]
         signature = cls(tuple(names[:-1]), names[-1])
         if len(signature.operands) != arity or not signature.is_float:
             raise UnsupportedError(f"{text} does not name a site's dtypes")
@@ -59,7 +62,9 @@ def observe(
     """`trace` compiles or interprets a copy of the kernel in which every site reports."""
     seen: dict[Site, set[Signature]] = {}
 
-    def report(number: Any, result: Any, *operands: Any, _semantic: Any = None, _builder: Any = None) -> Any:
+    def report(
+        number: Any, result: Any, *operands: Any, _semantic: Any = None, _builder: Any = None
+    ) -> Any:
         signature = Signature(tuple(map(_dtype, operands)), _dtype(result))
         seen.setdefault(sites[getattr(number, "value", number)], set()).add(signature)
         return result
@@ -69,9 +74,13 @@ def observe(
     rewrites: dict[Document, Rewrite] = {}
     for site in innermost_first(sites):
         document = site.document
-        edits = rewrites.setdefault(document, Rewrite(document, imports={"report_site": report})).edits
+        edits = rewrites.setdefault(
+            document, Rewrite(document, imports={"report_site": report})
+        ).edits
         if isinstance(site.syntax, ast.AugAssign):
-            value = ast.parse(f"({document.edited(edits, document.span(site.syntax.value))})", mode="eval").body
+            value = ast.parse(
+                f"({document.edited(edits, document.span(site.syntax.value))})", mode="eval"
+            ).body
             written = ast.unparse(ast.BinOp(site.syntax.target, site.syntax.op, value))
         else:
             written = document.edited(edits, site.span)

@@ -69,14 +69,18 @@ class SiteGate:
 
     def _against(self, reference: Callable[..., torch.Tensor]) -> Standard:
         op = self._op
-        return Standard(self._probes, reference, self._own_results, self._result, self._bound, op.is_exempt)
+        return Standard(
+            self._probes, reference, self._own_results, self._result, self._bound, op.is_exempt
+        )
 
     @functools.cached_property
     def _standard(self) -> Standard:
         return self._against(self._reference)
 
     def formula(self, variant: str) -> Node:
-        return tree.convert(variant_formula(self._op, variant, arguments(self._dtypes)), self._result)
+        return tree.convert(
+            variant_formula(self._op, variant, arguments(self._dtypes)), self._result
+        )
 
     def judge(self, variant: str) -> Verdict:
         results = self._compute(self.formula(variant), self._probes)

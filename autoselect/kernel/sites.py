@@ -86,7 +86,9 @@ class _Finder:
         for statement in statements:
             if isinstance(statement, ast.If | ast.For | ast.While | ast.With):
                 self._compound(statement)
-            elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return):
+            elif isinstance(
+                statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return
+            ):
                 self._simple(statement)
 
     def _compound(self, statement: ast.If | ast.For | ast.While | ast.With) -> None:
@@ -94,7 +96,9 @@ class _Finder:
         if isinstance(statement, ast.For | ast.While):
             self._forget(changed)
         if isinstance(statement, ast.For):
-            variables.update({name: self.values.leaf(INTEGER) for name in _assigned([statement.target])})
+            variables.update(
+                {name: self.values.leaf(INTEGER) for name in _assigned([statement.target])}
+            )
         before, kinds = dict(variables), []
         for branch in (statement.body, getattr(statement, "orelse", [])):
             variables.update(before)
@@ -104,12 +108,16 @@ class _Finder:
             agreed = kinds[0][name] if kinds[0][name] == kinds[1][name] != NUMBER else None
             variables[name] = self.values.leaf(agreed)
 
-    def _simple(self, statement: ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return) -> None:
+    def _simple(
+        self, statement: ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return
+    ) -> None:
         expression = statement.value
         if expression is None:
             return
         if isinstance(statement, ast.AugAssign):
-            expression = ast.copy_location(ast.BinOp(statement.target, statement.op, expression), statement)
+            expression = ast.copy_location(
+                ast.BinOp(statement.target, statement.op, expression), statement
+            )
         value = self.values.evaluate(expression)
         if self.document.is_kept(statement):
             value = self.values.leaf(self.values.kind(value))
@@ -120,7 +128,9 @@ class _Finder:
         self.values.variables.update({t.id: value for t in targets if isinstance(t, ast.Name)})
 
     def _search(self, expression: ast.AST, parent: ast.AST) -> None:
-        inner = self._site(expression, parent) if isinstance(expression, ast.BinOp | ast.Call) else None
+        inner = (
+            self._site(expression, parent) if isinstance(expression, ast.BinOp | ast.Call) else None
+        )
         for child in ast.iter_child_nodes(expression) if inner is None else inner:
             self._search(child, expression)
 
@@ -128,7 +138,9 @@ class _Finder:
         """Records a site, and returns the operands that are written inside it."""
         node = self.values.of.get(expression)
         # A helper's own body is searched separately.
-        calls_helper = isinstance(expression, ast.Call) and isinstance(self.values.of.get(expression.func), JitSource)
+        calls_helper = isinstance(expression, ast.Call) and isinstance(
+            self.values.of.get(expression.func), JitSource
+        )
         if not isinstance(node, Node) or calls_helper:
             return None
         for pattern in self.known:
@@ -202,8 +214,12 @@ def _rounded(functions: Sequence[Function], integer_parameters: Collection[str])
                 inside = list(ast.walk(helper.definition))
                 if call in feeding:
                     feeding.update(node for node in inside if isinstance(node, ast.Return))
-                names = {node.id for node in inside if isinstance(node, ast.Name) and node in feeding}
-                given = dict(zip((a.arg for a in helper.definition.args.args), call.args, strict=False))
+                names = {
+                    node.id for node in inside if isinstance(node, ast.Name) and node in feeding
+                }
+                given = dict(
+                    zip((a.arg for a in helper.definition.args.args), call.args, strict=False)
+                )
                 given |= {str(keyword.arg): keyword.value for keyword in call.keywords}
                 feeding.update(argument for name, argument in given.items() if name in names)
         if len(feeding) == size:
@@ -211,9 +227,11 @@ def _rounded(functions: Sequence[Function], integer_parameters: Collection[str])
 
 
 def find_sites(
-    functions: Sequence[Function], integer_parameters: Collection[str] = (), loads: str | None = None
+    functions: Sequence[Function],
+    integer_parameters: Collection[str] = (),
+    loads: str | None = None,
 ) -> list[Site]:
-    """`integer_parameters` belong to the first function. `loads` is the dtype to assume for a load."""
+    """`integer_parameters` belong to the first function."""
     known, rounded = patterns.all_patterns(), _rounded(functions, integer_parameters)
     found = [site for function in functions for site in _Finder(function, known, loads).sites]
     return [replace(site, feeds_rounding=site.syntax in rounded) for site in found]

@@ -1,7 +1,6 @@
 """One launch of a user's kernel, as the selector sees it."""
 
 import functools
-import linecache
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,8 +13,8 @@ from autoselect import settings
 from autoselect.backends.layout import power_of_two
 from autoselect.backends.protocol import LaunchSettings, LaunchSpace
 from autoselect.digest import digest
-from autoselect.dtypes import FLOATS, HALVES, dtype_name
-from autoselect.errors import UnsupportedError, summary
+from autoselect.dtypes import HALVES, dtype_name
+from autoselect.errors import UnsupportedError
 from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Program
@@ -24,7 +23,7 @@ from autoselect.kernel import live, replacement, signatures
 from autoselect.kernel.devices import Device, Interpreter
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.signatures import Signature
-from autoselect.kernel.site_gate import SiteGate, arguments
+from autoselect.kernel.site_gate import SiteGate
 from autoselect.kernel.sites import Function, Site, find_sites
 from autoselect.op import published
 from autoselect.op.subject import IN_HALF
@@ -71,23 +70,46 @@ class KernelSubject:
         """`given` holds the arguments and options by name; `traits` is what of each is in the key."""
         self.jit, self.functions, self.device = jit, functions, device
         self.given, self.grid, self.tolerance = given, grid, tolerance
-        self.untimed, self.device_identity, self.synchronise = device.untimed, device.identity, device.synchronise
+        self.untimed, self.device_identity, self.synchronise = (
+            device.untimed,
+            device.identity,
+            device.synchronise,
+        )
         self.location: str | None = f"{functions[0].document.path}:{functions[0].definition.lineno}"
-        self.sites = _labelled(find_sites(functions, [n for n, v in given.items() if _holds_integers(v)]))
+        self.sites = _labelled(
+            find_sites(functions, [n for n, v in given.items() if _holds_integers(v)])
+        )
         self.sandbox: Sandbox | None = None
         self._formulations = Formulations({})
         tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
         largest = max(tensors, key=lambda x: (x.is_floating_point(), x.numel()))
         self._shape = tuple(largest.shape)
         exact = settings.current().shape_key == "exact"
-        size = "x".join(map(str, largest.shape)) if exact else f"up to {power_of_two(largest.numel())}"
+        size = (
+            "x".join(map(str, largest.shape)) if exact else f"up to {power_of_two(largest.numel())}"
+        )
         source = digest(
             jit_digest(jit),
-            [[name, site.text, site.feeds_rounding, site.op.source_digest] for name, site in self.sites.items()],
-            {name: jit_digest(given[name]) if is_jit(given[name]) else repr(trait) for name, trait in traits.items()},
+            [
+                [name, site.text, site.feeds_rounding, site.op.source_digest]
+                for name, site in self.sites.items()
+            ],
+            {
+                name: jit_digest(given[name]) if is_jit(given[name]) else repr(trait)
+                for name, trait in traits.items()
+            },
         )
         dtype = dtype_name(largest.dtype)
-        self.key = Key(jit.fn.__name__, "kernel", device.model, dtype, size, str(tolerance), source, device.toolchain())
+        self.key = Key(
+            jit.fn.__name__,
+            "kernel",
+            device.model,
+            dtype,
+            size,
+            str(tolerance),
+            source,
+            device.toolchain(),
+        )
 
     def launch(self, kernel: Any, warmup: bool = False) -> Any:
         assert self.sandbox is not None
@@ -98,36 +120,68 @@ class KernelSubject:
         try:
             if not self.sites:
                 raise UnsupportedError("no expression in it is a variant of a known op")
-            if not all(self.device.can_read(x) for x in self.given.values() if isinstance(x, torch.Tensor)):
+            if not all(
+                self.device.can_read(x) for x in self.given.values() if isinstance(x, torch.Tensor)
+            ):
                 raise UnsupportedError("a tensor is stored in a private format")
             self.sandbox = Sandbox(self.given, self.device.free_bytes())
             trace = functools.partial(self.device.trace, launch=self.launch)
-            self._formulations = self._choices(signatures.observe(self.functions, list(self.sites.values()), trace))
+            self._formulations = self._choices(
+                signatures.observe(self.functions, list(self.sites.values()), trace)
+            )
             if self._formulations.axes:
                 self.sandbox.learn(functools.partial(self.launch, self.jit))
         except UnsupportedError as error:
-            self._formulations = Formulations({}, excluded=[Outcome("rewrites", "unsupported", reason=str(error))])
+            self._formulations = Formulations(
+                {}, excluded=[Outcome("rewrites", "unsupported", reason=str(error))]
+            )
         return self._shape
 
-    def _site_verdict(self, site: Site, gate: SiteGate, signature: Signature, variant: str) -> Verdict:
+    def _site_verdict(
+        self, site: Site, gate: SiteGate, signature: Signature, variant: str
+    ) -> Verdict:
         written = text.one_line(site.written, "abcdefgh")
-        circumstances = [self.key.device, self.key.toolchain, self.key.tolerance, site.op.source_digest]
-        return storage.verdict(digest(circumstances, written, str(signature), variant), lambda: gate.judge(variant))
+        circumstances = [
+            self.key.device,
+            self.key.toolchain,
+            self.key.tolerance,
+            site.op.source_digest,
+        ]
+        return storage.verdict(
+            digest(circumstances, written, str(signature), variant), lambda: gate.judge(variant)
+        )
 
-    def _alternatives(self, label: str, site: Site, signature: Signature) -> tuple[list[str], list[Outcome]]:
-        gate = SiteGate(site.op, site.written, signature.probed, signature.result, self.tolerance, self.device.compute)
+    def _alternatives(
+        self, label: str, site: Site, signature: Signature
+    ) -> tuple[list[str], list[Outcome]]:
+        gate = SiteGate(
+            site.op,
+            site.written,
+            signature.probed,
+            signature.result,
+            self.tolerance,
+            self.device.compute,
+        )
         names = [name for name in site.op.variants if name != site.variant]
         if set(signature.probed) <= set(HALVES):
             in_half = [name + IN_HALF for name in names]
-            names += [n for n in in_half if self.device.computes_in_half(Program(gate.formula(n), ()))]
+            names += [
+                n for n in in_half if self.device.computes_in_half(Program(gate.formula(n), ()))
+            ]
         gains = published.gains(site.op.name, signature.probed[0])
         field, admitted = Field(self), []
         for name in sorted(names, key=lambda name: name.removesuffix(IN_HALF) not in gains):
             field.record(f"{label}={name}", "untimed")
-            if field.check(f"{label}={name}", lambda _, n=name: self._site_verdict(site, gate, signature, n), {}):  # type: ignore[misc]
+            if field.check(
+                f"{label}={name}",
+                lambda _, n=name: self._site_verdict(site, gate, signature, n),
+                {},
+            ):  # type: ignore[misc]
                 admitted.append(name)
         refused = [outcome for outcome in field.outcomes.values() if outcome.reason]
-        return admitted, [replace(o, reason=f"line {site.syntax.lineno}: {o.reason}") for o in refused]
+        return admitted, [
+            replace(o, reason=f"line {site.syntax.lineno}: {o.reason}") for o in refused
+        ]
 
     def _choices(self, seen: Mapping[Site, set[Signature]]) -> Formulations:
         axes: dict[str, list[str]] = {}
@@ -137,8 +191,14 @@ class KernelSubject:
             if not any(signature.is_float for signature in found):
                 continue
             if site.feeds_rounding or len(found) > 1:
-                why = "it feeds an integer cast or a rounding" if site.feeds_rounding else "it is reached with several dtypes"
-                excluded.append(Outcome(name, "unsupported", reason=f"line {site.syntax.lineno}: {why}"))
+                why = (
+                    "it feeds an integer cast or a rounding"
+                    if site.feeds_rounding
+                    else "it is reached with several dtypes"
+                )
+                excluded.append(
+                    Outcome(name, "unsupported", reason=f"line {site.syntax.lineno}: {why}")
+                )
                 continue
             [signature] = found
             admitted, refused = self._alternatives(f"{name}:{signature}", site, signature)
@@ -155,7 +215,11 @@ class KernelSubject:
         for label, variant in picks_of(name).items():
             site_name, _, dtypes = label.partition(":")
             site = self.sites.get(site_name)
-            if site is None or site.feeds_rounding or variant.removesuffix(IN_HALF) not in site.op.variants:
+            if (
+                site is None
+                or site.feeds_rounding
+                or variant.removesuffix(IN_HALF) not in site.op.variants
+            ):
                 raise UnsupportedError(f"{label}={variant} is not a site and one of its variants")
             signature = Signature.parse(dtypes, len(site.operands))
             picks[site] = replacement.pick_for(variant, signature.operands, signature.result)
@@ -178,11 +242,24 @@ class KernelSubject:
         return 0.0
 
     def incumbent_code(self) -> str | None:
-        return self.device.machine_code(self.jit, self.launch, "") if self._formulations.axes else None
+        return (
+            self.device.machine_code(self.jit, self.launch, "") if self._formulations.axes else None
+        )
 
     def miss(self) -> Miss:
         key, current = self.key, settings.current()
-        return Miss(key.id, key.subject, "kernel", key.dtype, self.device.type, key.tolerance, current.shape_key, torch.get_num_threads(), (self._shape,), ())
+        return Miss(
+            key.id,
+            key.subject,
+            "kernel",
+            key.dtype,
+            self.device.type,
+            key.tolerance,
+            current.shape_key,
+            torch.get_num_threads(),
+            (self._shape,),
+            (),
+        )
 
     def release(self) -> None:
         self.given, self.grid, self.sandbox = {}, None, None
@@ -195,8 +272,12 @@ class Rewritten:
         self._subject = subject
         rewrites = replacement.rewrite(subject.functions, picks, subject.device.library_function)
         self.kernel = live.build(subject.functions, rewrites)
-        edits = {(document, edit.span): edit.text for document, r in rewrites.items() for edit in r.edits}
-        self.formula = "\n".join(f"line {s.syntax.lineno}: {edits[s.document, s.span]}" for s in picks)
+        edits = {
+            (document, edit.span): edit.text for document, r in rewrites.items() for edit in r.edits
+        }
+        self.formula = "\n".join(
+            f"line {s.syntax.lineno}: {edits[s.document, s.span]}" for s in picks
+        )
         self.code = digest(list(edits.values()), [r.helpers for r in rewrites.values()])
         self.patch: str | None = "".join(d.patch(r.with_definitions()) for d, r in rewrites.items())
 
@@ -206,7 +287,9 @@ class Rewritten:
     def gate(self, settings: LaunchSettings) -> Verdict:
         subject = self._subject
         assert subject.sandbox is not None
-        return subject.sandbox.judge(functools.partial(subject.launch, self.kernel), subject.tolerance)
+        return subject.sandbox.judge(
+            functools.partial(subject.launch, self.kernel), subject.tolerance
+        )
 
     def confirm(self, settings: LaunchSettings) -> Verdict:
         """The gate already runs at the real shape. A second run catches a result that varies."""

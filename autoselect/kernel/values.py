@@ -63,7 +63,9 @@ class Values(Reader):
         if "float32" in kinds or node.op in tree.DIVISIONS:
             return "float32"
         has_fraction = any(arg.op == "const" and isinstance(arg.value, float) for arg in args)
-        is_float = has_fraction or node.op in (*tree.FUNCTIONS, "library") or kinds - {None, INTEGER}
+        is_float = (
+            has_fraction or node.op in (*tree.FUNCTIONS, "library") or kinds - {None, INTEGER}
+        )
         if len(kinds) == 1 and (kinds <= {*FLOATS} or not is_float):
             return kinds.pop()
         # An integer beside an unknown is index arithmetic far more often than not.
@@ -84,12 +86,16 @@ class Values(Reader):
         return self.of[expression]
 
     def _read(self, expression: ast.expr) -> object:
-        if isinstance(expression, ast.Subscript) and isinstance(inner := self.of[expression.value], Node):
+        if isinstance(expression, ast.Subscript) and isinstance(
+            inner := self.of[expression.value], Node
+        ):
             return self._indexed(inner, ast.unparse(expression.slice).strip("()"))
         value = super().evaluate(expression)
         if isinstance(expression, ast.Attribute) and isinstance(self.of[expression.value], Node):
             return None  # Such as `x.dtype`, which is not known here.
-        if isinstance(value, Node) and (value.op in ("cast", "bitcast") or value.dtype not in ("float32", "bool")):
+        if isinstance(value, Node) and (
+            value.op in ("cast", "bitcast") or value.dtype not in ("float32", "bool")
+        ):
             converted = tree.node("converted", "float32", [value])
             self._kinds[converted] = value.dtype if value.dtype in FLOATS else INTEGER
             return converted
@@ -107,11 +113,19 @@ class Values(Reader):
 
     def _kind_of_unread(self, expression: ast.expr) -> str | None:
         if isinstance(expression, ast.BinOp):
-            return None if isinstance(expression.op, ast.Pow | ast.Mod | ast.Add | ast.Mult | ast.Sub | ast.Div) else INTEGER
+            return (
+                None
+                if isinstance(
+                    expression.op, ast.Pow | ast.Mod | ast.Add | ast.Mult | ast.Sub | ast.Div
+                )
+                else INTEGER
+            )
         if not isinstance(expression, ast.Call):
             return None
         name = called_name(expression, self.scope)
-        arguments = [self.of[a] for a in (*expression.args, *(k.value for k in expression.keywords))]
+        arguments = [
+            self.of[a] for a in (*expression.args, *(k.value for k in expression.keywords))
+        ]
         if name in ("to", "cast", "zeros", "full"):
             return next(filter(None, map(named_kind, arguments)), None)
         if name in _KEEP_DTYPE and arguments and isinstance(arguments[0], Node):

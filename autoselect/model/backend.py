@@ -26,7 +26,9 @@ def _region(chain: Chain) -> Region:
     steps.output(copies[chain.steps[-1]])
     original = fx.GraphModule(torch.nn.Module(), steps).forward
     spelling = tuple(graph.name(step) + "_" * graph.writes_in_place(step) for step in chain.steps)
-    return Region(chain.formula, len(chain.operands), original, spelling, chain.destination, chain.location)
+    return Region(
+        chain.formula, len(chain.operands), original, spelling, chain.destination, chain.location
+    )
 
 
 def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:

@@ -20,6 +20,7 @@ _DYNAMO_SETTINGS = {
     "recompile_limit": 256,
     "accumulated_recompile_limit": 4096,
     "suppress_errors": True,  # What cannot be captured runs as before.
+    "skip_nnmodule_hook_guards": False,  # A hook added after the first call must still run.
     "optimize_ddp": False,  # Plain autograd already overlaps with DDP's buckets.
 }
 _serial_numbers = itertools.count()
@@ -160,7 +161,9 @@ def capture_function(function: Callable[..., Any], tolerance: str | Tolerance | 
     return selected
 
 
-def capture_module(module: torch.nn.Module, tolerance: str | Tolerance | None, compiles: bool = True) -> CapturedForward:
+def capture_module(
+    module: torch.nn.Module, tolerance: str | Tolerance | None, compiles: bool = True
+) -> CapturedForward:
     own = vars(module).get("forward")
     pinned: frozenset[RegionLabel] = frozenset()
     if isinstance(own, CapturedForward):

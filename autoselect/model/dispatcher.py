@@ -34,7 +34,9 @@ class RegionDispatcher(Dispatcher):
         self, backend: Backend, operands: Sequence[Any], layout: Layout, training: bool
     ) -> PointwiseSubject | None:
         region, tolerance = self.region, self.tolerance or settings.current().tolerance
-        if region.destination is not None and (training or not layout.is_of(operands[region.destination])):
+        if region.destination is not None and (
+            training or not layout.is_of(operands[region.destination])
+        ):
             return None
         if not training:
             return RegionSubject(region, backend, operands, layout, tolerance)
@@ -43,7 +45,12 @@ class RegionDispatcher(Dispatcher):
         return None
 
     def function(
-        self, built: Built, decision: Decision, operands: Sequence[Argument], layout: Layout, training: bool
+        self,
+        built: Built,
+        decision: Decision,
+        operands: Sequence[Argument],
+        layout: Layout,
+        training: bool,
     ) -> Function:
         try:
             run = built.plan(operands, layout, decision.settings)
@@ -55,14 +62,18 @@ class RegionDispatcher(Dispatcher):
 
         def unless_aliased(*given: Any) -> torch.Tensor:
             """A view of the destination would see it half written."""
-            storages = [x.untyped_storage().data_ptr() for x in given if isinstance(x, torch.Tensor)]
+            storages = [
+                x.untyped_storage().data_ptr() for x in given if isinstance(x, torch.Tensor)
+            ]
             aliased = storages.count(given[destination].untyped_storage().data_ptr()) > 1
             return (self.incumbent if aliased else run)(*given)
 
         return unless_aliased
 
 
-_shared: "weakref.WeakValueDictionary[tuple[object, ...], Dispatcher]" = weakref.WeakValueDictionary()
+_shared: "weakref.WeakValueDictionary[tuple[object, ...], Dispatcher]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 def _dispatcher_for(region: Region, tolerance: str | Tolerance | None) -> Dispatcher:

@@ -71,7 +71,11 @@ def writes_in_place(node: fx.Node) -> bool:
     positional_flag = spelling in ("relu", "silu") and node.args[1:2] == (True,)
     return (
         node.target in _AUGMENTED
-        or (spelling.endswith("_") and not spelling.endswith("__") and spelling not in ("and_", "or_"))
+        or (
+            spelling.endswith("_")
+            and not spelling.endswith("__")
+            and spelling not in ("and_", "or_")
+        )
         or bool(node.kwargs.get("inplace"))
         or positional_flag
     )
@@ -79,7 +83,9 @@ def writes_in_place(node: fx.Node) -> bool:
 
 def has_no_effect(node: fx.Node) -> bool:
     """Whether a region's earlier steps may be moved past it. When in doubt, they may not."""
-    if node.op in ("placeholder", "get_attr") or isinstance(value(node), torch.SymInt | torch.SymFloat):
+    if node.op in ("placeholder", "get_attr") or isinstance(
+        value(node), torch.SymInt | torch.SymFloat
+    ):
         return True
     return name(node) in _WITHOUT_EFFECTS and not writes_in_place(node) and "out" not in node.kwargs
 

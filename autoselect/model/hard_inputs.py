@@ -38,17 +38,29 @@ def hard_operands(operands: Sequence[Argument], layout: Layout, bound: Bound) ->
     }
     dtypes, accesses, devices = zip(*varied.values(), strict=True)
     if layout.reduces:
-        made = [_rows_of_every_size(d, a, layout.columns, k) for k, (d, a, _) in enumerate(varied.values())]
+        made = [
+            _rows_of_every_size(d, a, layout.columns, k)
+            for k, (d, a, _) in enumerate(varied.values())
+        ]
     else:
         made = probes.operands(dtypes, accesses)
     if bound.may_flush_subnormals:
         limits = [0 if d == "float16" else FLOATS[d].smallest_normal for d in dtypes]
         made = [x.masked_fill(x.abs() < limit, 0) for x, limit in zip(made, limits, strict=True)]
     hard = dict(zip(varied, (x.to(devices[0]) for x in made), strict=True))
-    return [hard.get(k, x.reshape(()) if isinstance(x, torch.Tensor) and k not in hard else x) for k, x in enumerate(operands)]
+    return [
+        hard.get(k, x.reshape(()) if isinstance(x, torch.Tensor) and k not in hard else x)
+        for k, x in enumerate(operands)
+    ]
 
 
-def verdict_on(errors: np.ndarray, got: np.ndarray, expected: np.ndarray, operands: Sequence[Argument], shape: Sequence[int]) -> Verdict:
+def verdict_on(
+    errors: np.ndarray,
+    got: np.ndarray,
+    expected: np.ndarray,
+    operands: Sequence[Argument],
+    shape: Sequence[int],
+) -> Verdict:
     """Names the operands x0, x1, ... as a region's formula does."""
     failed = bool(errors.size and errors.max() > 1)
     inputs = [flat64(torch.as_tensor(x), shape) for x in operands] if failed else []

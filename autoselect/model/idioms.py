@@ -39,8 +39,18 @@ def _polynomial(node: Node, x: Node) -> Polynomial | None:
     if len(parts) < len(node.args):
         return None
     if node.op == "div":
-        return parts[0] / parts[1].coef[0] if node.args[1].op == "const" and node.args[1].value else None
-    return -parts[0] if node.op == "neg" else parts[0] + parts[1] if node.op == "add" else parts[0] * parts[1]
+        return (
+            parts[0] / parts[1].coef[0]
+            if node.args[1].op == "const" and node.args[1].value
+            else None
+        )
+    return (
+        -parts[0]
+        if node.op == "neg"
+        else parts[0] + parts[1]
+        if node.op == "add"
+        else parts[0] * parts[1]
+    )
 
 
 def _equals(node: Node, x: Node, coefficients: list[float]) -> bool:
@@ -48,7 +58,9 @@ def _equals(node: Node, x: Node, coefficients: list[float]) -> bool:
     return (
         found is not None
         and len(found.coef) == len(coefficients)
-        and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(found.coef, coefficients, strict=True))
+        and all(
+            math.isclose(a, b, rel_tol=1e-6) for a, b in zip(found.coef, coefficients, strict=True)
+        )
     )
 
 
@@ -88,7 +100,9 @@ def _quotient(node: Node) -> tuple[str, Node] | None:
 def recognise(root: Node) -> Node:
     def change(node: Node) -> Node:
         function = _function(node)
-        found = _product(node) if function == "mul" else _quotient(node) if function == "div" else None
+        found = (
+            _product(node) if function == "mul" else _quotient(node) if function == "div" else None
+        )
         return Term(found[1], node.dtype).site(found[0]).node if found else node
 
     return tree.transform(root, change)

@@ -54,7 +54,9 @@ def _feeding_integers(nodes: list[fx.Node]) -> set[fx.Node]:
     """These stay as they are: a logarithm one ULP low moves T5's position buckets."""
     feeding: set[fx.Node] = set()
     for node in reversed(nodes):
-        if graph.makes_integers(node) or (node in feeding and graph.name(node) not in graph.CONTRACTIONS):
+        if graph.makes_integers(node) or (
+            node in feeding and graph.name(node) not in graph.CONTRACTIONS
+        ):
             feeding.update(node.all_input_nodes)
     return feeding
 
@@ -80,7 +82,9 @@ class _Partition:
             return source in self.free and len(source.users) == 1
         if _reduces(step):
             taken = any(_reduces(self.readings[member]) for member in members)
-            return not taken and full[-1:] != ("1",) and graph.shape(node.all_input_nodes[0]) == full
+            return (
+                not taken and full[-1:] != ("1",) and graph.shape(node.all_input_nodes[0]) == full
+            )
         # A site with fewer elements than the result would be computed again for each row.
         return graph.shape(node) in (full, (*full[:-1], "1"), ()) or not sites(step)
 
@@ -97,7 +101,9 @@ class _Partition:
             if joins and set(node.users) <= set(members) and self._fits(node, root, members):
                 members.append(node)
                 wanted.update(node.all_input_nodes)
-            elif graph.writes_in_place(node) or not (node in self.readings or graph.has_no_effect(node)):
+            elif graph.writes_in_place(node) or not (
+                node in self.readings or graph.has_no_effect(node)
+            ):
                 break
         return members[::-1]
 
@@ -164,7 +170,9 @@ def normalise(dynamo_graph: fx.Graph) -> None:
                 dynamo_graph.erase_node(node)
         elif graph.writes_in_place(node) and graph.is_float_tensor(node) and _alone(node):
             written = node.all_input_nodes[0]
-            if graph.is_float_tensor(written):  # After `y.relu_()`, a use of y is a use of that step.
+            if graph.is_float_tensor(
+                written
+            ):  # After `y.relu_()`, a use of y is a use of that step.
                 for user in [user for user in written.users if order[user] > order[node]]:
                     user.replace_input_with(written, node)
 

@@ -27,7 +27,9 @@ class Snapshot:
 
     def __init__(self, module: torch.nn.Module | None) -> None:
         parts = list(module.modules()) if module is not None else []
-        tables: list[dict[str, Any]] = [t for m in parts for t in (vars(m), m._buffers, m._parameters)]
+        tables: list[dict[str, Any]] = [
+            t for m in parts for t in (vars(m), m._buffers, m._parameters)
+        ]
         self._tables = [(table, dict(table)) for table in tables]
         tensors = {id(x): x for t in tables for x in t.values() if isinstance(x, torch.Tensor)}
         self.tensors = list(tensors.values())
@@ -50,7 +52,9 @@ class Snapshot:
     def restored_afterwards(self, inputs: Any) -> Iterator[None]:
         tensors = [*self.tensors, *(x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor))]
         devices = {x.device for x in tensors if x.device.type in ("cuda", "npu")}
-        generators = [(getattr(torch, d.type), d, getattr(torch, d.type).get_rng_state(d)) for d in devices]
+        generators = [
+            (getattr(torch, d.type), d, getattr(torch, d.type).get_rng_state(d)) for d in devices
+        ]
         host = torch.get_rng_state()
         try:
             yield

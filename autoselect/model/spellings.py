@@ -82,7 +82,9 @@ def _clamp(call: Call, input: Term, min: Value | None = None, max: Value | None 
 def _extremum(op: str) -> Callable[..., Term]:
     def read(call: Call, input: Term, other: Term) -> Term:
         # `x.max(1)` is a reduction, and so it is if the dimension is symbolic.
-        _require(isinstance(other, Term) and all(map(graph.is_float_tensor, call.node.all_input_nodes)))
+        _require(
+            isinstance(other, Term) and all(map(graph.is_float_tensor, call.node.all_input_nodes))
+        )
         return input.site(op, input, other)
 
     return read
@@ -90,7 +92,9 @@ def _extremum(op: str) -> Callable[..., Term]:
 
 def _compare(op: str) -> Callable[..., Term]:
     def read(call: Call, input: Term, other: Value) -> Term:
-        _require(isinstance(input, Term) and all(map(graph.is_float_tensor, call.node.all_input_nodes)))
+        _require(
+            isinstance(input, Term) and all(map(graph.is_float_tensor, call.node.all_input_nodes))
+        )
         if isinstance(other, Term):
             _require(other.node.dtype == input.node.dtype)
         else:  # torch rounds the constant to the tensor's dtype.
@@ -156,7 +160,9 @@ def _rms_norm(
     # For half types, torch releases differ on whose epsilon is the default.
     _require(len(normalized_shape) == 1 and (eps is not None or input.node.dtype == "float32"))
     wide = input.widened()
-    scale = ((wide * wide).apply("mean") + (FLOATS["float32"].epsilon if eps is None else eps)).site("rsqrt")
+    scale = (
+        (wide * wide).apply("mean") + (FLOATS["float32"].epsilon if eps is None else eps)
+    ).site("rsqrt")
     return input * scale if weight is None else input.step("mul", wide * scale, weight)
 
 
@@ -180,14 +186,20 @@ _READERS: dict[str, Callable[..., Term]] = {
     **{op: _compare(op) for op in tree.COMPARISONS},
     **{op: _reduction(op) for op in ("sum", "mean")},
     **dict.fromkeys(("div", "truediv", "divide", "true_divide"), _divide),
-    **dict.fromkeys(("mul", "multiply"), lambda c, input, other: c.result.step("mul", input, other)),
+    **dict.fromkeys(
+        ("mul", "multiply"), lambda c, input, other: c.result.step("mul", input, other)
+    ),
     **dict.fromkeys(("min", "minimum"), _extremum("minimum")),
     **dict.fromkeys(("max", "maximum"), _extremum("maximum")),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
     **dict.fromkeys(("norm", "vector_norm"), _norm),
     **dict.fromkeys(("getitem", "unsqueeze"), _restored),
-    "add": lambda c, input, other, *, alpha=1: c.result.step("add", input, _scaled(c, other, alpha)),
-    "sub": lambda c, input, other, *, alpha=1: c.result.step("sub", input, _scaled(c, other, alpha)),
+    "add": lambda c, input, other, *, alpha=1: c.result.step(
+        "add", input, _scaled(c, other, alpha)
+    ),
+    "sub": lambda c, input, other, *, alpha=1: c.result.step(
+        "sub", input, _scaled(c, other, alpha)
+    ),
     "clamp_max": lambda call, input, max: _clamp(call, input, max=max),
     "square": lambda call, input: input * input,
     "reciprocal": lambda call, input: input.site("div", 1, input),
@@ -203,7 +215,9 @@ _READERS: dict[str, Callable[..., Term]] = {
 
 
 def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
-    is_comparison = graph.name(node) in tree.COMPARISONS and isinstance(graph.value(node), torch.Tensor)
+    is_comparison = graph.name(node) in tree.COMPARISONS and isinstance(
+        graph.value(node), torch.Tensor
+    )
     _require(graph.is_float_tensor(node) or (is_comparison and not graph.writes_in_place(node)))
     dtype = "float32" if is_comparison else dtype_name(graph.value(node).dtype)
     args: Any

@@ -115,7 +115,11 @@ class RegionSubject(PointwiseSubject):
         return evaluate(self.region.written, operands, exact=True)
 
     def compare(
-        self, operands: Sequence[Argument], result: torch.Tensor, original: torch.Tensor, truth: torch.Tensor
+        self,
+        operands: Sequence[Argument],
+        result: torch.Tensor,
+        original: torch.Tensor,
+        truth: torch.Tensor,
     ) -> Verdict:
         got, theirs, expected = (flat64(x, result.shape) for x in (result, original, truth))
         errors = tensor_errors(got, expected, self.bound, self.narrowest)

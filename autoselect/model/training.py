@@ -130,10 +130,14 @@ class TrainingSubject(RegionSubject):
     def incumbent_runner(self) -> Runner:
         return self.round_trip(self.region.original)
 
-    def autograd(self, operands: Sequence[Any], grad: torch.Tensor, exact: bool) -> Sequence[torch.Tensor]:
+    def autograd(
+        self, operands: Sequence[Any], grad: torch.Tensor, exact: bool
+    ) -> Sequence[torch.Tensor]:
         """Of the graph as written, with every operand at full shape, so that nothing is summed."""
         *operands, grad = to_host64([*operands, grad]) if exact else [*operands, grad]
-        leaves = self._leaves([x.expand(grad.shape) if isinstance(x, torch.Tensor) else x for x in operands])
+        leaves = self._leaves(
+            [x.expand(grad.shape) if isinstance(x, torch.Tensor) else x for x in operands]
+        )
         with _own_autograd():
             result = evaluate(self.region.written, leaves, exact)
             return torch.autograd.grad(result, [leaves[k] for k in self.backward.wanted], grad)
@@ -143,7 +147,12 @@ class TrainingSubject(RegionSubject):
         inputs = (*(self.inputs[k] for k in self.backward.kept), Input(self.dtype))
         programs = {
             position: [
-                Program(tree.convert(lowering.lower(f, self.region.axes, picks_of(built.name)), f.dtype), inputs)
+                Program(
+                    tree.convert(
+                        lowering.lower(f, self.region.axes, picks_of(built.name)), f.dtype
+                    ),
+                    inputs,
+                )
                 for f in self.backward.formulas
             ]
             for position, built in enumerate(results)
@@ -163,7 +172,11 @@ class _Trainable(Built):
     subject: TrainingSubject
 
     def __init__(
-        self, subject: TrainingSubject, forward: Built, programs: list[Program], kernels: list[Kernel]
+        self,
+        subject: TrainingSubject,
+        forward: Built,
+        programs: list[Program],
+        kernels: list[Kernel],
     ) -> None:
         sources = digest(forward.code, [subject.backend.source(program) for program in programs])
         super().__init__(subject, forward.name, forward.program, sources, forward.kernel)
@@ -171,10 +184,15 @@ class _Trainable(Built):
         self._dtypes = [getattr(torch, program.formula.dtype) for program in programs]
         self._copied = subject.copied_operands()
 
-    def _gradients(self, operands: Sequence[Any], grad: torch.Tensor, layout: Layout, settings: LaunchSettings) -> list[torch.Tensor] | None:
+    def _gradients(
+        self, operands: Sequence[Any], grad: torch.Tensor, layout: Layout, settings: LaunchSettings
+    ) -> list[torch.Tensor] | None:
         backward, results = self.subject.backward, []
         for kernel, dtype in zip(self._kernels, self._dtypes, strict=True):
-            out, launch = layout.empty(dtype, grad.device), kernel.bind(backward.layout(layout), settings)
+            out, launch = (
+                layout.empty(dtype, grad.device),
+                kernel.bind(backward.layout(layout), settings),
+            )
             arguments = [out, *(operands[k] for k in backward.kept), grad]
             if not trial_data.fills(out, lambda: launch(*arguments)):  # noqa: B023
                 return None
@@ -188,7 +206,9 @@ class _Trainable(Built):
         hard, layout, original, _ = subject.hard_case()
         ones = torch.ones_like(original)
         if "hard gradients" not in subject.scratch:
-            subject.scratch["hard gradients"] = [subject.autograd(hard, ones, e) for e in (False, True)]
+            subject.scratch["hard gradients"] = [
+                subject.autograd(hard, ones, e) for e in (False, True)
+            ]
         on_hard = self._gradients(hard, ones, layout, settings)
         grad = subject.incoming(subject.trial_layout)
         on_real = self._gradients(subject.timed_part, grad, subject.trial_layout, settings)
@@ -197,19 +217,31 @@ class _Trainable(Built):
         sample = trial_data.Sample(subject.trial_layout, grad.device)
         operands, grad = sample.of_operands(subject.timed_part), sample.of_output(grad)
         expected = [subject.autograd(operands, grad, exact) for exact in (False, True)]
-        of_gradients = worst_of([
-            *(hard_inputs.stays_finite(*case, hard) for case in zip(on_hard, *subject.scratch["hard gradients"], strict=True)),
-            *(subject.compare(operands, *case) for case in zip(map(sample.of_output, on_real), *expected, strict=True)),
-        ])
+        of_gradients = worst_of(
+            [
+                *(
+                    hard_inputs.stays_finite(*case, hard)
+                    for case in zip(on_hard, *subject.scratch["hard gradients"], strict=True)
+                ),
+                *(
+                    subject.compare(operands, *case)
+                    for case in zip(map(sample.of_output, on_real), *expected, strict=True)
+                ),
+            ]
+        )
         if of_gradients.passed:
             return worst_of([verdict, of_gradients])
         return replace(of_gradients, reason=f"its gradient is {of_gradients.reason}")
 
-    def plan(self, operands: Sequence[Any], layout: Layout, launch_settings: LaunchSettings) -> Function:
+    def plan(
+        self, operands: Sequence[Any], layout: Layout, launch_settings: LaunchSettings
+    ) -> Function:
         backward, copied, count = self.subject.backward, self._copied, len(operands)
         if any(trial_data.span(operands[k]) != operands[k].numel() for k in copied):
             raise UnsupportedError("a sliced operand would have to be copied for the backward pass")
-        launches = [kernel.bind(backward.layout(layout), launch_settings) for kernel in self._kernels]
+        launches = [
+            kernel.bind(backward.layout(layout), launch_settings) for kernel in self._kernels
+        ]
         outputs = list(zip(backward.wanted, launches, self._dtypes, backward.formulas, strict=True))
         can_read = self.subject.backend.can_read
 

@@ -62,7 +62,9 @@ def _relative_error(got: torch.Tensor, target: torch.Tensor) -> float:
 
 
 class _Trial:
-    def __init__(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         owner = getattr(model, "__self__", model)
         self.module = owner if isinstance(owner, torch.nn.Module) else None
         self.model, self.inputs = model, (args, kwargs)
@@ -100,7 +102,11 @@ class _Trial:
             comparable = output.is_floating_point() and len(precise) == len(self.original)
             own = _relative_error(output, precise[position]) if comparable else math.inf
             has_yardstick = 0 < own < math.inf
-            targets.append((precise[position], max(2 * own, FLOAT32_LIMIT)) if has_yardstick else (output, rounding))
+            targets.append(
+                (precise[position], max(2 * own, FLOAT32_LIMIT))
+                if has_yardstick
+                else (output, rounding)
+            )
         return targets
 
     def measure(self, pinned: frozenset[RegionLabel]) -> tuple[Verification, list[RegionLabel]]:
@@ -108,7 +114,10 @@ class _Trial:
             outputs = self._run()
         if len(outputs) != len(self.targets):
             return Verification(False, math.inf, FLOAT32_LIMIT), list(overseer.seen)
-        pairs = [(_relative_error(x, t), limit) for x, (t, limit) in zip(outputs, self.targets, strict=True)]
+        pairs = [
+            (_relative_error(x, t), limit)
+            for x, (t, limit) in zip(outputs, self.targets, strict=True)
+        ]
         error, limit = max(pairs, key=lambda pair: (pair[0] > pair[1], pair[0]))
         return Verification(error <= limit, error, limit), list(overseer.seen)
 
@@ -133,13 +142,19 @@ def _holder_of_pins(model: Any) -> capture.Captured:
     owner = getattr(model, "__self__", model)
     if isinstance(owner, torch.nn.Module) and not hasattr(model, "_autoselect"):
         own = vars(owner).get("forward")
-        return own if isinstance(own, capture.Captured) else capture.capture_module(owner, None, compiles=False)
+        return (
+            own
+            if isinstance(own, capture.Captured)
+            else capture.capture_module(owner, None, compiles=False)
+        )
     if not hasattr(model, "_autoselect") or owner is not model:
         raise InputError("fix=True needs a module, or a function decorated with @autoselect")
     return model._autoselect  # type: ignore[no-any-return]
 
 
-def verify(model: Callable[..., Any], /, *inputs: Any, fix: bool = False, **keyword_inputs: Any) -> Verification:
+def verify(
+    model: Callable[..., Any], /, *inputs: Any, fix: bool = False, **keyword_inputs: Any
+) -> Verification:
     """Run the original and the selected model from the same state, and compare their outputs.
 
     With `fix`, this model alone goes back to the original in the regions responsible. Weights,

@@ -80,17 +80,25 @@ class Op:
     def variant(self, jit: Jit) -> Jit:
         """Register a `@triton.jit` function of values under its own name. Returns it unchanged."""
         if not is_jit(jit):
-            raise TypeError(f"put @{self.name}.variant above @triton.jit: {jit!r} is not a jit function")
+            raise TypeError(
+                f"put @{self.name}.variant above @triton.jit: {jit!r} is not a jit function"
+            )
         function = jit.fn  # type: ignore[attr-defined]
         definition, name = self._definition, function.__name__
         # The built-in module is what is registering, so it must not be imported again here.
         ours = function.__module__ == f"autoselect.variants.{self.name}"
         known = definition.registered if ours else definition.variants
-        if name in _RESERVED or (name in known and known[name].fn.__module__ != function.__module__):
-            raise InputError(f"{self.name} already has a candidate named {name!r}; rename the variant")
+        if name in _RESERVED or (
+            name in known and known[name].fn.__module__ != function.__module__
+        ):
+            raise InputError(
+                f"{self.name} already has a candidate named {name!r}; rename the variant"
+            )
         count = function.__code__.co_argcount
         if known and not ours and count != definition.arity:
-            raise InputError(f"{self.name} takes {definition.arity} arguments, but {name} takes {count}")
+            raise InputError(
+                f"{self.name} takes {definition.arity} arguments, but {name} takes {count}"
+            )
         definition.register(jit)
         if not ours:
             forget_all_plans()
@@ -114,5 +122,3 @@ class Op:
     def __reduce__(self) -> tuple[Any, ...]:
         """By name, as functions are pickled."""
         return op_named, (self.name,)
-
-

@@ -60,7 +60,9 @@ class Definition:
         variants = self.variants
         if self._digest is None:
             reference = None if self.built_in else callable_digest(self.reference)
-            self._digest = digest({n: jit_digest(v) for n, v in variants.items()}, reference, self.atol)
+            self._digest = digest(
+                {n: jit_digest(v) for n, v in variants.items()}, reference, self.atol
+            )
         return self._digest
 
     def __repr__(self) -> str:

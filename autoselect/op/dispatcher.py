@@ -19,7 +19,9 @@ from autoselect.tolerance import Tolerance
 
 
 class OpDispatcher(Dispatcher):
-    def __init__(self, op: Definition, tolerance: str | Tolerance | None = None, location: str | None = None) -> None:
+    def __init__(
+        self, op: Definition, tolerance: str | Tolerance | None = None, location: str | None = None
+    ) -> None:
         super().__init__()
         self._tolerance, self._location = tolerance, location
         self.op, self.name, self.incumbent = op, op.name, op.incumbent
@@ -33,7 +35,9 @@ class OpDispatcher(Dispatcher):
     def incumbent_won(self, operands: Sequence[Any]) -> None:
         if settings.current().shape_key == "bucket" and all(x.is_contiguous() for x in operands):
             first, counts = operands[0], (x.numel() for x in operands)
-            self.left_to_torch.add((first.dtype, first.get_device(), torch.get_num_threads(), *counts))
+            self.left_to_torch.add(
+                (first.dtype, first.get_device(), torch.get_num_threads(), *counts)
+            )
 
     def _keeps_dtype(self, operands: Sequence[torch.Tensor]) -> bool:
         """Autocast runs some ops in float32, and a user's reference may promote."""
@@ -54,7 +58,12 @@ class OpDispatcher(Dispatcher):
         return subject
 
     def function(
-        self, built: Built, decision: Decision, operands: Sequence[Any], layout: Layout, training: bool
+        self,
+        built: Built,
+        decision: Decision,
+        operands: Sequence[Any],
+        layout: Layout,
+        training: bool,
     ) -> Function:
         run = built.plan(operands, layout, decision.settings)
         if not training:

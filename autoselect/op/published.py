@@ -44,4 +44,6 @@ def gains(op: str, dtype: str) -> dict[str, str]:
         for variant in row.faster if (row.op, row.dtype) == (op, dtype) else ():
             gain = f"+{row.gain_percent}% over {' or '.join(row.slower)}"
             found.setdefault(variant, []).append(gain)
-    return {variant: f"published for the A3: {', '.join(texts)}" for variant, texts in found.items()}
+    return {
+        variant: f"published for the A3: {', '.join(texts)}" for variant, texts in found.items()
+    }

@@ -8,7 +8,6 @@ import torch
 
 from autoselect.backends.layout import Argument, Layout, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings
-from autoselect.digest import digest
 from autoselect.dtypes import HALVES, dtype_name
 from autoselect.errors import UnsupportedError
 from autoselect.formula import text, tree
@@ -84,7 +83,9 @@ class OpSubject(PointwiseSubject):
 
     def _standard(self, operands: Sequence[Any]) -> Standard:
         theirs = self.op.incumbent(*(operand.clone() for operand in operands))
-        return Standard(operands, self.reference, theirs, self.dtype, self._bound, self.op.is_exempt)
+        return Standard(
+            operands, self.reference, theirs, self.dtype, self._bound, self.op.is_exempt
+        )
 
     def _probes(self) -> list[tuple[list[torch.Tensor], Standard]]:
         accesses, device = self.layout.accesses, self.backend.device

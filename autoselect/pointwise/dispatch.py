@@ -64,7 +64,12 @@ class Dispatcher(ABC):
 
     @abstractmethod
     def function(
-        self, built: Built, decision: Decision, operands: Sequence[Argument], layout: Layout, training: bool
+        self,
+        built: Built,
+        decision: Decision,
+        operands: Sequence[Argument],
+        layout: Layout,
+        training: bool,
     ) -> Function:
         """What runs when a kernel has won."""
 
@@ -89,7 +94,9 @@ class Dispatcher(ABC):
                 self.plans[call] = plan
         return plan
 
-    def subject_for(self, operands: Sequence[Any], training: bool = False) -> PointwiseSubject | None:
+    def subject_for(
+        self, operands: Sequence[Any], training: bool = False
+    ) -> PointwiseSubject | None:
         tensors = [x for x in operands if isinstance(x, torch.Tensor)]
         devices = {x.device for x in tensors}
         if len(devices) != 1 or tensors[0].device.type not in DEVICE_TYPES:
@@ -123,7 +130,9 @@ class Dispatcher(ABC):
                 if not isinstance(choice.formulation, Built):
                     self.incumbent_won(operands)
                     return self.incumbent
-                run = self.function(choice.formulation, choice.decision, operands, subject.layout, training)
+                run = self.function(
+                    choice.formulation, choice.decision, operands, subject.layout, training
+                )
                 return self._guarded(run, subject.backend)
         except AutoselectWarning:  # The user has made warnings errors.
             raise
@@ -142,7 +151,7 @@ class Dispatcher(ABC):
 
     def _guarded(self, run: Function, backend: Backend) -> Function:
         """On a device, storage formats vary under one signature, and a launch may compile."""
-        if backend.device.type == "cpu" or run is self.incumbent:
+        if backend.launch_is_certain or run is self.incumbent:
             return run
 
         def guarded(*operands: Any) -> torch.Tensor:

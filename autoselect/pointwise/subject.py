@@ -75,7 +75,14 @@ class PointwiseSubject(ABC):
         self.device_identity = backend.identity()
         size = _size(layout, settings.current().shape_key)
         self.key = Key(
-            name, self.kind, backend.model(), dtype, size, str(tolerance), source, backend.toolchain()
+            name,
+            self.kind,
+            backend.model(),
+            dtype,
+            size,
+            str(tolerance),
+            source,
+            backend.toolchain(),
         )
 
     @abstractmethod
@@ -245,7 +252,9 @@ class Built:
     def gate(self, settings: LaunchSettings) -> Verdict:
         return self.subject.gate(self, settings)
 
-    def check(self, operands: Sequence[Argument], layout: Layout, settings: LaunchSettings) -> Verdict:
+    def check(
+        self, operands: Sequence[Argument], layout: Layout, settings: LaunchSettings
+    ) -> Verdict:
         out = self.run(operands, layout, settings)
         if out is None:
             return UNWRITTEN

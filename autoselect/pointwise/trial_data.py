@@ -63,7 +63,9 @@ class Sample:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout = layout
         columns = SAMPLED_ELEMENTS // min(layout.rows, 16)
-        self._columns = _spread(layout.columns, layout.columns if layout.reduces else columns, device)
+        self._columns = _spread(
+            layout.columns, layout.columns if layout.reduces else columns, device
+        )
         self._rows = _spread(layout.rows, SAMPLED_ELEMENTS // len(self._columns), device)
 
     def _pick(self, matrix: torch.Tensor) -> torch.Tensor:

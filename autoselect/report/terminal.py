@@ -20,7 +20,9 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[Sequence[str]]]) -> s
     widths = [min(max(map(cell_len, column)), _MAX_COLUMN) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     padded = (
-        "  ".join(text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
+        "  ".join(
+            text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True)
+        )
         for line in lines
     )
     return "".join(f"{line.rstrip()}\n" for line in padded)

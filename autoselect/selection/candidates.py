@@ -7,7 +7,13 @@ from dataclasses import replace
 from typing import TypeVar
 
 from autoselect.backends.protocol import LaunchSettings, default_settings
-from autoselect.errors import CompileError, PostponedError, ToolchainError, UnsupportedError, summary
+from autoselect.errors import (
+    CompileError,
+    PostponedError,
+    ToolchainError,
+    UnsupportedError,
+    summary,
+)
 from autoselect.selection import watch
 from autoselect.selection.race import Entrant
 from autoselect.selection.subject import Formulation, Subject
@@ -64,7 +70,9 @@ class Field:
         status: Status = "unsupported" if isinstance(error, UnsupportedError) else "failed"
         self.record(name, status, summary(error))
 
-    def check(self, name: str, judge: Callable[[LaunchSettings], Verdict], at: LaunchSettings) -> bool:
+    def check(
+        self, name: str, judge: Callable[[LaunchSettings], Verdict], at: LaunchSettings
+    ) -> bool:
         verdict = self.attempt(name, lambda: judge(at))
         if isinstance(verdict, Exception):
             self.fail(name, verdict)
@@ -83,7 +91,9 @@ class Field:
             self.record(name, "untimed")
             if isinstance(formulation, Exception):
                 self.fail(name, formulation)
-            elif self._is_new(name, formulation) and self.check(name, formulation.gate, self.defaults):
+            elif self._is_new(name, formulation) and self.check(
+                name, formulation.gate, self.defaults
+            ):
                 self.built[name] = formulation
                 admitted.append(name)
         return admitted

@@ -88,7 +88,9 @@ def operands(dtypes: Sequence[str], accesses: Sequence[str], seed: int = 0) -> l
             continue
         shape = (1 if access == "column" else side, 1 if access == "row" else side)
         values = _sample(dtype, shape[0] * shape[1], seed * 64 + position).reshape(shape)
-        if access == "row" or (access == "full" and not down and ("column" in accesses or position % 2)):
+        if access == "row" or (
+            access == "full" and not down and ("column" in accesses or position % 2)
+        ):
             values[: len(special), : side // 2] = special[:, None]
         else:
             values[: side // 2, : len(special)] = special

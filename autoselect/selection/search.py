@@ -1,14 +1,62 @@
 """Searching a space too large to enumerate, with Optuna's TPE."""
 
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 Value = TypeVar("Value", int, str)
 
 ENUMERATE_UP_TO = 16
-MAX_TRIALS = 64
+TPE_TRIALS = 40
+
+
+class _Search(Generic[Value]):
+    def __init__(
+        self, space: Mapping[str, Sequence[Value]], cost: Callable[[dict[str, Value]], float]
+    ) -> None:
+        self.space: Mapping[str, Sequence[Value]] = space
+        self._cost: Callable[[dict[str, Value]], float] = cost
+        self.costs: dict[tuple[Value, ...], float] = {}
+
+    def cost(self, point: tuple[Value, ...]) -> float:
+        if point not in self.costs:
+            self.costs[point] = self._cost(dict(zip(self.space, point, strict=True)))
+        return self.costs[point]
+
+    def best(self) -> tuple[Value, ...]:
+        return min(self.costs, key=self.costs.__getitem__)
+
+    def sample(self, seconds: float) -> None:
+        import optuna
+
+        deadline = time.monotonic() + seconds
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            sampler = optuna.samplers.TPESampler(n_startup_trials=6, seed=0)
+            study = optuna.create_study(sampler=sampler)
+            study.enqueue_trial({axis: values[0] for axis, values in self.space.items()})
+            for _ in range(TPE_TRIALS):  # Up to half of them repeat, and cost nothing.
+                trial = study.ask()
+                point = tuple(
+                    values[values.index(trial.suggest_categorical(axis, values))]
+                    for axis, values in self.space.items()
+                )
+                study.tell(trial, self.cost(point))
+                if time.monotonic() > deadline:
+                    break
+        finally:
+            optuna.logging.set_verbosity(verbosity)
+
+    def polish(self, deadline: float) -> None:
+        """Change one axis at a time: TPE finds the right region, but seldom its best point."""
+        for _ in range(2):
+            for position, values in enumerate(self.space.values()):
+                best = self.best()
+                for value in values:
+                    if time.monotonic() > deadline:
+                        return
+                    self.cost((*best[:position], value, *best[position + 1 :]))
 
 
 def explore(
@@ -20,28 +68,6 @@ def explore(
 
     A point that fails must cost inf: told that a trial failed, TPE keeps proposing its like.
     """
-    started = time.monotonic()
-    import optuna
-
-    deadline += time.monotonic() - started
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=6, seed=0))
-        study.enqueue_trial({axis: values[0] for axis, values in space.items()})
-        costs: dict[tuple[Value, ...], float] = {}
-        points = min(math.prod(map(len, space.values())), MAX_TRIALS)
-        for _ in range(3 * MAX_TRIALS):  # Up to half of the suggestions repeat.
-            trial = study.ask()
-            point = {
-                axis: values[values.index(trial.suggest_categorical(axis, values))]
-                for axis, values in space.items()
-            }
-            identity = tuple(point.values())
-            if identity not in costs:
-                costs[identity] = cost(point)
-            study.tell(trial, costs[identity])
-            if len(costs) >= points or time.monotonic() > deadline:
-                break
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+    search, half = _Search(space, cost), (deadline - time.monotonic()) / 2
+    search.sample(half)
+    search.polish(time.monotonic() + half)

@@ -107,7 +107,9 @@ class _Selection:
             search.explore(space, cost, deadline)
             best = [p for c, p in sorted(costs, key=lambda pair: pair[0])[:3] if c < math.inf]
             points = [points[0], *(point for point in best if point != points[0])]
-        entrants = [e for lead in leaders[:LEADERS] for p in points for e in self._enter(lead.name, p)]
+        entrants = [
+            e for lead in leaders[:LEADERS] for p in points for e in self._enter(lead.name, p)
+        ]
         return [*self.race.heat(entrants, deadline), *leaders[LEADERS:]]
 
     def _final(self, finalists: list[Entrant], incumbent: Entrant) -> Entrant | None:
@@ -118,10 +120,14 @@ class _Selection:
             won = self.race.beats(challenger, defender)
             if won:
                 built = self.field.built[name]
-                if not all(self.field.check(name, f, settings) for f in (built.gate, built.confirm)):
+                if not all(
+                    self.field.check(name, f, settings) for f in (built.gate, built.confirm)
+                ):
                     continue
                 self.field.record(name, "won")
-            elif self.field.outcomes[name].status == "slower" and challenger.median < defender.median:
+            elif (
+                self.field.outcomes[name].status == "slower" and challenger.median < defender.median
+            ):
                 self.field.record(name, "slower", f"not clearly faster than {incumbent.name}")
             self.field.record_time(challenger)
             self.field.record_time(defender)
@@ -142,7 +148,9 @@ class _Selection:
         subject, field = self.subject, self.field
         shape = subject.prepare()
         formulations = subject.formulations()
-        field.outcomes[self.incumbent] = Outcome(self.incumbent, "won", error=subject.incumbent_error())
+        field.outcomes[self.incumbent] = Outcome(
+            self.incumbent, "won", error=subject.incumbent_error()
+        )
         incumbent = Entrant(self.incumbent, subject.incumbent_runner(), subject.synchronise)
         if code := subject.incumbent_code():
             field.first_with_code[code] = self.incumbent

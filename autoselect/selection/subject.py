@@ -43,7 +43,9 @@ class Formulations:
     def single_changes(self) -> list[str]:
         """Those that differ from the first formulation on one axis."""
         first = {axis: picks[0] for axis, picks in self.axes.items()}
-        return [self.name(first | {a: pick}) for a, picks in self.axes.items() for pick in picks[1:]]
+        return [
+            self.name(first | {a: pick}) for a, picks in self.axes.items() for pick in picks[1:]
+        ]
 
 
 def picks_of(name: str) -> dict[str, str]:

@@ -80,7 +80,7 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
         self._prepared = False
         try:
             super().__init__(
-                str(folder),
+                "/",  # diskcache would expand a "$" in the path, so `_sql` sets the real one.
                 timeout=WAIT_S,
                 disk=_TextDisk,
                 eviction_policy="none",
@@ -95,7 +95,7 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
     @property
     def _sql(self) -> Callable[..., sqlite3.Cursor]:
         """diskcache retries a locked database for a minute, and writes even to open it."""
-        self._directory = str(self._folder)  # diskcache would expand a "$" in the path.
+        self._directory = str(self._folder)
 
         def execute(statement: str, *args: Any) -> sqlite3.Cursor:
             if not self._writing and statement.startswith(("INSERT", "UPDATE", "CREATE", "DROP")):

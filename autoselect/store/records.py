@@ -33,7 +33,9 @@ def _checked(is_valid: Callable[[Any], bool], wanted: str, convert: Reader = lam
 
 def _is_text(value: Any) -> bool:
     # JSON can hold a lone surrogate, which no output could encode.
-    return type(value) is str and (value.isascii() or value.encode(errors="ignore").decode() == value)
+    return type(value) is str and (
+        value.isascii() or value.encode(errors="ignore").decode() == value
+    )
 
 
 _SCALARS: dict[Any, Reader] = {

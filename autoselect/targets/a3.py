@@ -85,17 +85,43 @@ def _to_hivm(linalg: str) -> str:
     with tempfile.TemporaryDirectory(prefix="autoselect-") as scratch:
         source, hivm = Path(scratch, "kernel.mlir"), Path(scratch, "module.hivm.opt.mlir")
         source.write_text(linalg)
-        command = [str(_compiler()), str(source), *_FLAGS, f"--save-temps={scratch}", "-o", "kernel"]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, timeout=_TIMEOUT_S, check=False)
+        command = [
+            str(_compiler()),
+            str(source),
+            *_FLAGS,
+            f"--save-temps={scratch}",
+            "-o",
+            "kernel",
+        ]
+        done = subprocess.run(
+            command, cwd=scratch, capture_output=True, text=True, timeout=_TIMEOUT_S, check=False
+        )
         # Without CANN's last stage it always exits 1, so success is the file.
         if not hivm.exists():
             raise RuntimeError(done.stderr)
         return hivm.read_text()
 
 
+def _effects(hivm: str) -> list[str]:
+    """The lines that do something, with each value named after how it is computed.
+
+    The same program comes out with its constants and address arithmetic in varying order.
+    """
+    names: dict[str, str] = {}
+    effects: list[str] = []
+    for line in (re.sub(r"\s*loc\(.*", "", line).strip() for line in hivm.splitlines()):
+        result, _, operation = line.partition(" = ") if line.startswith("%") else ("", "", line)
+        spelled = re.sub(r"%\w+", lambda value: names.get(value[0], value[0]), operation)
+        is_pure = re.match(r"arith\.|affine\.|memref\.(\w*cast|subview|\w+_shape) ", operation)
+        if not is_pure and not line.startswith("#loc"):
+            effects.append(spelled)
+        names[result.partition(":")[0]] = digest(spelled, None if is_pure else len(effects))
+    return effects
+
+
 def read_hivm(hivm: str) -> Compiled:
-    code = [re.sub(r"\s*loc\(.*", "", line) for line in hivm.splitlines() if not line.startswith("#loc")]
-    return Compiled(re.findall(r"call @((?:v|cast|reduce|enablevc)\w+)\(", hivm), digest(code))
+    instructions = re.findall(r"call @((?:v|cast|reduce|enablevc)\w+)\(", hivm)
+    return Compiled(instructions, digest(_effects(hivm)))
 
 
 @functools.cache
@@ -108,11 +134,19 @@ def compile_program(program: Program, block: int = BLOCK) -> Compiled:
     tile = Tile(_ROW_LENGTH, block // _ROW_LENGTH) if has_rows else Tile(block)
     try:
         function = jit_kernel(program, tile, ascend_library_function)
-        pointers = [f"*{short_name(d)}" for d in (program.formula.dtype, *(i.dtype for i in program.inputs))]
+        pointers = [
+            f"*{short_name(d)}" for d in (program.formula.dtype, *(i.dtype for i in program.inputs))
+        ]
         types = pointers + ["i32"] * (len(function.arg_names) - len(pointers))
-        return read_hivm(_to_hivm(_to_linalg(function, dict(zip(function.arg_names, types, strict=True)))))
+        return read_hivm(
+            _to_hivm(_to_linalg(function, dict(zip(function.arg_names, types, strict=True))))
+        )
     except Exception as error:
-        detail = RuntimeError(error.stderr.decode()) if isinstance(error, subprocess.CalledProcessError) else error
+        detail = (
+            RuntimeError(error.stderr.decode())
+            if isinstance(error, subprocess.CalledProcessError)
+            else error
+        )
         raise CompileError(explain_ascend_failure(detail)) from error
 
 

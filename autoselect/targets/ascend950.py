@@ -9,8 +9,21 @@ from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
 from autoselect.op.published import read_table
 
-_TYPES = {"float32": "float", "float16": "half", "bfloat16": "bfloat16_t", "int32": "int32_t", "bool": "bool"}
-_INSTRUCTIONS = {"abs": "abs", "neg": "neg", "log": "ln", "where": "select", "and": "and", "or": "or"}
+_TYPES = {
+    "float32": "float",
+    "float16": "half",
+    "bfloat16": "bfloat16_t",
+    "int32": "int32_t",
+    "bool": "bool",
+}
+_INSTRUCTIONS = {
+    "abs": "abs",
+    "neg": "neg",
+    "log": "ln",
+    "where": "select",
+    "and": "and",
+    "or": "or",
+}
 _WITH_A_SCALAR = {"add": "add", "sub": "add", "mul": "mul", "maximum": "max", "minimum": "min"}
 
 
@@ -27,12 +40,18 @@ class Estimate:
 @functools.cache
 def _rates() -> dict[tuple[str, str], int]:
     rows = read_table("ascend950_throughput.csv")
-    return {(row["instruction"], row["source_dtype"]): int(row["elements_per_cycle"]) for row in rows}
+    return {
+        (row["instruction"], row["source_dtype"]): int(row["elements_per_cycle"]) for row in rows
+    }
 
 
 @functools.cache
 def _native() -> set[tuple[str, str]]:
-    return {(row["operation"], d) for row in read_table("ascend_c_functions.csv") for d in row["dtypes"].split()}
+    return {
+        (row["operation"], d)
+        for row in read_table("ascend_c_functions.csv")
+        for d in row["dtypes"].split()
+    }
 
 
 def _operation(node: Node) -> str:
@@ -47,7 +66,7 @@ def _instruction(node: Node) -> str | None:
     op = _operation(node).removesuffix("_nan")
     has_scalar = any(arg.op == "const" for arg in node.args)
     if op in tree.COMPARISONS:
-        return f"{op}_scalar" if has_scalar else op
+        return f"{op}_scalar" if has_scalar and (f"asc_{op}_scalar", "float") in _rates() else op
     if op == "cast":
         return "int322float" if (_dtype(node), node.dtype) == ("int32", "float32") else None
     if has_scalar and op in _WITH_A_SCALAR:
@@ -60,9 +79,15 @@ def estimate(program: Program) -> Estimate:
     per_element: set[Node] = set()
     cycles, missing, native, other = 0.0, set(), set(), set()
     for node in program.nodes:
-        if per_element.intersection(node.args) or (node.op == "input" and program.inputs[node.value].access == "full"):
+        if per_element.intersection(node.args) or (
+            node.op == "input" and program.inputs[node.value].access == "full"
+        ):
             per_element.add(node)
-        if not node.args or node.op == "bitcast" or (node.op == "cast" and _dtype(node) == node.dtype):
+        if (
+            not node.args
+            or node.op == "bitcast"
+            or (node.op == "cast" and _dtype(node) == node.dtype)
+        ):
             continue
         name = f"{_operation(node)} {short_name(_dtype(node))}"
         rate = _rates().get((f"asc_{_instruction(node)}", _TYPES[_dtype(node)]))

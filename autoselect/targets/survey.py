@@ -29,7 +29,9 @@ def programs(op: Op, dtype: str) -> Iterator[tuple[str, Program]]:
     arguments = [tree.argument(position, dtype) for position in range(len(inputs))]
     for variant in definition.variants:
         for name in (variant, variant + IN_HALF) if dtype in HALVES else (variant,):
-            program = Program(tree.convert(variant_formula(definition, name, arguments), dtype), inputs)
+            program = Program(
+                tree.convert(variant_formula(definition, name, arguments), dtype), inputs
+            )
             if runs_in_half_on_ascend(program):
                 yield name, program
 
@@ -57,7 +59,9 @@ def on_a3(op: Op, dtype: str) -> list[Row]:
             first = first_with.setdefault(compiled.digest, row)
             row["instructions"] = compiled.instructions
             row["same_program_as"] = None if first is row else first["variant"]
-            row["largest_block"] = a3.largest_block(program) if first is row else first["largest_block"]
+            row["largest_block"] = (
+                a3.largest_block(program) if first is row else first["largest_block"]
+            )
         except CompileError as error:
             row |= {"compiles": False, "reason": str(error)}
         rows.append(row | {"published_gain": gains.get(name.removesuffix(IN_HALF))})

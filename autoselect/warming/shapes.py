@@ -36,7 +36,10 @@ def _sizes(given: str) -> list[int]:
         raise InputError(
             f"shape {shown} is ambiguous: write sizes without thousands separators, as in 4096x512"
         )
-    sizes = [re.fullmatch(r"\s*(0|[1-9]\d{0,19})(?:\.0{1,2})?\s*", s) for s in re.split("[x\u00d7*,]", text)]
+    sizes = [
+        re.fullmatch(r"\s*(0|[1-9]\d{0,19})(?:\.0{1,2})?\s*", s)
+        for s in re.split("[x\u00d7*,]", text)
+    ]
     if not all(sizes):
         raise InputError(f"shape {shown} is not whole numbers such as 4096x4096 or [4096, 4096]")
     return [int(size[1]) for size in sizes if size]

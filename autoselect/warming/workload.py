@@ -17,19 +17,23 @@ from autoselect.warming.shapes import parse_shape, rejoin_brackets
 MAX_BYTES = 2**20
 COLUMNS = ("op", "dtype", "shape")
 _DELIMITERS = ",;\t|\uff0c"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "gb18030", "cp1252"]
+# In order of preference: a few rows are too little text to tell GBK from cp1252 by their look.
+_ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]
 
 
 def _text(path: Path) -> str:
     content = read_limited(path, MAX_BYTES)
-    best = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    readings = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0)
+    best = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
     if best is None or "\0" in str(best) or content.startswith(b"PK\x03\x04"):
         raise InputError(f"{path}: not a text file; save it as CSV")
     return str(best)
 
 
 def _clean(cell: str) -> str:
-    visible = "".join(c for c in cell if unicodedata.category(c) != "Cf") if not cell.isascii() else cell
+    visible = (
+        "".join(c for c in cell if unicodedata.category(c) != "Cf") if not cell.isascii() else cell
+    )
     return visible.strip().strip("'\"\u2018\u2019\u201c\u201d").strip()
 
 
@@ -57,7 +61,9 @@ def _job(cells: list[str], header: list[str]) -> Job:
     following = cells[header.index("shape") + 1 :]
     if len(cells) > len(header) and following and re.fullmatch(r"\d+", following[0]):
         raise InputError("a comma has split the shape; write it as 4096x4096 or [4096, 4096]")
-    return Job(parse_op(_name(row["op"])), parse_dtype(_name(row["dtype"])), parse_shape(row["shape"]))
+    return Job(
+        parse_op(_name(row["op"])), parse_dtype(_name(row["dtype"])), parse_shape(row["shape"])
+    )
 
 
 def read_workload(path: Path) -> list[Job]:

@@ -60,6 +60,7 @@ class CpuBackend:
     device = torch.device("cpu")
     timed_elements = 2**24
     has_lookup = True
+    launch_is_certain = True
 
     def __init__(self) -> None:
         self._model, self._features = host.processor()

@@ -1,0 +1,71 @@
+# `make run` and `make test` set up an environment of their own, and need only Python and a C compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST_FLAGS ?= -n 2
+ASCEND_VENV := .venv-ascend
+TORCH_27_ENV := .venv-torch2.7
+
+# An Ascend host keeps its own torch and triton-ascend: stock Triton would overwrite the latter.
+ON_ASCEND := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch_npu') and 'yes' or '')")
+
+.PHONY: run test lint test-ascend test-torch2.7 bench
+
+run: export AUTOSELECT_CACHE_DIR ?= $(CURDIR)/cache/store
+run: $(VENV)/.installed
+	$(BIN)/autoselect warm
+	$(BIN)/autoselect report -o report.html
+	@echo "The same, with charts: report.html"
+
+test: $(VENV)/.test-tools
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.speed $(BENCH_FLAGS)
+
+# Huawei's real compiler, with no device. It needs Python 3.11 or older.
+test-ascend: $(ASCEND_VENV)/.installed
+	$(ASCEND_VENV)/bin/python -c "from autoselect.targets import a3; a3.require()"
+	TORCH_NPU_WHEEL=$$(ls $(ASCEND_VENV)/torch_npu-2.7.1*.whl) \
+	    $(ASCEND_VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/ascend tests/test_interpreter.py
+
+# The whole suite on the versions that A3 users have. It needs micromamba.
+test-torch2.7: $(TORCH_27_ENV)/.installed
+	$(TORCH_27_ENV)/bin/python -m pytest $(PYTEST_FLAGS)
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+ifeq ($(ON_ASCEND),yes)
+	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -c "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\n')" \
+	    > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/host.pth"
+	$(BIN)/pip freeze | grep -iE '^(torch|triton|numpy)[a-z_-]*==' > $(VENV)/constraints.txt || true
+	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e .
+else
+	$(PYTHON) -m venv $(VENV)
+	cp constraints.txt $(VENV)/constraints.txt
+	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e '.[triton]'
+endif
+	touch $@
+
+# Liger-Kernel asks for stock Triton, so it is installed without its dependencies.
+$(VENV)/.test-tools: $(VENV)/.installed
+	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e '.[test,lint]' transformers
+	$(BIN)/pip install -q --no-deps liger-kernel==0.8.7
+	touch $@
+
+# torch_npu is only read: installed without CANN, it breaks `import torch`.
+$(ASCEND_VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(ASCEND_VENV)
+	$(ASCEND_VENV)/bin/pip install -q -c constraints.txt -e '.[a3-compiler,test]'
+	$(ASCEND_VENV)/bin/pip download -q --no-deps -d $(ASCEND_VENV) torch_npu==2.7.1
+	touch $@
+
+$(TORCH_27_ENV)/.installed: pyproject.toml
+	micromamba create -y -q -p ./$(TORCH_27_ENV) -c conda-forge python=3.11 pytorch-cpu=2.7.1 'numpy<2.4' pip
+	$(TORCH_27_ENV)/bin/python -m pip install -q -e '.[a3-compiler,test]'
+	touch $@

@@ -1,0 +1,146 @@
+"""Every op and fused region against eager torch, Inductor, and a copy of the same bytes.
+
+Each figure is the median of per-round ratios, with their quartiles.
+"""
+
+import argparse
+import functools
+import json
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from autoselect import autoselect, ops
+from autoselect.backends import best_device
+from benchmarks.harness import DTYPES, empty_cache, hardware, interleaved, ratio
+
+TRANSCENDENTAL = ("exp", "exp2", "sigmoid", "tanh", "silu", "gelu", "log", "log2")
+POSITIVE = ("log", "log2", "sqrt", "rsqrt")
+COLUMNS = ("eager", "inductor", "autotune")
+
+
+def gpt2_gelu(x: torch.Tensor) -> torch.Tensor:
+    inner = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
+    return 0.5 * x * (1.0 + torch.tanh(inner))
+
+
+def swiglu(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return F.silu(a) * b
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    wide = x.to(torch.float32)
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+REGIONS: dict[str, Any] = {"gpt2_gelu": gpt2_gelu, "swiglu": swiglu, "rms_norm": rms_norm}
+EAGER: dict[str, Any] = {
+    **{name: getattr(torch, name, None) or getattr(F, name, None) for name in ops.__all__},
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "normalise": lambda acc, total: acc / total[..., None],
+    **REGIONS,
+}
+
+
+def operands(name: str, dtype: torch.dtype, power: int, device: torch.device) -> list[torch.Tensor]:
+    columns = 2 ** min(10, power - 2)
+    x = torch.randn(2**power // columns, columns, device=device).to(dtype)
+    if name in ("div", "minimum", "maximum", "swiglu"):
+        return [x, x.flip(1)]
+    others = {"normalise": [x[:, 0].abs() + 1], "rms_norm": [x[0].clone()]}
+    return [x.abs() + 0.01 if name in POSITIVE else x, *others.get(name, [])]
+
+
+def contenders(
+    name: str, given: list[torch.Tensor], inductor: bool
+) -> dict[str, Callable[[], Any]]:
+    eager = EAGER[name]
+    functions = {
+        "autoselect": autoselect(eager) if name in REGIONS else getattr(ops, name),
+        "eager": eager,
+    }
+    if inductor:
+        functions["inductor"] = torch.compile(lambda *xs: eager(*xs), dynamic=False)
+    if given[0].device.type != "cpu" and name not in REGIONS:
+        from benchmarks.plain_triton import autotuned
+
+        functions["autotune"] = autotuned(name, given)
+    bound = {label: functools.partial(function, *given) for label, function in functions.items()}
+    if len(given) == 2 and given[1].shape == given[0].shape:
+        # Three streams of memory, as in the op itself.
+        return {
+            **bound,
+            "copy": functools.partial(torch.bitwise_or, *(x.view(torch.int16) for x in given)),
+        }
+    return {**bound, "copy": given[0].clone}
+
+
+def measure(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+    for name in arguments.names:
+        for dtype in arguments.dtypes:
+            for power in arguments.powers:
+                torch.compiler.reset()
+                given = operands(name, DTYPES[dtype], power, device)
+                functions = contenders(name, given, not arguments.no_inductor)
+                times = interleaved(functions, 9 if power > 22 else 31, device=device.type)
+                row = {c: ratio(times, c, "autoselect") for c in COLUMNS if c in times}
+                yield {
+                    "name": name,
+                    "dtype": dtype,
+                    "power": power,
+                    **row,
+                    "copy": ratio(times, "autoselect", "copy"),
+                }
+
+
+def summarise(rows: list[dict[str, Any]]) -> None:
+    for power in sorted({row["power"] for row in rows}):
+        chosen = [r for r in rows if r["power"] == power and r["name"] in TRANSCENDENTAL]
+        for column in (c for c in (*COLUMNS, "copy") if chosen and c in chosen[0]):
+            values = [row[column].median for row in chosen]
+            what = "time over the copy's" if column == "copy" else f"speed over {column}"
+            mean = statistics.geometric_mean(values)
+            print(
+                f"transcendental, 2^{power}, {what}: {mean:.2f} ({min(values):.2f} to {max(values):.2f})"
+            )
+    large = [row for row in rows if row["power"] >= 16 and row["name"] not in REGIONS]
+    for row in sorted(large, key=lambda row: row["eager"].median)[:5]:
+        print(f"lowest over eager: {row['name']} {row['dtype']} 2^{row['power']} {row['eager']}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--names", nargs="+", default=list(EAGER), choices=list(EAGER))
+    parser.add_argument("--dtypes", nargs="+", default=list(DTYPES), choices=list(DTYPES))
+    parser.add_argument(
+        "--powers", nargs="+", type=int, default=[10, 16, 20, 24], help="sizes, as 2^n"
+    )
+    parser.add_argument(
+        "--no-inductor", action="store_true", help="its compiling is most of the time"
+    )
+    parser.add_argument("--json", type=Path, help="also write the figures here, for the chart")
+    arguments, device = parser.parse_args(), best_device()
+    print(hardware(device))
+    rows = []
+    with empty_cache():
+        for row in measure(arguments, device):
+            rows.append(row)
+            speeds = "  ".join(
+                f"over {column} {row[column]}" for column in COLUMNS if column in row
+            )
+            print(
+                f"{row['name']:<10}{row['dtype']} 2^{row['power']}  {speeds}  time/copy {row['copy']}",
+                flush=True,
+            )
+    summarise(rows)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"hardware": hardware(device), "rows": rows}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""The NPU backend on Huawei's own compiler, through triton-ascend's real launch path."""
+
+import itertools
+import json
+
+import pytest
+import torch
+
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import default_settings
+from autoselect.errors import CompileError
+from autoselect.op import published
+from autoselect.op.subject import IN_HALF
+from autoselect.targets import a3
+from tests import launches
+from tests.catalogue import CATALOGUE, DTYPES, operands_for, subject_for
+from tests.processes import cli
+
+pytestmark = pytest.mark.ascend_compiler
+
+
+def launch(npu, subject, name):
+    """Launches one candidate, and returns the vector instructions that were loaded."""
+    [built] = subject.build([name])
+    settings = default_settings(subject.launch_space)
+    out = torch.empty_like(subject.operands[0])
+    built.launch(subject.layout, settings)(out, *subject.operands)
+    assert npu.api.events[-1].arguments[0] is out
+    return a3.read_hivm(built.kernel.compiled(subject.layout, settings).kernel.decode())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("op", CATALOGUE)
+def test_every_variant_reaches_hivm_and_is_launched(npu, op, dtype):
+    subject = subject_for(op, npu, operands_for(op, (300, 1000), dtype))
+    names = subject.formulations().names()
+    assert len(names) >= 2
+    for name in names:
+        assert launch(npu, subject, name).instructions, name
+    rows = [r for r in published.replacements() if (r.op, r.dtype) == (op, subject.dtype)]
+    for variant in (variant for row in rows for variant in (*row.slower, *row.faster)):
+        assert variant + IN_HALF * (dtype != torch.float32) in names
+
+
+@pytest.mark.parametrize("number", [1, 3, 4, 12, 20, 24])
+def test_published_rows_whose_sides_are_one_program_are_duplicates(npu, number):
+    row = published.replacements()[number - 1]
+    subject = subject_for(row.op, npu, operands_for(row.op, (300, 1000), getattr(torch, row.dtype)))
+    slower, faster = (launch(npu, subject, side[0]) for side in (row.slower, row.faster))
+    assert slower.digest == faster.digest
+
+
+def test_backend_races_one_of_two_variants_with_the_same_binary(npu):
+    subject = subject_for("normalise", npu, operands_for("normalise", (300, 1000)))
+    built = subject.build(["reciprocal", "inline_reciprocal", "divide"])
+    codes = [each.machine_code(default_settings(subject.launch_space)) for each in built]
+    assert codes[0] == codes[1] != codes[2]
+
+
+def test_nan_propagating_maximum_is_one_instruction_and_the_default_is_many(npu):
+    subject = subject_for("maximum", npu, operands_for("maximum", (300, 1000)))
+    assert len(launch(npu, subject, "propagating").instructions) == 1
+    assert len(launch(npu, subject, "builtin").instructions) >= 7
+
+
+@pytest.mark.parametrize(
+    ("op", "variant", "dtype"),
+    [
+        ("tanh", "rational", torch.bfloat16),
+        ("log", "polynomial", torch.float32),
+        ("minimum", "builtin", torch.float32),
+        ("normalise", "reciprocal", torch.float16),
+    ],
+)
+def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(npu, op, variant, dtype):
+    subject = subject_for(op, npu, operands_for(op, (300, 1000), dtype))
+    rows, columns = (2**16, 2**16) if op == "normalise" else (1, 2**32)
+    strides = (columns, 1) if op == "normalise" else subject.layout.row_strides
+    largest = Layout((rows, columns), (columns, 1), rows, columns, subject.layout.accesses, strides)
+    space = npu.launch_space(largest)
+    [built] = subject.build([variant])
+    fitted = set()
+    for point in itertools.product(*space.values()):
+        settings = dict(zip(space, point, strict=True))
+        if settings["programs"] == space["programs"][0] or settings["block"] in fitted:
+            try:
+                built.launch(largest, settings)(subject.operands[0], *subject.operands)
+            except CompileError as error:
+                assert "overflows the Unified Buffer" in str(error)
+            else:
+                fitted.add(settings["block"])
+                assert 0 < npu.api.events[-1].grid[0] <= 48
+    assert 4096 in fitted
+    assert 32768 not in fitted
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("region", launches.REGIONS)
+def test_fused_regions_and_their_gradients_compile_and_launch(npu, region, dtype):
+    assert launches.launch_region(npu, region, dtype) >= 2
+
+
+def test_rewritten_attention_kernels_compile(npu):
+    codes = launches.compile_attention_candidates(npu)
+    assert len(codes) == 6
+    assert len(set(codes)) >= 4
+
+
+def test_compile_command_reports_instructions_blocks_duplicates_and_gains():
+    done = cli("compile", "--target", "a3", "--ops", "exp2", "--dtypes", "fp32", "--format", "json")
+    rows = {row["variant"]: row for row in json.loads(done.stdout)["variants"]}
+    assert all(row["compiles"] and row["largest_block"] >= 4096 for row in rows.values())
+    assert any(name.startswith("vexp") for name in rows["builtin"]["instructions"])
+    assert rows["exp_ln2"]["same_program_as"] == "builtin"
+    assert rows["exp_ln2"]["published_gain"] == "published for the A3: +45% over builtin"
+
+
+def test_advise_adds_instructions_and_says_when_two_forms_are_one_program():
+    lines = cli("advise", launches.ATTENTION, "--target", "a3").stdout.splitlines()
+    assert any("exp_ln2" in line and "the same program as written" in line for line in lines)
+    assert any("reciprocal" in line and "vmul" in line for line in lines)

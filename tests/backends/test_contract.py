@@ -1,0 +1,51 @@
+"""One contract for every backend. tests/interpreted runs it on the Triton ones with no device."""
+
+import platform
+import shutil
+
+import pytest
+import torch
+
+from autoselect.backends import backend_for, contract
+from autoselect.backends.cpu.backend import CpuBackend
+from autoselect.selection.candidates import Field
+from tests.catalogue import DTYPES, operands_for, subject_for
+
+DEVICES = [
+    "cpu",
+    *(pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("cuda", "npu")),
+]
+
+
+@pytest.mark.parametrize("check", contract.CHECKS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_backend_keeps_the_contract(device, check):
+    assert contract.CHECKS[check](backend_for(torch.device(device))) is None
+
+
+def test_contract_catches_a_kernel_that_writes_one_element_too_many(monkeypatch):
+    from autoselect.backends.cpu import backend
+
+    real = backend.span_body
+    monkeypatch.setattr(
+        backend,
+        "span_body",
+        lambda p: real(p).replace("left * sizeof *out", "(left + 1) * sizeof *out"),
+    )
+    with pytest.raises(contract.ContractError, match="wrote outside"):
+        contract.computes_ragged_sizes(CpuBackend(), "float32")
+
+
+@pytest.mark.parametrize("compiler", ["cc -mno-avx", "clang"])
+def test_portable_vectors_and_clang_pass_the_contract_and_the_gate(compiler, monkeypatch):
+    if not shutil.which(compiler.split()[0]) or (
+        "avx" in compiler and platform.machine() != "x86_64"
+    ):
+        pytest.skip(f"{compiler} is not available here")
+    monkeypatch.setenv("CC", compiler)
+    backend = CpuBackend()
+    for check in contract.CHECKS.values():
+        check(backend)
+    for op, variant in [("exp2", "polynomial"), ("sqrt", "builtin"), ("maximum", "propagating")]:
+        for dtype in DTYPES:
+            assert Field(subject_for(op, backend, operands_for(op, (64,), dtype))).admit([variant])

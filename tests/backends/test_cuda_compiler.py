@@ -1,0 +1,71 @@
+"""The CUDA backend through Triton's real compiler and launch path, for sm_90. No GPU is needed."""
+
+import pytest
+import torch
+
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import default_settings
+from autoselect.targets import a3
+from tests import launches
+from tests.catalogue import CATALOGUE, DTYPES, operands_for, subject_for
+
+pytestmark = pytest.mark.skipif(a3.is_installed(), reason="triton-ascend has no NVIDIA compiler")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    from tests.stand_ins.cuda import cuda_backend
+
+    return cuda_backend(monkeypatch, "cpu:0")
+
+
+@pytest.mark.parametrize("op", CATALOGUE)
+def test_every_variant_compiles_to_a_cubin(cuda, op):
+    for dtype in DTYPES:
+        subject = subject_for(op, cuda, operands_for(op, (64, 1024), dtype))
+        names = subject.formulations().names()
+        assert len(names) >= 2
+        for built in subject.build(names):
+            compiled = built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
+            assert compiled.asm["cubin"].startswith(b"\x7fELF")
+            assert ".target sm_90" in compiled.asm["ptx"]
+            assert "ld.global.v" in compiled.asm["ptx"], "loads should be vectorised"
+
+
+def test_same_program_is_recognised_and_a_different_one_is_not(cuda):
+    subject = subject_for("silu", cuda, operands_for("silu", (64, 1024)))
+    names = ["quotient", "quotient:half", "polynomial"]
+    codes = [b.machine_code(default_settings(subject.launch_space)) for b in subject.build(names)]
+    assert codes[0] == codes[1] != codes[2]
+
+
+def test_direct_launch_passes_what_tritons_own_launch_passes(cuda, monkeypatch):
+    x = torch.empty(4097)
+    subject = subject_for("exp", cuda, [x[:-1]])
+    [built] = subject.build(["builtin"])
+    launch = built.launch(subject.layout, default_settings(subject.launch_space))
+    launch(x, x[1:])
+    monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *_, **__: pytest.fail("bound"))
+    launch(x, x)
+    through_jit, direct = cuda.api.events
+    assert through_jit.grid == direct.grid == (4, 1, 1)
+    assert through_jit.arguments[2:] == direct.arguments[2:] == (4096,)
+
+
+def test_offsets_are_64_bit_only_past_the_int32_range(cuda):
+    subject = subject_for("exp", cuda, [torch.empty(64)])
+    [built] = subject.build(["builtin"])
+    for elements, wide in [(2**30, False), (2**31 - 1, True), (2**32, True)]:
+        layout = Layout((elements,), (1,), 1, elements, ("full",), (0,))
+        ttir = built.kernel.compiled(layout, default_settings(subject.launch_space)).asm["ttir"]
+        assert ("tensor<1024xi64>" in ttir) == wide
+
+
+@pytest.mark.parametrize("region", launches.REGIONS)
+def test_fused_regions_and_their_gradients_compile_and_launch(cuda, region):
+    assert launches.launch_region(cuda, region, torch.bfloat16) >= 2
+
+
+def test_rewritten_attention_kernels_compile(cuda):
+    codes = launches.compile_attention_candidates(cuda)
+    assert len(set(codes)) == len(codes) == 6

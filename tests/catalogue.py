@@ -1,0 +1,67 @@
+"""The catalogue as the tests know it, with references that share nothing with the product's."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from autoselect import ops
+from autoselect.backends.layout import analyse
+from autoselect.op.subject import OpSubject
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+_erfc = np.vectorize(math.erfc, otypes=[float])
+
+
+def _sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+# name: (torch's own, the true value in numpy float64)
+CATALOGUE = {
+    "exp": (torch.exp, np.exp),
+    "exp2": (torch.exp2, np.exp2),
+    "relu": (torch.relu, lambda x: np.maximum(x, 0)),
+    "sigmoid": (torch.sigmoid, _sigmoid),
+    "tanh": (torch.tanh, np.tanh),
+    "abs": (torch.abs, np.abs),
+    "silu": (F.silu, lambda x: x * _sigmoid(x)),
+    "gelu": (F.gelu, lambda x: x * _erfc(-x / math.sqrt(2)) / 2),
+    "gelu_tanh": (
+        lambda x: F.gelu(x, approximate="tanh"),
+        lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    ),
+    "sqrt": (torch.sqrt, np.sqrt),
+    "rsqrt": (torch.rsqrt, lambda x: 1 / np.sqrt(x)),
+    "log": (torch.log, np.log),
+    "log2": (torch.log2, np.log2),
+    "div": (torch.div, np.divide),
+    "minimum": (torch.minimum, np.minimum),
+    "maximum": (torch.maximum, np.maximum),
+    "normalise": (lambda acc, total: acc / total[..., None], lambda a, t: a / t[..., None]),
+}
+
+
+def operands_for(name, shape, dtype=torch.float32, device="cpu"):
+    """In 0.5 to 2.5, where every op and every variant is well behaved."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"normalise": [shape, shape[:-1]]} | {
+        n: [shape] * 2 for n in ("div", "minimum", "maximum")
+    }
+    return [
+        (torch.rand(size, generator=generator) * 2 + 0.5).to(device, dtype)
+        for size in shapes.get(name, [shape])
+    ]
+
+
+def subject_for(name, backend, operands):
+    if name == "normalise":
+        operands = [operands[0], operands[1][..., None]]
+    return OpSubject(
+        getattr(ops, name)._definition, backend, operands, analyse(operands), "default"
+    )
+
+
+def outcome(decision, name):
+    return next(candidate for candidate in decision.candidates if candidate.name == name)

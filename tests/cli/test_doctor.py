@@ -1,0 +1,107 @@
+import base64
+import hashlib
+import json
+
+import pytest
+
+from autoselect.doctor import installation
+from autoselect.targets import a3
+from tests.processes import ROOT, cli
+
+
+def install(folder, name, version, files=None, entry_points=""):
+    """Lays a package out as pip would."""
+    info = folder / f"{name}-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    (info / "entry_points.txt").write_text(entry_points)
+    record = ""
+    for path, text in (files or {}).items():
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_text(text)
+        checksum = base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).rstrip(b"=")
+        record += f"{path},sha256={checksum.decode()},{len(text)}\n"
+    (info / "RECORD").write_text(record)
+
+
+def test_selftest_passes_here_and_writes_a_file_for_a_bug_report(tmp_path):
+    assert "No problems found" in cli("doctor", "--selftest", cwd=tmp_path).stdout
+    record = json.loads((tmp_path / "autoselect-selftest.json").read_text())
+    checks = record["findings"]["selftest"]["checks"]
+    assert len(checks) >= 10 and all(check["passed"] for check in checks)
+    assert {"python", "torch", "platform"} <= set(record["facts"])
+
+
+def test_torch_npu_without_cann_is_explained_though_it_breaks_import_torch(tmp_path):
+    broken = {
+        "torch_npu/__init__.py": "raise ImportError('libhccl.so: cannot open shared object file')"
+    }
+    install(
+        tmp_path,
+        "torch_npu",
+        "2.7.1",
+        broken,
+        "[torch.backends]\ntorch_npu = torch_npu:_autoload\n",
+    )
+    env = {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    assert "torch_npu" in cli("warm", status=1, env=env).stderr
+    stdout = cli("doctor", status=1, env=env).stdout
+    assert "installed without CANN" in stdout and "set_env.sh" in stdout
+
+
+def test_triton_overwriting_triton_ascend_is_recognised(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    install(tmp_path, "triton_ascend", "3.2.0", {"triton/__init__.py": "ascend = True"})
+    found = {"torch": "2.7.1", "triton-ascend": "3.2.0", "pybind11": "3", "triton": "3.9.0"}
+    assert installation.package_problems(found) == []
+    (tmp_path / "triton" / "__init__.py").write_text("stock = True")
+    [problem] = installation.package_problems(found)
+    assert problem.fix == "pip uninstall -y triton triton-ascend; pip install triton-ascend==3.2.0"
+
+
+def test_mismatched_versions_are_named(monkeypatch):
+    monkeypatch.setattr(installation, "_files_are_intact", lambda package: True)
+    good = {
+        "torch": "2.7.1+cpu",
+        "torch-npu": "2.7.1.post2",
+        "triton-ascend": "3.2.0",
+        "pybind11": "3",
+    }
+    assert installation.package_problems(good) + installation.cann_problems(good, "8.5.0") == []
+    for change in ({"torch": "2.13.0"}, {"torch": "2.13.0", "torch-npu": "2.13.0"}):
+        [problem] = installation.package_problems(good | change)
+        assert problem.fix == "pip install torch==2.7.1 torch-npu==2.7.1"
+    assert "pairs with CANN 8.5.0" in installation.cann_problems(good, "8.2.RC1")[0].what
+
+
+def test_missing_compiler_and_bad_setting_are_problems_with_fixes():
+    stdout = cli("doctor", status=1, env={"CC": "no-such-cc", "AUTOSELECT_MODE": "fast"}).stdout
+    assert "fix: Install gcc or clang" in stdout and "AUTOSELECT_MODE: unknown mode" in stdout
+
+
+@pytest.mark.skipif(a3.is_installed(), reason="the A3 compiler is installed")
+def test_compile_for_a3_without_the_toolchain_gives_the_install_line():
+    assert (
+        "pip install triton-ascend==3.2.0 ascendnpu-ir"
+        in cli("compile", "--target", "a3", status=2).stderr
+    )
+
+
+def test_ascend950_bound_is_the_sum_of_published_rates_and_names_what_is_missing():
+    done = cli(
+        "compile",
+        "--target",
+        "ascend950",
+        "--ops",
+        "log2,sigmoid",
+        "--dtypes",
+        "fp32",
+        "--format",
+        "json",
+    )
+    rows = {(row["op"], row["variant"]): row for row in json.loads(done.stdout)["variants"]}
+    assert rows["log2", "log_log2e"]["cycles_per_element_at_least"] == 1 / 16 + 1 / 64
+    assert rows["log2", "log_log2e"]["not_in_table"] == []
+    assert rows["sigmoid", "reciprocal"]["not_in_table"] == ["div fp32", "exp fp32"]
+    assert "exp fp32" in rows["sigmoid", "reciprocal"]["native"]
+    assert rows["sigmoid", "builtin"]["not_native"] == ["sigmoid fp32"]

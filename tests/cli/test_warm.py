@@ -1,0 +1,151 @@
+import json
+import signal
+import sys
+import time
+
+import pytest
+import torch
+
+from autoselect import autoselect, configure, decisions, ops
+from autoselect.store.cache import DiskCache
+from autoselect.store.decision import Decision
+from autoselect.store.miss import Miss
+from tests.catalogue import outcome
+from tests.processes import cli, finish, script, start
+
+
+def stored(cache_dir):
+    return DiskCache(cache_dir).all(Decision)
+
+
+def test_warm_prints_the_table_and_report_gives_the_documented_json():
+    done = cli(
+        "warm",
+        "--ops",
+        "Sigmoid",
+        "--dtypes",
+        "fp32",
+        "--shapes",
+        "[64, 64],100",
+        "--device",
+        "cpu",
+    )
+    assert "exp_ratio: NaN at x=88.75, expected 1" in done.stdout
+    assert "2/2" in done.stderr
+    report = json.loads(cli("report", "--format", "json").stdout)
+    assert report["format"] == 1
+    assert [d["shape"] for d in report["decisions"]] == [[64, 64], [100]]
+    first = report["decisions"][0]
+    assert {
+        "subject",
+        "kind",
+        "device",
+        "dtype",
+        "winner",
+        "settings",
+        "speedup",
+        "tolerance",
+        "tuned_at",
+    } < set(first)
+    assert {"name", "status", "time_us", "error", "reason"} < set(first["candidates"][0])
+    assert first["candidates"][0]["name"] == "torch" and first["candidates"][0]["time_us"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--ops", "sigmod"], "did you mean 'sigmoid'?"),
+        (["--device", "tpu"], "unknown device"),
+        (["--import", "no_such_module"], "--import no_such_module"),
+        (["--", "no-such-program"], "cannot run 'no-such-program'"),
+        (["missing.csv"], "missing.csv: No such file"),
+    ],
+)
+def test_bad_usage_is_one_line_and_exit_2(arguments, message):
+    done = cli("warm", *arguments, status=2)
+    assert message in done.stderr
+    assert (done.stdout, done.stderr.count("\n")) == ("", 1)
+
+
+def test_bad_last_row_stops_everything_before_any_tuning(tmp_path, cache_dir):
+    (tmp_path / "w.csv").write_text("op,dtype,shape\ntanh,fp32,8\ntanh,fp32,eight\n")
+    assert "w.csv, row 3" in cli("warm", tmp_path / "w.csv", status=2).stderr
+    assert stored(cache_dir) == []
+
+
+def test_interrupted_warming_resumes(tmp_path, cache_dir):
+    code = """
+        import time
+        from autoselect.selection import race
+        race.wall_clock = lambda e, n: time.sleep(60 * len(decisions())) or scripted.clock()(e, n)
+    """
+    arguments = ["warm", "--ops", "abs,relu", "--dtypes", "fp16", "--shapes", "100"]
+    process = start(["-m", "autoselect", *arguments, "--import", script(tmp_path, code)])
+    while process.poll() is None and not stored(cache_dir):
+        time.sleep(0.1)
+    process.send_signal(signal.SIGTERM)
+    finish(process, 128 + signal.SIGTERM)
+    [first] = stored(cache_dir)
+    cli(*arguments)
+    assert len(stored(cache_dir)) == 2 and first in stored(cache_dir)
+
+
+def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
+    code = """
+        import ctypes, time
+        from autoselect.pointwise.subject import Built
+        real = Built.launch
+
+        def launch(built, *args):
+            faults = {"builtin": lambda *_: ctypes.string_at(0), "exp_ln2": lambda *_: time.sleep(999)}
+            return faults.get(built.name) or real(built, *args)
+
+        Built.launch = launch
+        scripted.install()
+    """
+    arguments = [
+        "--ops",
+        "exp2",
+        "--dtypes",
+        "fp32",
+        "--shapes",
+        "100",
+        "--import",
+        script(tmp_path, code),
+    ]
+    cli("warm", *arguments, env={"AUTOSELECT_BUDGET_S": "0.1"})
+    [decision] = stored(cache_dir)
+    assert decision.winner == "polynomial"
+    assert outcome(decision, "builtin").reason == "it crashed (Segmentation fault)"
+    assert outcome(decision, "exp_ln2").reason == "it hung, and was stopped after 10 s"
+
+
+def test_frozen_records_misses_and_each_way_of_warming_clears_its_own(tmp_path, cache_dir):
+    x = torch.randn(40, 60)
+    with configure(mode="frozen", tolerance="loose"):
+        assert torch.equal(ops.div(x[:, :30], x[0, :30]), x[:, :30] / x[0, :30])
+    with configure(mode="frozen"):
+        autoselect(lambda x: x.tanh() * 2)(x)
+    assert decisions() == [] and len(DiskCache(cache_dir).all(Miss)) == 2
+
+    assert "autoselect warm -- COMMAND" in cli("warm", "--misses", "--device", "cpu").stderr
+    program = script(
+        tmp_path, "autoselect(lambda x: x.tanh() * 2)(torch.randn(40, 60)); print(sys.argv[1:])"
+    )
+    done = cli(
+        "warm", "--", sys.executable, program, "--ops", "$HOME;", env={"AUTOSELECT_MODE": "frozen"}
+    )
+    assert "['--ops', '$HOME;']" in done.stdout and "tanh(x0) * 2.0" in done.stdout
+    assert DiskCache(cache_dir).all(Miss) == []
+    with configure(mode="frozen", tolerance="loose"):
+        ops.div(x[:, :30], x[0, :30])
+    assert [d.subject for d in decisions()] == ["div"]
+
+
+def test_failing_program_and_unwritable_cache_are_failed_jobs(tmp_path):
+    assert "status 3" in cli("warm", "--", "sh", "-c", "exit 3", status=1).stderr
+    (tmp_path / "file").touch()
+    assert (
+        "cannot be used"
+        in cli("warm", status=1, env={"AUTOSELECT_CACHE_DIR": tmp_path / "file"}).stderr
+    )

@@ -1,0 +1,69 @@
+import os
+
+# Test workers share the cores, and spinning OpenMP threads would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+for name in [name for name in os.environ if name.startswith("AUTOSELECT_")]:
+    del os.environ[name]
+
+import tempfile
+
+import hypothesis
+import pytest
+
+from autoselect import configure, notices
+from autoselect.backends import is_present
+from autoselect.pointwise.dispatch import forget_all_plans
+from autoselect.selection import race, resolution
+from autoselect.targets import a3
+from tests import scripted
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+# A process that has interpreted can no longer compile, so test_interpreter.py starts another.
+collect_ignore = [] if os.environ.get("TRITON_INTERPRET") == "1" else ["interpreted"]
+
+
+def pytest_runtest_setup(item):
+    for device in ("cuda", "npu"):
+        if item.get_closest_marker(device) and not is_present(device):
+            pytest.skip(f"no {device} device is present")
+    if item.get_closest_marker("ascend_compiler") and not a3.is_installed():
+        pytest.skip("the A3 compiler is not installed; `make test-ascend` runs this")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder(tmp_path_factory):
+    """Each worker gets a device lock and a Triton cache of its own."""
+    tempfile.tempdir = os.environ["TMPDIR"] = str(tmp_path_factory.mktemp("tmp"))
+    os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    """Every test starts cold, in this process and in those that it starts."""
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("AUTOSELECT_CACHE_DIR", str(folder))
+    monkeypatch.setattr(notices, "given", set())
+    monkeypatch.setattr(resolution, "_used", {})
+    with configure(cache_dir=folder):
+        forget_all_plans()
+        yield folder
+
+
+@pytest.fixture
+def kernels_win(monkeypatch):
+    """A scripted clock under which any candidate that passes the gate beats the incumbent."""
+    monkeypatch.setattr(race, "wall_clock", scripted.clock())
+
+
+@pytest.fixture
+def favour(monkeypatch):
+    return lambda *names: monkeypatch.setattr(race, "wall_clock", scripted.clock(*names))

@@ -1,0 +1,118 @@
+"""Regions and kernels taken through a Triton backend. The CUDA and Ascend tests share these."""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+
+from autoselect.backends.layout import analyse
+from autoselect.backends.protocol import default_settings
+from autoselect.model import backend as dynamo_backend
+from autoselect.model import partition
+from autoselect.model.training import TrainingSubject
+from tests.processes import ROOT
+
+ATTENTION = ROOT / "examples" / "attention.py"
+
+
+def gpt2_gelu(x):
+    inner = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
+    return 0.5 * x * (1.0 + torch.tanh(inner))
+
+
+def rms_norm(x, weight):
+    wide = x.to(torch.float32)
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+# name: (function, the shapes of its arguments)
+REGIONS = {
+    "gelu": (gpt2_gelu, [(37, 300)]),
+    "swiglu": (lambda a, b: F.silu(a) * b, [(37, 300), (37, 300)]),
+    "rms_norm": (rms_norm, [(37, 300), (300,)]),
+    "normalize": (lambda x: F.normalize(x, dim=-1), [(37, 300)]),
+    "broadcast": (lambda x, r, s: torch.relu(x / r - 1) * s, [(37, 300), (37, 1), ()]),
+}
+
+
+def region_operands(name, dtype, requires_grad=False):
+    generator = torch.Generator().manual_seed(1)
+    made = [(torch.rand(shape, generator=generator) + 0.5).to(dtype) for shape in REGIONS[name][1]]
+    return [x.requires_grad_(requires_grad) for x in made]
+
+
+def training_subject(backend, name, dtype):
+    found = []
+
+    def capture(module, inputs):
+        partition.normalise(module.graph)
+        [chain] = partition.find_chains(module.graph)
+        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        found.append(
+            (dynamo_backend._region(chain), [inputs[placeholders.index(n)] for n in chain.operands])
+        )
+        return module.forward
+
+    torch.compiler.reset()
+    torch.compile(REGIONS[name][0], backend=capture, dynamic=False)(
+        *region_operands(name, dtype, True)
+    )
+    [(region, operands)] = found
+    reduces = name in ("rms_norm", "normalize")
+    return TrainingSubject(region, backend, operands, analyse(operands, reduces), "default")
+
+
+def safe_formulation(subject):
+    """Built from variants that are safe everywhere, so that none needs the gate."""
+    picks = {
+        "gelu_tanh": "quotient",
+        "silu": "polynomial",
+        "relu": "propagating",
+        "normalise": "reciprocal",
+    }
+    name = ", ".join(f"{op}={picks.get(op, 'builtin')}" for op in subject.region.axes.values())
+    [built] = subject.build([name])
+    return built.plan(subject.operands, subject.layout, default_settings(subject.launch_space))
+
+
+def launch_region(backend, name, dtype):
+    """Runs the forward and backward kernels, and counts the launches."""
+    subject = training_subject(backend, name, dtype)
+    safe_formulation(subject)(*subject.operands).sum().backward()
+    return len(backend.api.events)
+
+
+def compile_attention_candidates(backend):
+    from autoselect.kernel import live, signatures
+    from autoselect.kernel.devices import Device
+    from autoselect.kernel.sandbox import Sandbox
+    from autoselect.kernel.subject import KernelSubject
+    from examples.attention import attention_kernel
+
+    tensors = dict(
+        zip(("queries", "keys", "values", "output"), torch.randn(4, 2, 64, 32).half(), strict=True)
+    )
+    given = tensors | {
+        "log_totals": torch.empty(2, 64),
+        "scale": 0.2,
+        "length": 64,
+        "WIDTH": 32,
+        "BLOCK": 32,
+    }
+    jit, device = attention_kernel.fn, Device(backend)
+    subject = KernelSubject(jit, live.read_kernel(jit), device, given, {}, (2, 2), "default")
+    subject.sandbox = Sandbox(given, 2**30)
+    trace = functools.partial(device.trace, launch=subject.launch)
+    seen = signatures.observe(subject.functions, list(subject.sites.values()), trace)
+    assert {str(s) for found in seen.values() for s in found} == {"fp32"}
+    assert len(seen) == 5
+    names = [
+        "exp2#1:fp32=exp_ln2",
+        "exp2#1:fp32=polynomial, exp2#2:fp32=polynomial",
+        "normalise#1:fp32=reciprocal",
+        "log2#1:fp32=log_log2e",
+        "log2#1:fp32=polynomial",
+        "exp2#2:fp32=exp_ln2, normalise#1:fp32=reciprocal, log2#1:fp32=log_log2e",
+    ]
+    return [built.machine_code({}) for built in subject.build(names)]

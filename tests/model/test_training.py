@@ -1,0 +1,168 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from autoselect import autoselect, decisions
+from examples.train import train_step, transformer
+from tests.catalogue import CATALOGUE, operands_for
+from tests.launches import REGIONS, region_operands
+from tests.processes import ROOT, finish, script, start
+
+
+def gradients(function, operands, second=False):
+    result = function(*operands)
+    weights = torch.linspace(-1, 2, result.numel()).view(result.shape)
+    first = torch.autograd.grad((result * weights).sum(), operands, create_graph=second)
+    if second:
+        return torch.autograd.grad(
+            sum((g**2).sum() for g in first), operands, materialize_grads=True
+        )
+    return first
+
+
+def assert_fused():
+    assert decisions()
+    assert all("gradient" in d.subject and d.winner != "torch" for d in decisions())
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_gradient_of_each_op_in_a_region_matches_eager(name):
+    op = CATALOGUE[name][0]
+
+    def function(x, *others):
+        return op(x if name in ("sqrt", "rsqrt", "log", "log2") else x - 1.5, *others) * x
+
+    operands = [x.requires_grad_() for x in operands_for(name, (9, 40))]
+    assert_close(gradients(autoselect(function), operands), gradients(function, operands))
+    assert_fused()
+
+
+@pytest.mark.parametrize("name", REGIONS)
+def test_first_and_second_derivatives_of_broadcasts_and_sums_match_eager(name):
+    function, operands = REGIONS[name][0], region_operands(name, torch.float32, True)
+    selected = autoselect(function)
+    for second in (False, True):
+        assert_close(
+            *(gradients(f, operands, second) for f in (selected, function)), rtol=2e-4, atol=1e-4
+        )
+    assert_fused()
+
+
+@pytest.mark.parametrize("op", [torch.tanh, torch.sigmoid])
+def test_gradient_is_zero_and_not_nan_at_saturation(op, favour):
+    favour("one_minus_ratio", "polynomial")
+    x = torch.tensor([-100.0, -50, 50, 100], requires_grad=True)
+    autoselect(lambda x: op(x) * 2)(x).sum().backward()
+    assert_close(x.grad, torch.zeros(4), rtol=0, atol=1e-20)
+    assert_fused()
+
+
+def test_input_that_eager_does_not_save_may_be_overwritten_before_backward():
+    leaf = torch.randn(50, requires_grad=True)
+    x = leaf * 1
+    result = autoselect(lambda x: torch.sigmoid(x) * 3)(x)
+    x.zero_()
+    result.sum().backward()
+    assert_close(leaf.grad, 3 * leaf.sigmoid() * (1 - leaf.sigmoid()))
+    assert_fused()
+
+
+class Layer(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.linear, self.reentrant = nn.Linear(16, 32), reentrant
+
+    def inner(self, x):
+        gate, value = self.linear(x).chunk(2, -1)
+        return F.dropout(F.silu(gate) * value, 0.2)
+
+    def forward(self, x):
+        if self.reentrant is None:
+            return self.inner(x)
+        return checkpoint(self.inner, x, use_reentrant=self.reentrant)
+
+
+def backward_through(model, call=lambda model, x: model(x)):
+    torch.manual_seed(1)
+    x, saved = torch.randn(8, 16, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.shape) or t, lambda t: t
+    ):
+        result = call(model, x)
+    result.float().square().sum().backward()
+    return [x.grad, *(weight.grad for weight in model.parameters())], saved
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_inside_the_decorator_still_drops_activations(reentrant):
+    eager = Layer(reentrant)
+    selected = autoselect(copy.deepcopy(eager))
+    ours, saved = backward_through(selected)
+    assert_close(ours, backward_through(eager)[0], rtol=1e-4, atol=1e-5)
+    assert saved.count((8, 16)) == 1, "only the input is kept"
+    assert_fused()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_around_a_cold_decorated_module(reentrant):
+    def call(model, x):
+        return checkpoint(model, x, use_reentrant=reentrant)
+
+    eager = Layer()
+    selected = autoselect(copy.deepcopy(eager))
+    assert_close(*(backward_through(m, call)[0] for m in (selected, eager)), rtol=1e-4, atol=1e-5)
+    assert any("gradient" in d.subject and d.winner != "torch" for d in decisions())
+
+
+def test_autocast():
+    def call(model, x):
+        with torch.autocast("cpu"):
+            return model(x)
+
+    eager = Layer()
+    selected = autoselect(copy.deepcopy(eager))
+    assert_close(*(backward_through(m, call)[0] for m in (selected, eager)), rtol=3e-2, atol=3e-2)
+    assert decisions()[0].dtype == "bfloat16"
+    assert_fused()
+
+
+def test_fifty_steps_follow_eagers_loss_curve():
+    def losses(model):
+        optimiser = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        return [train_step(model, optimiser, step) for step in range(50)]
+
+    ours, theirs = losses(autoselect(transformer(32))), losses(transformer(32))
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert ours[-1] < ours[0]
+    assert_fused()
+
+
+def test_training_example_runs():
+    stdout = finish(start([ROOT / "examples" / "train.py"])).stdout
+    assert "step 19" in stdout
+    assert "silu(x0) * x1" in stdout
+
+
+def test_ddp_on_gloo_averages_eagers_gradients(tmp_path):
+    code = """
+        from torch.nn.parallel import DistributedDataParallel
+        from examples.train import transformer
+        scripted.install()
+        rank = int(sys.argv[1])
+        torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+        tokens = torch.randint(64, (2, 4, 16), generator=torch.Generator().manual_seed(0))
+        eager, selected = transformer(32), DistributedDataParallel(autoselect(transformer(32)))
+        eager(tokens.flatten(0, 1)).square().mean().backward()
+        selected(tokens[rank]).square().mean().backward()
+        torch.testing.assert_close(*([w.grad for w in m.parameters()] for m in (selected, eager)))
+        print({d.winner != "torch" for d in decisions()})
+        torch.distributed.destroy_process_group()
+    """
+    path, env = script(tmp_path, code), {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [start([path, rank, tmp_path / "store"], env=env) for rank in range(2)]
+    assert [finish(rank).stdout for rank in ranks] == ["{True}\n"] * 2

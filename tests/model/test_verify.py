@@ -1,0 +1,105 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from autoselect import autoselect, verify
+from autoselect.store.cache import DiskCache
+from autoselect.store.decision import Decision
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.calls = nn.BatchNorm1d(32), 0
+
+    def forward(self, x):
+        self.calls += 1
+        return {"out": nn.functional.dropout(self.norm(x.mul_(2)).sigmoid() * self.calls), "n": 3}
+
+
+class Amplifier(nn.Module):
+    """Each region passes its gate, but the matrix product magnifies tanh's error near 0."""
+
+    def forward(self, x):
+        harmless = torch.sigmoid(x) * 1e-6
+        return torch.tanh(x) @ torch.full((32, 32), 1e4) + harmless[:, :1]
+
+
+@autoselect
+class DecoratedAmplifier(Amplifier):
+    pass
+
+
+def tiny_inputs():
+    return torch.rand(8, 32) * 1e-5
+
+
+def test_harmless_selection_passes_and_leaves_all_state_as_it_was():
+    model, x = autoselect(Stateful()), torch.randn(8, 32)
+    before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
+    result = verify(model, x)
+    assert result.ok and result.culprits == []
+    assert 0 < result.max_error < 1e-6
+    torch.testing.assert_close(
+        (model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0
+    )
+    assert model.calls == 0
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: autoselect(Amplifier()),
+        DecoratedAmplifier,
+        lambda: nn.Sequential(autoselect(Amplifier())),
+    ],
+    ids=["instance", "class", "child"],
+)
+def test_culprit_is_named_and_fix_mends_that_model_alone(make, favour, cache_dir):
+    favour("one_minus_ratio")
+    model, other, x = make(), make(), tiny_inputs()
+    result = verify(model, x)
+    assert not result.ok and result.max_error > 1e-5
+    assert [culprit.formula for culprit in result.culprits] == ["tanh(x0)"]
+    assert "test_verify.py:" in result.culprits[0].location
+    stored = DiskCache(cache_dir).all(Decision)
+
+    assert verify(model, x, fix=True).ok
+    expected = Amplifier()(x)
+    for fixed in (
+        model,
+        copy.deepcopy(model),
+        pickle.loads(pickle.dumps(model)),
+        autoselect(lambda v: model(v)),
+    ):
+        torch.testing.assert_close(fixed(x), expected, rtol=1e-6, atol=0)
+    assert not verify(other, x).ok
+    assert DiskCache(cache_dir).all(Decision) == stored
+
+
+def test_function_and_compiled_module_can_be_fixed(favour):
+    favour("one_minus_ratio")
+    x = tiny_inputs()
+    for model in (
+        autoselect(lambda x: Amplifier.forward(None, x)),
+        torch.compile(Amplifier(), backend="autoselect"),
+    ):
+        assert not verify(model, x).ok
+        assert verify(model, x, fix=True).culprits
+        assert verify(model, x).ok
+
+
+def test_half_model_is_held_to_twice_its_own_rounding():
+    model = autoselect(nn.Sequential(nn.Linear(32, 32), nn.SiLU(), nn.RMSNorm(32, 1e-6))).bfloat16()
+    result = verify(model, torch.randn(8, 32).bfloat16())
+    assert result.ok
+    assert 1e-3 < result.max_error < result.limit < 2e-2
+    assert model[0].weight.dtype == torch.bfloat16
+
+
+def test_model_with_no_tensor_output_is_refused():
+    with pytest.raises(ValueError, match="at least one tensor"):
+        verify(autoselect(lambda x: None), torch.ones(1))

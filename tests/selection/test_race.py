@@ -1,0 +1,146 @@
+import math
+import random
+
+import optuna
+import pytest
+import torch
+
+from autoselect import AutoselectWarning, decisions, ops
+from autoselect.backends.cpu.backend import CpuBackend, CpuKernel
+from autoselect.selection import race, search
+from autoselect.selection.race import Entrant, Race
+from autoselect.store.cache import DiskCache
+from autoselect.store.decision import Decision
+from tests import scripted
+from tests.catalogue import outcome
+
+
+def noisy_clock(seconds, seed, drift=0.0):
+    noise, ticks = random.Random(seed), iter(range(10**9))
+
+    def clock(entrant, calls):
+        return (
+            calls
+            * seconds[entrant.name]
+            * noise.lognormvariate(0, 0.1)
+            * (1 + drift) ** next(ticks)
+        )
+
+    return clock
+
+
+def duel(challenger, seed, drift=0.0):
+    clock = noisy_clock({"new": challenger, "old": 1e-3}, seed, drift)
+    return Race(clock).beats(Entrant("new", list), Entrant("old", list))
+
+
+def test_equal_candidates_almost_never_replace_the_incumbent_even_as_the_machine_drifts():
+    assert sum(duel(1e-3, seed, drift=-0.01) for seed in range(1000)) <= 5
+
+
+def test_a_real_gain_is_found_through_noise():
+    assert sum(duel(0.75e-3, seed) for seed in range(100)) >= 98
+
+
+def test_heat_drops_clear_losers_early_and_ranks_the_rest():
+    seconds = {"slow": 9e-4, "best": 1e-4, "broken": math.inf, "near": 1.15e-4}
+    entrants = [Entrant(name, list) for name in seconds]
+    ranking = Race(noisy_clock(seconds, 0)).heat(entrants)
+    assert [entrant.name for entrant in ranking] == ["best", "near", "slow"]
+    assert len(entrants[0].times) == 2 < len(entrants[1].times)
+
+
+def test_search_starts_from_the_default_never_repeats_and_restores_logging():
+    tried, level = [], optuna.logging.get_verbosity()
+
+    def cost(point):
+        tried.append((point["a"], point["b"]))
+        return math.inf if point["a"] > 5 else abs(point["a"] - 4) + abs(point["b"] - 2)
+
+    search.explore({"a": range(8), "b": range(8)}, cost, math.inf)
+    assert tried[0] == (0, 0) and (4, 2) in tried
+    assert len(tried) == len(set(tried))
+    assert optuna.logging.get_verbosity() == level
+
+
+def test_search_stops_at_its_deadline():
+    tried = []
+    search.explore({"a": range(99)}, lambda point: tried.append(point) or 1.0, 0.0)
+    assert tried == [{"a": 0}]
+
+
+def test_incumbent_wins_a_tie_and_every_candidate_is_accounted_for(monkeypatch):
+    monkeypatch.setattr(race, "wall_clock", lambda entrant, calls: calls * 1e-3)
+    x = torch.rand(1000)
+    assert torch.equal(ops.sqrt(x), x.sqrt())
+    [decision] = decisions()
+    assert (decision.winner, decision.speedup, decision.settings) == ("torch", 1.0, {})
+    assert {c.name: (c.status, c.time_us) for c in decision.candidates} == {
+        "torch": ("won", 1000.0),
+        "builtin": ("slower", 1000.0),
+        "rounded": ("duplicate", None),
+        "times_rsqrt": ("rejected", None),
+        "inverse_rsqrt": ("slower", 1000.0),
+    }
+
+
+def test_published_gain_orders_the_race_but_does_not_pick_the_winner(favour):
+    favour("builtin")
+    ops.exp2(torch.rand(1000))
+    [decision] = decisions()
+    assert (decision.winner, decision.speedup) == ("builtin", 16.0)
+    assert decision.candidates[1].name == "exp_ln2"
+    assert decision.candidates[1].published_gain == "published for the A3: +45% over builtin"
+
+
+def test_when_every_time_is_inf_nothing_is_stored(monkeypatch, cache_dir):
+    monkeypatch.setattr(race, "wall_clock", lambda entrant, calls: math.inf)
+    monkeypatch.setattr(ops.sqrt._dispatcher, "_retry_at", 0.0)
+    x = torch.rand(1000)
+    with pytest.warns(AutoselectWarning, match="no finite time"):
+        assert torch.equal(ops.sqrt(x), x.sqrt())
+    assert DiskCache(cache_dir).all(Decision) == []
+
+
+def test_candidate_that_raises_fails_alone(monkeypatch):
+    def clock(entrant, calls):
+        if entrant.name == "builtin":
+            raise RuntimeError("launch failed")
+        return scripted.clock()(entrant, calls)
+
+    monkeypatch.setattr(race, "wall_clock", clock)
+    ops.sqrt(torch.rand(1000))
+    [decision] = decisions()
+    assert decision.winner == "inverse_rsqrt"
+    assert outcome(decision, "builtin").reason == "RuntimeError: launch failed"
+
+
+def test_large_launch_space_is_searched_and_the_pair_that_ships_is_the_pair_checked(monkeypatch):
+    """The fastest setting writes half its output, and only at the caller's size."""
+    space = {"threads": [1], "a": list(range(5)), "b": list(range(5))}
+    monkeypatch.setattr(CpuBackend, "launch_space", lambda self, layout: space)
+    real, last = CpuKernel.bind, {}
+
+    def bind(kernel, layout, settings):
+        launch = real(kernel, layout, settings)
+
+        def faulty(out, x):
+            last.update(settings)
+            kept = out[500:].clone()
+            launch(out, x)
+            if (settings["a"], settings["b"], len(out)) == (3, 3, 1000):
+                out[500:] = kept
+
+        return faulty
+
+    def clock(entrant, calls):
+        entrant.run()
+        distance = 9 if entrant.name == "torch" else abs(last["a"] - 3) + abs(last["b"] - 3)
+        return calls * 1e-3 * (1 + distance)
+
+    monkeypatch.setattr(CpuKernel, "bind", bind)
+    monkeypatch.setattr(race, "wall_clock", clock)
+    x = torch.rand(1000)
+    torch.testing.assert_close(ops.rsqrt(x), x.rsqrt())
+    [decision] = decisions()
+    assert abs(decision.settings["a"] - 3) + abs(decision.settings["b"] - 3) == 1

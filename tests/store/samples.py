@@ -1,0 +1,33 @@
+from autoselect.store.decision import Decision, Example, Outcome
+
+
+def decision(number=0, **changes):
+    """Made-up figures, for tests of storing and showing."""
+    candidates = (
+        Outcome("torch", "slower", 40.0, 0.01, spread_us=(39.0, 42.0)),
+        Outcome("fast", "won", 10.0, 0.2, spread_us=(9.5, 11.0)),
+        Outcome(
+            "ratio",
+            "rejected",
+            reason="NaN at x=89, expected 1",
+            example=Example("x=89", "NaN", "1"),
+        ),
+    )
+    fields = {
+        "subject": f"op{number % 7}",
+        "kind": "op",
+        "device": f"chip {number % 2}",
+        "dtype": ("float32", "bfloat16", "float16")[number % 3],
+        "size": str(number),
+        "tolerance": "default",
+        "source": "0" * 32,
+        "toolchain": {"torch": "2.13.0"},
+        "shape": (number + 1,),
+        "winner": "fast",
+        "settings": {"threads": 2},
+        "speedup": 4.0,
+        "tuned_at": "2026-12-25T10:00:00.123Z",
+        "candidates": candidates,
+        "formula": "x + 1",
+    }
+    return Decision(**fields | changes)

@@ -1,0 +1,116 @@
+"""Four gloo ranks on loopback, each with a cache of its own and a clock that favours another winner."""
+
+import json
+import socket
+
+import pytest
+
+from autoselect import AutoselectWarning
+from autoselect.store import ranks
+from autoselect.store.cache import DiskCache
+from autoselect.store.decision import Decision
+from tests.processes import finish, script, start
+from tests.store.samples import decision
+
+ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+OPPOSED = """
+    import time
+    from autoselect.selection import race
+    rank = int(os.environ["RANK"])
+    configure(cache_dir=f"{os.environ['AUTOSELECT_CACHE_DIR']}{rank}")
+    favouring = scripted.clock(["builtin", "reciprocal", "clamped_ratio", "polynomial"][rank])
+
+    def clock(entrant, calls):
+        with open(os.environ["TIMINGS"], "a") as log:
+            log.write(str(rank))
+        return favouring(entrant, calls)
+
+    race.wall_clock = clock
+"""
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def turns(log):
+    text = log.read_text()
+    return [rank for rank, before in zip(text, " " + text, strict=False) if rank != before]
+
+
+def test_ranks_adopt_one_decision_despite_uneven_shapes_and_a_dead_rank(tmp_path):
+    code = """
+    if rank == 1:  # It brings a decision of its own from before the job.
+        with configure(bundles=[]):
+            warm("sigmoid", "fp32", [1000], device="cpu", progress=False)
+        from autoselect.selection import resolution
+        resolution._in_memory.clear()
+    torch.distributed.init_process_group("gloo")
+    torch.distributed.barrier()
+    for size in [1000, 100] + [10] * (rank == 2):
+        if rank == 3 and size == 100:
+            print(json.dumps({d.size: d.winner for d in decisions()}), flush=True)
+            os.kill(os.getpid(), 9)
+        x = torch.randn(size)
+        torch.testing.assert_close(ops.sigmoid(x), x.sigmoid())
+    print(json.dumps({d.size: d.winner for d in decisions()}), flush=True)
+    if rank == 0:
+        sys.stdin.read()  # It holds the store.
+    os._exit(0)
+    """
+    env = ENV | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+        "WORLD_SIZE": 4,
+        "TIMINGS": tmp_path / "log",
+    }
+    path = script(tmp_path, OPPOSED + code)
+    processes = [start([path], env=env | {"RANK": rank}, stdin=-1) for rank in range(4)]
+    results = [json.loads(finish(processes[r], -9 * (r == 3)).stdout) for r in (3, 2, 1, 0)]
+    assert len({result["up to 1024"] for result in results}) == 1
+    assert len({result["up to 128"] for result in results[1:]}) == 1
+    assert results[1]["up to 16"] == "clamped_ratio"
+    assert len(turns(tmp_path / "log")) <= 4, "one rank times at a time, and each key once"
+
+
+def test_torchrun_splits_warming_and_every_cache_gets_all_of_it(tmp_path, cache_dir):
+    script(
+        tmp_path,
+        OPPOSED.replace("{os.environ['AUTOSELECT_CACHE_DIR']}", str(cache_dir)),
+        "opposed.py",
+    )
+    command = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={free_port()}", "-m", "autoselect", "warm", "--device", "cpu"]
+    command += [
+        "--import",
+        tmp_path / "opposed.py",
+        "--ops",
+        "sigmoid",
+        "--shapes",
+        "10,100,1000,10000",
+    ]
+    stdout = finish(start(command, env=ENV | {"TIMINGS": tmp_path / "log"})).stdout
+    caches = [{d.id: d for d in DiskCache(tmp_path / f"cache{r}").all(Decision)} for r in range(4)]
+    assert len(caches[0]) == 12 and all(cache == caches[0] for cache in caches)
+    assert 1 < len(turns(tmp_path / "log")) <= 12
+    assert stdout.count("subject") == 1
+
+
+def test_store_that_stalls_is_given_up_on(monkeypatch):
+    import threading
+
+    released = threading.Event()
+
+    class Stalled:
+        def compare_set(self, *_):
+            released.wait(60)
+            return b""
+
+    monkeypatch.setattr(ranks, "_joined", [Stalled()])
+    monkeypatch.setattr(ranks, "WAIT_S", 0.1)
+    with pytest.warns(AutoselectWarning, match="decides alone"):
+        assert ranks.offer(decision()) == decision()
+    released.set()
+    assert ranks.job_store() is None
