@@ -18,7 +18,8 @@ def compare(device: torch.device, shape: tuple[int, int, int], rounds: int = 41)
         name: functools.partial(attention, q, k, v, kernel, 64) for name, kernel in kernels.items()
     }
     times = interleaved(calls, rounds, device=device.type)
-    return f"{shape}: speed over the original {ratio(times, 'original', 'selected')}, {decisions()[-1].winner}"
+    gain = ratio(times, "original", "selected")
+    return f"{shape}: speed over the original {gain}, {decisions()[-1].winner}"
 
 
 if __name__ == "__main__":

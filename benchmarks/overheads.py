@@ -19,7 +19,7 @@ DEVICE = best_device()
 
 
 def in_new_process(before: str, timed: str) -> float:
-    code = f"import time, torch; {before}; t = time.perf_counter(); {timed}; print(time.perf_counter() - t)"
+    code = f"import time, torch; {before}; t = time.time(); {timed}; print(time.time() - t)"
     return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
@@ -29,9 +29,8 @@ def spread(values: list[float]) -> str:
 
 def start_up() -> None:
     for statement in ("import autoselect", "from autoselect import autoselect, ops"):
-        print(
-            f"{statement}, ms: {spread([in_new_process('pass', statement) * 1e3 for _ in range(5)])}"
-        )
+        times = [in_new_process("pass", statement) * 1e3 for _ in range(5)]
+        print(f"{statement}, ms: {spread(times)}")
     with empty_cache() as folder:
         before = f"from autoselect import configure, ops; configure(cache_dir={folder!r})"
         call = f"ops.tanh(torch.ones(1024, 1024, device={DEVICE.type!r}))"
@@ -72,7 +71,8 @@ def large_cache() -> None:
             )
             took = seconds(lambda: export_report(Path(large, "report.txt")))
             print(f"report of {count:,} decisions: {took:.1f} s")
-        before = "import autoselect.variants.tanh; from autoselect import configure, ops; configure(cache_dir={!r})"
+        before = "import autoselect.variants.tanh; from autoselect import configure, ops; "
+        before += "configure(cache_dir={!r})"
         call = f"ops.tanh(torch.ones(1000, device={DEVICE.type!r}))"
         pairs = [
             [in_new_process(before.format(f), call) * 1e3 for f in (small, large)] for _ in range(5)

@@ -106,7 +106,8 @@ def summarise(rows: list[dict[str, Any]]) -> None:
             what = "time over the copy's" if column == "copy" else f"speed over {column}"
             mean = statistics.geometric_mean(values)
             print(
-                f"transcendental, 2^{power}, {what}: {mean:.2f} ({min(values):.2f} to {max(values):.2f})"
+                f"transcendental, 2^{power}, {what}: {mean:.2f} "
+                f"({min(values):.2f} to {max(values):.2f})"
             )
     large = [row for row in rows if row["power"] >= 16 and row["name"] not in REGIONS]
     for row in sorted(large, key=lambda row: row["eager"].median)[:5]:
@@ -134,7 +135,8 @@ def main() -> None:
                 f"over {column} {row[column]}" for column in COLUMNS if column in row
             )
             print(
-                f"{row['name']:<10}{row['dtype']} 2^{row['power']}  {speeds}  time/copy {row['copy']}",
+                f"{row['name']:<10}{row['dtype']} 2^{row['power']}  {speeds}  "
+                f"time/copy {row['copy']}",
                 flush=True,
             )
     summarise(rows)

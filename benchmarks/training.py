@@ -28,7 +28,7 @@ def main() -> None:
     first = {name: each.pop(0) for name, each in times.items()}
     gap = max(abs(a / b - 1) for a, b in zip(*losses.values(), strict=True))
     print(
-        f"loss {losses['eager'][0]:.3f} to {losses['eager'][-1]:.3f}, largest relative gap {gap:.1e}"
+        f"loss {losses['eager'][0]:.3f} to {losses['eager'][-1]:.3f}, relative gap up to {gap:.1e}"
     )
     print(f"time over eager's: {ratio(times, 'autoselect', 'eager')}")
     print(f"first step, not in that ratio: {first['autoselect']:.1f} s")

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from autoselect.backends import triton_source
 from autoselect.backends.layout import Layout
-from autoselect.backends.protocol import Kernel, Launch, LaunchSettings
+from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace
 from autoselect.backends.triton_source import Tile
 from autoselect.digest import digest
 from autoselect.errors import CompileError, summary
@@ -99,6 +99,15 @@ class TritonBackend(ABC):
         self.api = api
         index = api.current_device() if device.index is None else device.index
         self.device = torch.device(device.type, index)
+
+    @abstractmethod
+    def identity(self) -> str: ...
+
+    @abstractmethod
+    def computes_in_half(self, program: Program) -> bool: ...
+
+    @abstractmethod
+    def launch_space(self, layout: Layout) -> LaunchSpace: ...
 
     @abstractmethod
     def options(self, settings: LaunchSettings) -> dict[str, Any]:

@@ -65,9 +65,9 @@ def _assigned(statements: Sequence[ast.AST]) -> set[str]:
 
 
 class _Finder:
-    def __init__(self, function: Function, known: Sequence[Pattern], loads: str | None) -> None:
+    def __init__(self, function: Function, known: Sequence[Pattern]) -> None:
         self.document, self.known = function.document, known
-        self.values = Values(function.scope, loads)
+        self.values = Values(function.scope)
         self.sites: list[Site] = []
         self._forget(_assigned(function.definition.body))
         for parameter in (*function.definition.args.args, *function.definition.args.kwonlyargs):
@@ -229,9 +229,8 @@ def _rounded(functions: Sequence[Function], integer_parameters: Collection[str])
 def find_sites(
     functions: Sequence[Function],
     integer_parameters: Collection[str] = (),
-    loads: str | None = None,
 ) -> list[Site]:
     """`integer_parameters` belong to the first function."""
     known, rounded = patterns.all_patterns(), _rounded(functions, integer_parameters)
-    found = [site for function in functions for site in _Finder(function, known, loads).sites]
+    found = [site for function in functions for site in _Finder(function, known).sites]
     return [replace(site, feeds_rounding=site.syntax in rounded) for site in found]

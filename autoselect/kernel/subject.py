@@ -67,7 +67,7 @@ class KernelSubject:
         grid: Any,
         tolerance: str | Tolerance,
     ) -> None:
-        """`given` holds the arguments and options by name; `traits` is what of each is in the key."""
+        """`given` holds arguments and options by name; `traits` is what the key takes of each."""
         self.jit, self.functions, self.device = jit, functions, device
         self.given, self.grid, self.tolerance = given, grid, tolerance
         self.untimed, self.device_identity, self.synchronise = (
@@ -172,11 +172,8 @@ class KernelSubject:
         field, admitted = Field(self), []
         for name in sorted(names, key=lambda name: name.removesuffix(IN_HALF) not in gains):
             field.record(f"{label}={name}", "untimed")
-            if field.check(
-                f"{label}={name}",
-                lambda _, n=name: self._site_verdict(site, gate, signature, n),
-                {},
-            ):  # type: ignore[misc]
+            judge = functools.partial(self._site_verdict, site, gate, signature, name)
+            if field.check(f"{label}={name}", judge):
                 admitted.append(name)
         refused = [outcome for outcome in field.outcomes.values() if outcome.reason]
         return admitted, [

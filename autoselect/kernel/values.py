@@ -33,13 +33,12 @@ def called_name(call: ast.Call, scope: Scope) -> str:
 
 
 class Values(Reader):
-    """Every value is typed float32 here. `kind` holds what the source alone says of its real type."""
+    """Every value is typed float32 here. `kind` is what the source says of its real type."""
 
-    def __init__(self, scope: Scope, loads: str | None = None) -> None:
+    def __init__(self, scope: Scope) -> None:
         super().__init__(scope)
         self.of: dict[ast.expr, object] = {}
         self._kinds: dict[Node, str | None] = {}
-        self._loads = loads
 
     def leaf(self, kind: str | None = None, dtype: str = "float32") -> Node:
         node = tree.node("leaf", dtype, value=next(_serial_numbers))
@@ -134,4 +133,4 @@ class Values(Reader):
         if name == "where" and len(arguments) == 3:
             kinds = {self.kind(argument) for argument in arguments[1:]} - {NUMBER}
             return kinds.pop() if len(kinds) == 1 else None
-        return INTEGER if name in _MAKE_INTEGERS else {"load": self._loads, "dot": FLOAT}.get(name)
+        return INTEGER if name in _MAKE_INTEGERS else FLOAT if name == "dot" else None

@@ -1,4 +1,7 @@
-"""The Dynamo backend. It rewrites Dynamo's own graph: AOTAutograd is slower and refuses double backward."""
+"""The Dynamo backend.
+
+It rewrites Dynamo's own graph, because AOTAutograd is slower and refuses double backward.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,7 +35,7 @@ def _region(chain: Chain) -> Region:
 
 
 def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
-    """Dynamo only tags a checkpointed call, for AOTAutograd to act on. Here it must really be one."""
+    """Dynamo only tags a checkpointed call, for AOTAutograd to act on. This makes it real."""
     outer = pins.overseer.get()
 
     def run(*inputs: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from autoselect import settings
@@ -15,16 +16,13 @@ from autoselect.model import pins
 from autoselect.model.pins import RegionLabel
 from autoselect.tolerance import Tolerance
 
-# Dynamo gives up silently after 8 compilations of one function: 3 dtypes and a few shapes.
-_DYNAMO_SETTINGS = {
-    "recompile_limit": 256,
-    "accumulated_recompile_limit": 4096,
-    "suppress_errors": True,  # What cannot be captured runs as before.
-    "skip_nnmodule_hook_guards": False,  # A hook added after the first call must still run.
-    "optimize_ddp": False,  # Plain autograd already overlaps with DDP's buckets.
-}
 _serial_numbers = itertools.count()
 _ours = threading.local()
+
+
+def _unique_name() -> str:
+    """Dynamo keeps its cache, its limit and its shape history by code object and name."""
+    return f"selected_{next(_serial_numbers)}"
 
 
 def _under_our_capture() -> bool:
@@ -42,33 +40,6 @@ def _being_traced() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
     )
-
-
-@functools.cache
-def _backend(tolerance: str | Tolerance | None) -> Callable[..., Any]:
-    from autoselect.model.backend import compile_graph
-
-    def autoselect(module: torch.fx.GraphModule, example_inputs: Any) -> Any:
-        return compile_graph(module, example_inputs, {"tolerance": tolerance})
-
-    return autoselect
-
-
-@functools.cache
-def _dynamo_patcher() -> Callable[[], Callable[[], None]]:
-    import torch._dynamo
-
-    return torch._dynamo.config._make_closure_patcher(**_DYNAMO_SETTINGS)  # type: ignore[attr-defined,no-any-return]
-
-
-def _with_code_of_its_own(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps its cache, its limit and its shape history by code object and name."""
-
-    def trampoline(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    code = trampoline.__code__.replace(co_name=f"selected_{next(_serial_numbers)}")
-    return types.FunctionType(code, trampoline.__globals__, closure=trampoline.__closure__)
 
 
 class Captured:
@@ -109,18 +80,17 @@ class Captured:
         if not self.compiles:
             return self.__wrapped__(*args, **kwargs)
         if self._compiled is None:
-            trampoline = _with_code_of_its_own(self.__wrapped__)
-            self._compiled = torch.compile(trampoline, backend=_backend(self.tolerance))
-        restore = _dynamo_patcher()()
+            from autoselect.model.dynamo import compiled
+
+            self._compiled = compiled(self.__wrapped__, self.tolerance, _unique_name())
         _ours.depth = getattr(_ours, "depth", 0) + 1
         try:
             return self._compiled(*args, **kwargs)
         finally:
             _ours.depth -= 1
-            restore()
 
 
-@torch._disable_dynamo  # type: ignore[untyped-decorator,misc,unused-ignore]
+@_disable_dynamo
 def _run_apart(captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Inlined into an outer capture, it would lose its tolerance and its pins."""
     return captured.run(args, kwargs)
@@ -151,12 +121,12 @@ def capture_function(function: Callable[..., Any], tolerance: str | Tolerance | 
     """A real function, so that it binds as a method and pickles by name."""
     captured = Captured(function, tolerance)
 
-    @functools.wraps(function)
     def selected(*args: Any, **kwargs: Any) -> Any:
         return captured(*args, **kwargs)
 
     # Under a user's torch.compile, too, each function needs a cache of its own.
-    selected.__code__ = selected.__code__.replace(co_name=f"selected_{next(_serial_numbers)}")
+    selected.__code__ = selected.__code__.replace(co_name=_unique_name())
+    functools.update_wrapper(selected, function)
     selected._autoselect = captured  # type: ignore[attr-defined]
     return selected
 
@@ -167,6 +137,7 @@ def capture_module(
     own = vars(module).get("forward")
     pinned: frozenset[RegionLabel] = frozenset()
     if isinstance(own, CapturedForward):
-        own, pinned = own._own_forward, own.pinned
+        pinned = own.pinned
+        own = own._own_forward
     vars(module)["forward"] = captured = CapturedForward(module, own, tolerance, compiles, pinned)
     return captured

@@ -49,7 +49,7 @@ def _scaled(call: Call, term: Value, alpha: Value) -> Value:
 
 def _divide(call: Call, input: Value, other: Value, rounding_mode: None = None) -> Term:
     _require(rounding_mode is None)
-    divisor = [*call.node.args, call.node.kwargs.get("other")][1]
+    divisor: Any = [*call.node.args, call.node.kwargs.get("other")][1]
     if not graph.is_float_tensor(divisor):
         return call.result.step("div", input, other)
     by_row = graph.shape(divisor)[-1:] == ("1",) != graph.shape(call.node)[-1:]
@@ -220,9 +220,12 @@ def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
     )
     _require(graph.is_float_tensor(node) or (is_comparison and not graph.writes_in_place(node)))
     dtype = "float32" if is_comparison else dtype_name(graph.value(node).dtype)
-    args: Any
-    keywords: Any
-    args, keywords = fx.map_arg((node.args, node.kwargs), lambda arg: Term(term_of(arg), dtype))
+
+    def as_term(arg: fx.Node) -> Any:
+        return Term(term_of(arg), dtype)
+
+    given: Any = fx.map_arg((node.args, node.kwargs), as_term)
+    args, keywords = given
     result = Term(node_of(0), dtype)
     if graph.is_float_cast(node):
         return args[0].apply("cast")  # type: ignore[no-any-return]

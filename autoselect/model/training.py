@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from autoselect.backends.layout import Argument, Layout
-from autoselect.backends.protocol import Backend, Kernel, LaunchSettings
+from autoselect.backends.protocol import Backend, Kernel, Launch, LaunchSettings
 from autoselect.digest import digest
 from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input, Program
-from autoselect.formula.tree import Node
-from autoselect.model import derivatives, hard_inputs, lowering
+from autoselect.model import hard_inputs, lowering
+from autoselect.model.autograd import Differentiable, backward_of
 from autoselect.model.subject import Region, RegionSubject, to_host64
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.plan import signature
@@ -37,50 +38,6 @@ def _own_autograd(pack: Callable[[torch.Tensor], torch.Tensor] | None = None) ->
         yield
 
 
-@dataclass(frozen=True)
-class _Backward:
-    """`kept` are the operands that the gradients read; the incoming gradient follows them."""
-
-    wanted: list[int]
-    kept: list[int]
-    formulas: list[Node]
-
-    def layout(self, forward: Layout) -> Layout:
-        return replace(
-            forward,
-            accesses=(*(forward.accesses[k] for k in self.kept), "full"),
-            row_strides=(*(forward.row_strides[k] for k in self.kept), forward.columns),
-        )
-
-
-def _backward_of(region: Region, inputs: Sequence[Input], wanted: list[int]) -> _Backward:
-    arguments = [tree.argument(k, dtype) for k, (dtype, _) in enumerate(inputs)]
-    grad = tree.argument(len(inputs), region.written.dtype)
-    formulas = derivatives.gradients(region.recognised, grad, [arguments[k] for k in wanted])
-    read = {node for formula in formulas for node in tree.walk(formula)}
-    kept = [k for k, argument in enumerate(arguments) if argument in read]
-    renumbered = [
-        tree.argument(kept.index(k) if k in kept else len(kept), argument.dtype)
-        for k, argument in enumerate([*arguments, grad])
-    ]
-    return _Backward(wanted, kept, [tree.substitute(formula, renumbered) for formula in formulas])
-
-
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, passes: tuple[Any, ...], *operands: Any) -> torch.Tensor:
-        forward, ctx.backward_pass, kept = passes
-        saved = [operands[k] for k in kept]
-        ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in saved]
-        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in saved))
-        return forward(*operands)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        saved = [n if x is None else x for x, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
-        return (None, *ctx.backward_pass(saved, grad))
-
-
 class TrainingSubject(RegionSubject):
     can_look_up = False
 
@@ -96,7 +53,7 @@ class TrainingSubject(RegionSubject):
         wanted = [k for k, x in enumerate(operands) if getattr(x, "requires_grad", False)]
         suffix = f", with the gradient of {', '.join(f'x{k}' for k in wanted)}"
         super().__init__(region, backend, operands, layout, tolerance, suffix)
-        self.backward = _backward_of(region, self.inputs, wanted)
+        self.backward = backward_of(region, self.inputs, wanted)
 
     def _leaves(self, operands: Sequence[Any]) -> list[Any]:
         wanted = self.backward.wanted
@@ -130,7 +87,7 @@ class TrainingSubject(RegionSubject):
     def incumbent_runner(self) -> Runner:
         return self.round_trip(self.region.original)
 
-    def autograd(
+    def _autograd(
         self, operands: Sequence[Any], grad: torch.Tensor, exact: bool
     ) -> Sequence[torch.Tensor]:
         """Of the graph as written, with every operand at full shape, so that nothing is summed."""
@@ -141,6 +98,13 @@ class TrainingSubject(RegionSubject):
         with _own_autograd():
             result = evaluate(self.region.written, leaves, exact)
             return torch.autograd.grad(result, [leaves[k] for k in self.backward.wanted], grad)
+
+    def expected_gradients(
+        self, operands: Sequence[Any], grad: torch.Tensor
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each wanted operand, eager's gradient and the true one."""
+        eager, true = (self._autograd(operands, grad, exact) for exact in (False, True))
+        return list(zip(eager, true, strict=True))
 
     def build(self, names: Sequence[str]) -> Sequence[Built | Exception]:
         results = list(super().build(names))
@@ -181,104 +145,79 @@ class _Trainable(Built):
         sources = digest(forward.code, [subject.backend.source(program) for program in programs])
         super().__init__(subject, forward.name, forward.program, sources, forward.kernel)
         self._kernels = kernels
-        self._dtypes = [getattr(torch, program.formula.dtype) for program in programs]
         self._copied = subject.copied_operands()
+
+    def _launches(self, layout: Layout, settings: LaunchSettings) -> list[Launch]:
+        backward_layout = self.subject.backward.layout(layout)
+        return [kernel.bind(backward_layout, settings) for kernel in self._kernels]
 
     def _gradients(
         self, operands: Sequence[Any], grad: torch.Tensor, layout: Layout, settings: LaunchSettings
     ) -> list[torch.Tensor] | None:
-        backward, results = self.subject.backward, []
-        for kernel, dtype in zip(self._kernels, self._dtypes, strict=True):
-            out, launch = (
-                layout.empty(dtype, grad.device),
-                kernel.bind(backward.layout(layout), settings),
-            )
-            arguments = [out, *(operands[k] for k in backward.kept), grad]
-            if not trial_data.fills(out, lambda: launch(*arguments)):  # noqa: B023
-                return None
-            results.append(out)
-        return results
+        """None if part of one was left unwritten."""
+        backward = self.subject.backward
+        results = [layout.empty(dtype, grad.device) for dtype in backward.dtypes]
+        kept = [operands[k] for k in backward.kept]
+        writes = zip(results, self._launches(layout, settings), strict=True)
+        filled = all(
+            trial_data.fills(out, partial(launch, out, *kept, grad)) for out, launch in writes
+        )
+        return results if filled else None
 
-    def gate(self, settings: LaunchSettings) -> Verdict:
-        subject, verdict = self.subject, super().gate(settings)
-        if not verdict.passed:
-            return verdict
+    def _on_hard_inputs(self, settings: LaunchSettings) -> Verdict:
+        subject = self.subject
         hard, layout, original, _ = subject.hard_case()
         ones = torch.ones_like(original)
-        if "hard gradients" not in subject.scratch:
-            subject.scratch["hard gradients"] = [
-                subject.autograd(hard, ones, e) for e in (False, True)
-            ]
-        on_hard = self._gradients(hard, ones, layout, settings)
-        grad = subject.incoming(subject.trial_layout)
-        on_real = self._gradients(subject.timed_part, grad, subject.trial_layout, settings)
-        if on_hard is None or on_real is None:
+        if "gradients" not in subject.scratch:
+            subject.scratch["gradients"] = subject.expected_gradients(hard, ones)
+        results = self._gradients(hard, ones, layout, settings)
+        if results is None:
             return UNWRITTEN
-        sample = trial_data.Sample(subject.trial_layout, grad.device)
-        operands, grad = sample.of_operands(subject.timed_part), sample.of_output(grad)
-        expected = [subject.autograd(operands, grad, exact) for exact in (False, True)]
-        of_gradients = worst_of(
-            [
-                *(
-                    hard_inputs.stays_finite(*case, hard)
-                    for case in zip(on_hard, *subject.scratch["hard gradients"], strict=True)
-                ),
-                *(
-                    subject.compare(operands, *case)
-                    for case in zip(map(sample.of_output, on_real), *expected, strict=True)
-                ),
-            ]
+        cases = zip(results, subject.scratch["gradients"], strict=True)
+        return worst_of(
+            [hard_inputs.stays_finite(got, eager, true, hard) for got, (eager, true) in cases]
         )
+
+    def _on_callers_inputs(self, settings: LaunchSettings) -> Verdict:
+        subject, layout = self.subject, self.subject.trial_layout
+        grad = subject.incoming(layout)
+        results = self._gradients(subject.timed_part, grad, layout, settings)
+        if results is None:
+            return UNWRITTEN
+        sample = trial_data.Sample(layout, grad.device)
+        operands = sample.of_operands(subject.timed_part)
+        expected = subject.expected_gradients(operands, sample.of_output(grad))
+        cases = zip(map(sample.of_output, results), expected, strict=True)
+        return worst_of(
+            [subject.compare(operands, got, eager, true) for got, (eager, true) in cases]
+        )
+
+    def gate(self, settings: LaunchSettings) -> Verdict:
+        verdict = super().gate(settings)
+        if not verdict.passed:
+            return verdict
+        of_gradients = worst_of([self._on_hard_inputs(settings), self._on_callers_inputs(settings)])
         if of_gradients.passed:
             return worst_of([verdict, of_gradients])
-        return replace(of_gradients, reason=f"its gradient is {of_gradients.reason}")
+        return replace(of_gradients, reason=f"in its gradient, {of_gradients.reason}")
 
     def plan(
         self, operands: Sequence[Any], layout: Layout, launch_settings: LaunchSettings
     ) -> Function:
-        backward, copied, count = self.subject.backward, self._copied, len(operands)
-        if any(trial_data.span(operands[k]) != operands[k].numel() for k in copied):
+        if any(trial_data.span(operands[k]) != operands[k].numel() for k in self._copied):
             raise UnsupportedError("a sliced operand would have to be copied for the backward pass")
-        launches = [
-            kernel.bind(backward.layout(layout), launch_settings) for kernel in self._kernels
-        ]
-        outputs = list(zip(backward.wanted, launches, self._dtypes, backward.formulas, strict=True))
-        can_read = self.subject.backend.can_read
-
-        def backward_pass(saved: list[Any], grad: torch.Tensor) -> list[torch.Tensor | None]:
-            # A gradient that is itself differentiated, or batched, is left to torch.
-            by_kernel = not torch.is_grad_enabled() and signature([grad]) and can_read(grad)
-            if by_kernel and grad.stride() != layout.strides:
-                grad = layout.empty(grad.dtype, grad.device).copy_(grad)
-            gradients: list[torch.Tensor | None] = [None] * count
-            for position, launch, dtype, formula in outputs:
-                if by_kernel:
-                    gradients[position] = out = layout.empty(dtype, grad.device)
-                    launch(out, *map(_as_saved, saved, strides), grad)
-                else:
-                    gradients[position] = evaluate(formula, [*saved, grad])
-            return gradients
-
-        strides = [getattr(operands[k], "stride", tuple)() for k in backward.kept]
-        passes = (super().plan(operands, layout, launch_settings), backward_pass, backward.kept)
-
-        def run(*given: Any) -> torch.Tensor:
-            held = [x.clone() if k in copied else x for k, x in enumerate(given)]
-            return _Fused.apply(passes, *held)  # type: ignore[no-any-return]
-
-        return run
+        forward = super().plan(operands, layout, launch_settings)
+        launches, subject = self._launches(layout, launch_settings), self.subject
+        can_read = subject.backend.can_read
+        return Differentiable(
+            forward, subject.backward, launches, layout, operands, self._copied, can_read
+        )
 
     def runner(self, settings: LaunchSettings) -> Runner:
-        subject = self.subject
-        run = self.plan(subject.trial_operands, subject.trial_layout, settings)
-        return subject.round_trip(lambda *operands: signature(operands) and run(*operands))  # type: ignore[arg-type,return-value]
+        run = self.plan(self.subject.trial_operands, self.subject.trial_layout, settings)
 
+        def as_dispatched(*operands: Any) -> torch.Tensor:
+            signature(operands)
+            return run(*operands)
 
-def _as_saved(operand: Any, strides: tuple[int, ...]) -> Any:
-    """Hooks that offload saved tensors may hand them back with other strides."""
-    if not isinstance(operand, torch.Tensor) or operand.stride() == strides:
-        return operand
-    restored = operand.new_empty_strided(operand.shape, strides)
-    distinct = tuple(slice(None if step else 1) for step in strides)
-    restored[distinct].copy_(operand[distinct])
-    return restored
+        return self.subject.round_trip(as_dispatched)

@@ -1,4 +1,4 @@
-"""Gains published for the Atlas A3. They order a race and appear in reports; they decide nothing."""
+"""Gains published for the Atlas A3. They order a race and appear in reports, and no more."""
 
 import csv
 import functools
@@ -29,8 +29,11 @@ def read_table(name: str) -> list[dict[str, str]]:
 def replacements() -> list[Replacement]:
     return [
         Replacement(
-            *(int(row["row"]), parse_dtype(row["dtype"]), row["op"]),
-            *(tuple(row[side].split()) for side in ("slower_variants", "faster_variants")),
+            row=int(row["row"]),
+            dtype=parse_dtype(row["dtype"]),
+            op=row["op"],
+            slower=tuple(row["slower_variants"].split()),
+            faster=tuple(row["faster_variants"].split()),
             gain_percent=row["gain_percent"],
         )
         for row in read_table("a3_replacements.csv")

@@ -4,9 +4,10 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
-from autoselect.backends.protocol import LaunchSettings, default_settings
+from autoselect.backends.protocol import default_settings
 from autoselect.errors import (
     CompileError,
     PostponedError,
@@ -70,10 +71,8 @@ class Field:
         status: Status = "unsupported" if isinstance(error, UnsupportedError) else "failed"
         self.record(name, status, summary(error))
 
-    def check(
-        self, name: str, judge: Callable[[LaunchSettings], Verdict], at: LaunchSettings
-    ) -> bool:
-        verdict = self.attempt(name, lambda: judge(at))
+    def check(self, name: str, judge: Callable[[], Verdict]) -> bool:
+        verdict = self.attempt(name, judge)
         if isinstance(verdict, Exception):
             self.fail(name, verdict)
             return False
@@ -92,7 +91,7 @@ class Field:
             if isinstance(formulation, Exception):
                 self.fail(name, formulation)
             elif self._is_new(name, formulation) and self.check(
-                name, formulation.gate, self.defaults
+                name, partial(formulation.gate, self.defaults)
             ):
                 self.built[name] = formulation
                 admitted.append(name)

@@ -52,11 +52,12 @@ class _Search(Generic[Value]):
         """Change one axis at a time: TPE finds the right region, but seldom its best point."""
         for _ in range(2):
             for position, values in enumerate(self.space.values()):
-                best = self.best()
+                best = list(self.best())
                 for value in values:
                     if time.monotonic() > deadline:
                         return
-                    self.cost((*best[:position], value, *best[position + 1 :]))
+                    best[position] = value
+                    self.cost(tuple(best))
 
 
 def explore(

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 
 from autoselect.backends.protocol import LaunchSettings
 from autoselect.errors import PostponedError
@@ -121,7 +122,8 @@ class _Selection:
             if won:
                 built = self.field.built[name]
                 if not all(
-                    self.field.check(name, f, settings) for f in (built.gate, built.confirm)
+                    self.field.check(name, partial(f, settings))
+                    for f in (built.gate, built.confirm)
                 ):
                     continue
                 self.field.record(name, "won")

@@ -30,7 +30,9 @@ _given_up_on: list[Any] = []
 def join_launched_job() -> None:
     """For a process that torchrun started, but that has no process group."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ:
-        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_WAIT_S)))
+        from torch.distributed.rendezvous import rendezvous
+
+        store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=JOIN_WAIT_S)))
         _joined.append(store)
 
 

@@ -29,7 +29,7 @@ _WITH_A_SCALAR = {"add": "add", "sub": "add", "mul": "mul", "maximum": "max", "m
 
 @dataclass(frozen=True)
 class Estimate:
-    """`not_in_table` cost nothing in the bound. `native` and `not_native` are about Ascend C's API."""
+    """`not_in_table` cost nothing in the bound. `native` is about Ascend C's API."""
 
     cycles_per_element_at_least: float
     not_in_table: list[str]
@@ -77,7 +77,10 @@ def _instruction(node: Node) -> str | None:
 def estimate(program: Program) -> Estimate:
     """Work that is done once a row is left out: the bound must hold however long rows are."""
     per_element: set[Node] = set()
-    cycles, missing, native, other = 0.0, set(), set(), set()
+    missing: set[str] = set()
+    native: set[str] = set()
+    other: set[str] = set()
+    cycles = 0.0
     for node in program.nodes:
         if per_element.intersection(node.args) or (
             node.op == "input" and program.inputs[node.value].access == "full"

@@ -36,7 +36,7 @@ def _running(folder: Path) -> list[tuple[int, str, float]]:
 
 def _wait(worker: subprocess.Popen[bytes], folder: Path, limit_s: float) -> dict[str, str]:
     """Until the worker ends. Returns the candidates that were stopped for hanging."""
-    hung = {}
+    hung: dict[str, str] = {}
     while True:
         with suppress(subprocess.TimeoutExpired):
             worker.wait(_POLL_S)

@@ -97,7 +97,8 @@ def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
         real = Built.launch
 
         def launch(built, *args):
-            faults = {"builtin": lambda *_: ctypes.string_at(0), "exp_ln2": lambda *_: time.sleep(999)}
+            crash, hang = lambda *_: ctypes.string_at(0), lambda *_: time.sleep(999)
+            faults = {"builtin": crash, "exp_ln2": hang}
             return faults.get(built.name) or real(built, *args)
 
         Built.launch = launch

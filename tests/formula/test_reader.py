@@ -116,7 +116,8 @@ def test_what_cannot_be_read_is_refused_with_the_cause(body, cause):
 
 def test_digest_follows_helpers_and_constants_but_not_comments_or_position():
     def digest(constant=1.0, helper="v + K", comment=""):
-        above = f"{comment}\nK = tl.constexpr({constant})\n@triton.jit\ndef g(v):\n    return {helper}\n"
+        above = f"{comment}\nK = tl.constexpr({constant})\n"
+        above += f"@triton.jit\ndef g(v):\n    return {helper}\n"
         return jit_digest(variant(f"return g(x) {comment}", above=above))
 
     assert digest() == digest(comment="# moved")

@@ -1,4 +1,4 @@
-"""@autoselect on Triton kernels. Where a test races them, a scripted clock stands in for a device."""
+"""@autoselect on Triton kernels. In a race, a scripted clock stands in for a device."""
 
 import subprocess
 

@@ -85,7 +85,9 @@ def test_kernels_are_right_with_more_tiles_than_programs_and_a_ragged_tail(inter
     # The interpreter's bfloat16 arithmetic is wrong, so that dtype is only run widened.
     for suffix in ("", ":half") if dtype == torch.float16 else ("",):
         for name in interpretable(op):
-            if name + suffix in subject_for(op, interpreted, operands).formulations().names():
+            offered = subject_for(op, interpreted, operands).formulations().names()
+            # The interpreter's float16 erf returns float64 data, and the store overruns.
+            if name + suffix in offered and name + suffix != "error_function:half":
                 rtol = 2e-4 if dtype == torch.float32 else 1e-2
                 result = run(interpreted, op, name + suffix, operands).double()
                 torch.testing.assert_close(

@@ -89,7 +89,7 @@ def test_sites_are_found_through_aliases_helpers_and_split_statements(tmp_path, 
 BODY = """\
 a = tl.where(x < y, x, y)
 b = (tl.exp(x) - tl.exp(-x)) / (tl.exp(x) + tl.exp(-x))
-c = 2 * tl.exp2(x.to(tl.float32))   # Déjà vu: spacing and comments stay.
+c = 2 * tl.exp2(x.to(tl.float32))   # Déjà vu: this stays.
 d = tl.sigmoid(x)
 e = tl.where(x > 0, x, 0)"""
 
@@ -98,10 +98,10 @@ def test_advice_lists_safe_and_unsafe_forms_with_inputs_profiles_and_published_g
     text = cli("advise", write(tmp_path, BODY), "--target", "a3", "--dtype", "fp16").stdout
     assert f"kernel.py:{FIRST_LINE}: minimum (fp16, assumed)" in text
     assert (
-        "unsafe  builtin: tl.minimum(x, y); published gain +57%; 1 at x=1, y=NaN, expected NaN; needs the loose"
-        in text
+        "unsafe  builtin: tl.minimum(x, y); published gain +57%; "
+        "1 at x=1, y=NaN, expected NaN; needs the loose" in text
     )
-    assert "warning: unsafe as written: NaN at x=11.09" in text
+    assert "warning: unsafe as written: NaN at x=11.25, expected 1" in text
     assert "safe    exp_ln2: tl.exp(x * 0.6931471805599453); published gain +45%" in text
     assert "NaN at x=88.75, expected 1; no profile admits it" in text
 
@@ -124,7 +124,7 @@ def test_diff_applies_keeps_layout_and_holds_only_safe_replacements(tmp_path, ne
     changed = [new.decode().strip() for old, new in zip(before, after, strict=True) if old != new]
     assert changed == [
         "b = 2 * tl.sigmoid(2 * tl.cast(x, tl.float32)) - 1",
-        "c = 2 * tl.exp(x.to(tl.float32) * 0.6931471805599453)   # Déjà vu: spacing and comments stay.",
+        "c = 2 * tl.exp(x.to(tl.float32) * 0.6931471805599453)   # Déjà vu: this stays.",
         "e = tl.maximum(x, 0).to(x.dtype)",
     ]
 

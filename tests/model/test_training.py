@@ -154,7 +154,8 @@ def test_ddp_on_gloo_averages_eagers_gradients(tmp_path):
         from examples.train import transformer
         scripted.install()
         rank = int(sys.argv[1])
-        torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+        store = f"file://{sys.argv[2]}"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         tokens = torch.randint(64, (2, 4, 16), generator=torch.Generator().manual_seed(0))
         eager, selected = transformer(32), DistributedDataParallel(autoselect(transformer(32)))
         eager(tokens.flatten(0, 1)).square().mean().backward()

@@ -45,7 +45,8 @@ def test_bundle_serves_a_frozen_process_with_a_read_only_home(tmp_path, favour):
         scripted.forbid_timing()
         for dtype in (torch.float32, torch.bfloat16):
             x = torch.rand(60, 100, dtype=dtype) + 1
-            torch.testing.assert_close([ops.tanh(x), ops.normalise(x, x[:, 0])], [x.tanh(), x / x[:, :1]])
+            torch.testing.assert_close(ops.tanh(x), x.tanh())
+            torch.testing.assert_close(ops.normalise(x, x[:, 0]), x / x[:, :1])
         print(sorted((d.id, d.winner, d.tuned_at) for d in decisions()))
     """
     env = {"HOME": home, "XDG_CACHE_HOME": None, "AUTOSELECT_CACHE_DIR": None}

@@ -1,4 +1,4 @@
-"""Four gloo ranks on loopback, each with a cache of its own and a clock that favours another winner."""
+"""Four gloo ranks on loopback, each with its own cache and a clock that favours its own winner."""
 
 import json
 import socket
