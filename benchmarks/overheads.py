@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import statistics
 import subprocess
 import sys
@@ -20,7 +21,9 @@ DEVICE = best_device()
 
 def in_new_process(before: str, timed: str) -> float:
     code = f"import time, torch; {before}; t = time.time(); {timed}; print(time.time() - t)"
-    return float(subprocess.check_output([sys.executable, "-c", code]))
+    # An installed package has its bytecode cached, so a checkout must be allowed to as well.
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
 
 
 def spread(values: list[float]) -> str:
@@ -29,7 +32,7 @@ def spread(values: list[float]) -> str:
 
 def start_up() -> None:
     for statement in ("import autoselect", "from autoselect import autoselect, ops"):
-        times = [in_new_process("pass", statement) * 1e3 for _ in range(5)]
+        times = [in_new_process("pass", statement) * 1e3 for _ in range(6)][1:]
         print(f"{statement}, ms: {spread(times)}")
     with empty_cache() as folder:
         before = f"from autoselect import configure, ops; configure(cache_dir={folder!r})"

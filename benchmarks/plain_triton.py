@@ -23,9 +23,7 @@ def plain(out, first, second, count, columns, BLOCK: tl.constexpr):
 _MAX_ASCEND_GRID = 65535
 
 
-def autotuned(
-    name: str, given: list[torch.Tensor], backend: Any = None
-) -> Callable[..., torch.Tensor]:
+def autotuned(name: str, given: list[torch.Tensor]) -> Callable[..., torch.Tensor]:
     """The plain formulation is the op's first variant."""
     definition = getattr(ops, name)._definition
     arguments = tuple(tree.argument(k, "float32") for k in range(len(given)))
@@ -34,7 +32,7 @@ def autotuned(
     second = f"tl.load(second + {place}, mask=index < count).to(tl.float32)" if given[1:] else "x"
     names: dict[str, Any] = {"tl": tl}
     if any(node.op == "library" for node in tree.walk(formula)):
-        names["tanh"] = (backend or backend_for(given[0].device)).library_function("tanh")
+        names["tanh"] = backend_for(given[0].device).library_function("tanh")
     spelled = text.statements(formula, "xy", temporaries=None)[1].replace("libdevice.", "")
     configs = [triton.Config({"BLOCK": block}) for block in (256, 1024, 2048, 4096)]
     function = define(_SOURCE.format(second=second, formula=spelled), "plain", names)

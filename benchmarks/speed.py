@@ -21,6 +21,8 @@ from benchmarks.harness import DTYPES, empty_cache, hardware, interleaved, ratio
 
 TRANSCENDENTAL = ("exp", "exp2", "sigmoid", "tanh", "silu", "gelu", "log", "log2")
 POSITIVE = ("log", "log2", "sqrt", "rsqrt")
+# Copies into a new tensor, as every op must, and into one that is used again.
+LIMITS = ("copy", "reuse")
 COLUMNS = ("eager", "inductor", "autotune")
 
 
@@ -71,13 +73,12 @@ def contenders(
 
         functions["autotune"] = autotuned(name, given)
     bound = {label: functools.partial(function, *given) for label, function in functions.items()}
-    if len(given) == 2 and given[1].shape == given[0].shape:
-        # Three streams of memory, as in the op itself.
-        return {
-            **bound,
-            "copy": functools.partial(torch.bitwise_or, *(x.view(torch.int16) for x in given)),
-        }
-    return {**bound, "copy": given[0].clone}
+    if len(given) == 2 and given[1].shape == given[0].shape:  # Three streams, as in the op.
+        copy = functools.partial(torch.bitwise_or, *(x.view(torch.int16) for x in given))
+        reuse = functools.partial(copy, out=copy())
+    else:
+        copy, reuse = given[0].clone, functools.partial(given[0].clone().copy_, given[0])
+    return {**bound, "copy": copy, "reuse": reuse}
 
 
 def measure(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -94,16 +95,16 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Iterator[dic
                     "dtype": dtype,
                     "power": power,
                     **row,
-                    "copy": ratio(times, "autoselect", "copy"),
+                    **{c: ratio(times, "autoselect", c) for c in LIMITS},
                 }
 
 
 def summarise(rows: list[dict[str, Any]]) -> None:
     for power in sorted({row["power"] for row in rows}):
         chosen = [r for r in rows if r["power"] == power and r["name"] in TRANSCENDENTAL]
-        for column in (c for c in (*COLUMNS, "copy") if chosen and c in chosen[0]):
+        for column in (c for c in (*COLUMNS, *LIMITS) if chosen and c in chosen[0]):
             values = [row[column].median for row in chosen]
-            what = "time over the copy's" if column == "copy" else f"speed over {column}"
+            what = f"time over {column}" if column in LIMITS else f"speed over {column}"
             mean = statistics.geometric_mean(values)
             print(
                 f"transcendental, 2^{power}, {what}: {mean:.2f} "
@@ -136,7 +137,7 @@ def main() -> None:
             )
             print(
                 f"{row['name']:<10}{row['dtype']} 2^{row['power']}  {speeds}  "
-                f"time/copy {row['copy']}",
+                f"time over copy {row['copy']}, over reuse {row['reuse']}",
                 flush=True,
             )
     summarise(rows)

@@ -25,14 +25,13 @@ class _UnderOurSettings:
     """Dynamo's frame converter. Patching around every call instead would double its cost."""
 
     def __init__(self, convert: Any) -> None:
+        # Copied, not delegated: Dynamo reads them while it is intercepting Python calls.
+        vars(self).update(vars(convert))
         self._convert = convert
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch._dynamo.config.patch(_SETTINGS):
             return self._convert(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._convert, name)
 
 
 @functools.cache

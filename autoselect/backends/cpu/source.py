@@ -6,7 +6,8 @@ from autoselect.formula import tree
 from autoselect.formula.program import VARIES_ALONG_ROW, Program
 from autoselect.formula.tree import Node
 
-# Vectors in flight per loop step. One alone leaves the processor waiting on its own results.
+# Vectors in flight per loop step, a power of two. Fewer leave the processor waiting on its own
+# results, and more spill registers.
 UNROLL = 4
 _STEP = f"({UNROLL} * LANES)"
 _REDUCTIONS = ("sum", "mean")

@@ -1,0 +1,35 @@
+"""The benchmarks run. What they measure is not asserted: a test must not depend on speed."""
+
+import json
+
+import pytest
+
+from autoselect.op.published import replacements
+from tests.processes import ROOT, finish, start
+
+
+def benchmark(name, *arguments, **options):
+    return finish(start(["-m", f"benchmarks.{name}", *arguments], cwd=ROOT), **options)
+
+
+def test_speed_prints_ratios_with_their_spread_and_the_hardware(tmp_path):
+    arguments = ["--names", "tanh", "swiglu", "--dtypes", "bf16", "--powers", "10", "--no-inductor"]
+    stdout = benchmark("speed", *arguments, "--json", tmp_path / "s.json").stdout
+    figures = json.loads((tmp_path / "s.json").read_text())
+    assert stdout.startswith(figures["hardware"])
+    assert [row["name"] for row in figures["rows"]] == ["tanh", "swiglu"]
+    assert all(0 < low <= mid <= high for low, mid, high in (r["eager"] for r in figures["rows"]))
+
+
+def test_a3_table_has_every_published_row_with_its_verdict():
+    lines = benchmark("a3_table", "--power", "10").stdout.splitlines()
+    rows = {line.split()[0]: line for line in lines if line[:1].isdigit()}
+    assert list(rows) == [str(row.row) for row in replacements()] == list(map(str, range(1, 25)))
+    assert "+103%" in rows["14"] and "NaN at x=88.75" in rows["5"]
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param(d, marks=getattr(pytest.mark, d)) for d in ("cuda", "npu")]
+)
+def test_attention_is_timed_on_an_accelerator(device):
+    assert "speed over the original" in benchmark("attention").stdout
