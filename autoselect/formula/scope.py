@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import functools
 import inspect
 import re
@@ -76,8 +77,11 @@ def _parse(text: str) -> ast.FunctionDef:
 
 
 def visible_names(function: Any) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {**function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+    names = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The enclosing function has not assigned it yet.
+            names[name] = cell.cell_contents
+    return names
 
 
 class LiveScope:

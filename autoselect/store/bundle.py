@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Iterable
+from datetime import datetime, timezone
 from pathlib import Path
 
 from autoselect.errors import InputError
@@ -36,8 +37,17 @@ def to_bytes(decisions: Iterable[Decision]) -> bytes:
     return content
 
 
+def tuning_time(decision: Decision) -> datetime:
+    try:
+        time = datetime.fromisoformat(decision.tuned_at.replace("Z", "+00:00"))
+    except ValueError:
+        raise InputError(f"tuned_at should be an ISO time, not {decision.tuned_at[:40]!r}") from None
+    return time if time.tzinfo else time.replace(tzinfo=timezone.utc)
+
+
 def _decision(record: object) -> Decision:
     decision = from_json(Decision, record)
+    tuning_time(decision)
     if decision.winner not in [candidate.name for candidate in decision.candidates]:
         raise InputError(f"names the winner {decision.winner[:40]!r}, which is not a candidate")
     if any(len(c.spread_us or (0, 0)) != 2 for c in decision.candidates):

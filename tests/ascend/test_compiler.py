@@ -63,35 +63,34 @@ def test_nan_propagating_maximum_is_one_instruction_and_the_default_is_many(npu)
     assert len(launch(npu, subject, "builtin").instructions) >= 7
 
 
-@pytest.mark.parametrize(
-    ("op", "variant", "dtype"),
-    [
-        ("tanh", "rational", torch.bfloat16),
-        ("log", "polynomial", torch.float32),
-        ("minimum", "builtin", torch.float32),
-        ("normalise", "reciprocal", torch.float16),
-    ],
-)
-def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(npu, op, variant, dtype):
-    subject = subject_for(op, npu, operands_for(op, (300, 1000), dtype))
+@pytest.mark.parametrize("op", CATALOGUE)
+def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(npu, op):
+    """In bfloat16, which needs buffers for its casts as well."""
+    subject = subject_for(op, npu, operands_for(op, (300, 1000), torch.bfloat16))
     rows, columns = (2**16, 2**16) if op == "normalise" else (1, 2**32)
     strides = (columns, 1) if op == "normalise" else subject.layout.row_strides
     largest = Layout((rows, columns), (columns, 1), rows, columns, subject.layout.accesses, strides)
     space = npu.launch_space(largest)
-    [built] = subject.build([variant])
-    fitted = set()
-    for point in itertools.product(*space.values()):
-        settings = dict(zip(space, point, strict=True))
-        if settings["programs"] == space["programs"][0] or settings["block"] in fitted:
+    points = [dict(zip(space, point, strict=True)) for point in itertools.product(*space.values())]
+    for built in subject.build(list(subject.op.variants)):
+        overflowing = set()
+        for settings in points:
+            compiled_as = (settings["block"], settings["multibuffer"])
             try:
-                built.launch(largest, settings)(subject.operands[0], *subject.operands)
+                if compiled_as not in overflowing:
+                    built.launch(largest, settings)(subject.operands[0], *subject.operands)
+                    assert 0 < npu.api.events[-1].grid[0] <= 48
             except CompileError as error:
                 assert "overflows the Unified Buffer" in str(error)
-            else:
-                fitted.add(settings["block"])
-                assert 0 < npu.api.events[-1].grid[0] <= 48
-    assert 4096 in fitted
-    assert 32768 not in fitted
+                overflowing.add(compiled_as)
+        assert all(block > 4096 for block, _ in overflowing), built.name
+
+
+def test_block_too_big_for_the_chip_fails_with_its_size(npu):
+    subject = subject_for("log", npu, operands_for("log", (300, 1000)))
+    settings = default_settings(subject.launch_space) | {"block": 32768}
+    with pytest.raises(CompileError, match=r"it needs \d+ KiB of 192"):
+        subject.build(["polynomial"])[0].launch(subject.layout, settings)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from datetime import timedelta, timezone
 
 import pytest
 import torch
@@ -66,8 +67,10 @@ def test_import_merges_keeps_the_newer_and_says_what_does_not_apply(
     tmp_path, cache_dir, kernels_win
 ):
     [ours] = warm("exp", "fp32", [100], device="cpu", progress=False)
+    # In that zone it reads as later.
+    earlier = (bundle.tuning_time(ours) - timedelta(hours=1)).astimezone(timezone(timedelta(hours=9)))
     offered = [
-        replace(ours, tuned_at="2001-01-01T00:00:00.000Z"),
+        replace(ours, tuned_at=earlier.isoformat()),
         replace(ours, size="other", settings={"threads": 4096}),
         replace(ours, toolchain={**ours.toolchain, "torch": "2.7.1"}),
         replace(ours, source="1" * 32),
@@ -94,6 +97,7 @@ def test_import_merges_keeps_the_newer_and_says_what_does_not_apply(
         (lambda text: text[:-20], "not JSON"),
         (lambda text: "[" * 10**5, "not JSON"),
         (lambda text: "[]", "not a bundle"),
+        (lambda text: text.replace("2026-12-25T", "today "), "tuned_at should be an ISO time"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "its format is 2"),
         (
             lambda text: text.replace('"shape": [2]', '"shape": "x"'),
