@@ -17,7 +17,9 @@ if __name__ == "__main__":
     rows = [row for row in figures["rows"] if row["power"] == POWER]
     names = [r["name"] for r in sorted(rows, key=lambda r: r["eager"][1]) if r["dtype"] == "fp32"]
     figure, axes = plt.subplots(1, 2, figsize=(10, 6.5), sharex=True, sharey=True, layout="tight")
-    for plot, (rival, title) in zip(axes, [("eager", "eager torch"), ("inductor", "Inductor")], strict=True):
+    for plot, (rival, title) in zip(
+        axes, [("eager", "eager torch"), ("inductor", "Inductor")], strict=True
+    ):
         for offset, (dtype, colour) in enumerate(COLOURS.items()):
             chosen = [row for row in rows if row["dtype"] == dtype]
             low, median, high = zip(*(row[rival] for row in chosen), strict=True)
@@ -28,5 +30,7 @@ if __name__ == "__main__":
         plot.set(xlabel=f"speed over {title}", yticks=range(len(names)), yticklabels=names)
         plot.spines[["top", "right"]].set_visible(False)
     axes[1].legend(loc="lower right", frameon=False)
-    figure.suptitle(f"2^{POWER} elements, median and quartiles, {figures['hardware'].split(';')[0]}")
+    figure.suptitle(
+        f"2^{POWER} elements, median and quartiles, {figures['hardware'].split(';')[0]}"
+    )
     figure.savefig(Path(__file__).parents[1] / "docs" / "speed.png", dpi=90)

@@ -42,7 +42,9 @@ def import_command(file: File, imports: Imports = None) -> None:
     machine = ThisMachine()
     faults = {id(decision): machine.fault(decision) for decision in offered}
     sound = [decision for decision in offered if not faults[id(decision)]]
-    standing = _cache().publish(sound, lambda old, new: bundle.tuning_time(old) >= bundle.tuning_time(new))
+    standing = _cache().publish(
+        sound, lambda old, new: bundle.tuning_time(old) >= bundle.tuning_time(new)
+    )
     added = sum(kept is decision for kept, decision in zip(standing, sound, strict=True))
     print(f"{added} imported, {len(sound) - added} already here or older, of {len(offered)}")
     for fault, count in Counter(filter(None, faults.values())).items():

@@ -88,7 +88,7 @@ def gradients(region: Node, grad: Node, wanted: Sequence[Node]) -> list[Node]:
     """
     adjoints = {region: Term(grad, "float32")}
     for node in reversed(tree.walk(region)):
-        if node not in adjoints or not node.args:
+        if node not in adjoints or not node.args or node.dtype == "bool":
             continue
         if node.op == "site" and not node.value.built_in:
             raise UnsupportedError(f"the gradient of {node.value.name} is left to autograd")

@@ -22,6 +22,9 @@ from autoselect.pointwise.subject import Built, PointwiseSubject
 from autoselect.store.decision import Decision
 from autoselect.tolerance import Tolerance
 
+# The gate checks whole rows in float64, so this bounds its memory.
+MAX_SUMMED_ROW = 2**20
+
 
 class RegionDispatcher(Dispatcher):
     def __init__(self, region: Region, tolerance: str | Tolerance | None) -> None:
@@ -34,6 +37,8 @@ class RegionDispatcher(Dispatcher):
         self, backend: Backend, operands: Sequence[Any], layout: Layout, training: bool
     ) -> PointwiseSubject | None:
         region, tolerance = self.region, self.tolerance or settings.current().tolerance
+        if layout.reduces and layout.columns > MAX_SUMMED_ROW:
+            return None
         if region.destination is not None and (
             training or not layout.is_of(operands[region.destination])
         ):

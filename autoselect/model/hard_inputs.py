@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from autoselect.backends.layout import Argument, Layout
+from autoselect.backends.triton_source import MAX_REDUCED_ROW
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.selection import probes
 from autoselect.selection.gate import conclude, flat64
@@ -39,7 +40,7 @@ def hard_operands(operands: Sequence[Argument], layout: Layout, bound: Bound) ->
     dtypes, accesses, devices = zip(*varied.values(), strict=True)
     if layout.reduces:
         made = [
-            _rows_of_every_size(d, a, layout.columns, k)
+            _rows_of_every_size(d, a, min(layout.columns, MAX_REDUCED_ROW), k)
             for k, (d, a, _) in enumerate(varied.values())
         ]
     else:

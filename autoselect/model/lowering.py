@@ -48,6 +48,8 @@ def describe(region: Node, operands: int) -> str:
     def override(node: Node, args: list[str]) -> str | None:
         if node.op in tree.INFIX or node.op == "neg":
             return None
+        if node.op == "cast" and node.args[0].op in tree.INFIX and args[0].startswith("("):
+            return f"{short_name(node.dtype)}{args[0]}"
         function = node.value.name if node.op == "site" else node.op.removesuffix("_nan")
         return f"{short_name(node.dtype) if node.op == 'cast' else function}({', '.join(args)})"
 

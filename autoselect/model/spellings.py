@@ -137,7 +137,9 @@ def _restored(call: Call, input: Term, *_: object, **__: object) -> Term:
 
 def _length(x: Term) -> Term:
     wide = x.widened()
-    return x.site("sqrt", (wide * wide).apply("sum"))
+    squares = (wide * wide).apply("sum")
+    # torch gives a norm the gradient 0 at 0, where a bare root would give NaN.
+    return x.site("sqrt", squares.compare("eq", 0).where(0, squares))
 
 
 def _norm(call: Call, input: Term, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Term:

@@ -23,6 +23,9 @@ class Term:
 
     def step(self, op: str, *operands: Term | float, value: object = None) -> Term:
         args = [node_of(operand) for operand in operands]
+        for position in range(op == "where", len(args)):  # As in `x * (x > 0)`.
+            if args[position].dtype == "bool":
+                args[position] = tree.cast(args[position], self.dtype)
         dtype = "bool" if op in tree.COMPARISONS else self.dtype
         return Term(tree.node(op, dtype, args, value), self.dtype)
 

@@ -41,7 +41,7 @@ def tuning_time(decision: Decision) -> datetime:
     try:
         time = datetime.fromisoformat(decision.tuned_at.replace("Z", "+00:00"))
     except ValueError:
-        raise InputError(f"tuned_at should be an ISO time, not {decision.tuned_at[:40]!r}") from None
+        raise InputError(f"tuned_at should be an ISO time: {decision.tuned_at[:40]!r}") from None
     return time if time.tzinfo else time.replace(tzinfo=timezone.utc)
 
 
@@ -78,14 +78,32 @@ def read(path: Path) -> list[Decision]:
 
 def files(paths: Iterable[Path]) -> list[Path]:
     """A folder stands for the JSON files in it."""
-    return [f for path in paths for f in (sorted(path.glob("*.json")) if path.is_dir() else [path])]
+    found = []
+    for path in paths:
+        try:
+            found += sorted(file for file in path.iterdir() if file.suffix == ".json")
+        except OSError:  # Not a folder, or not readable: reading it will say which.
+            found.append(path)
+    return found
 
 
-@functools.lru_cache(maxsize=4)
-def index(paths: tuple[Path, ...]) -> dict[str, list[Decision]]:
+def index(paths: Iterable[Path]) -> dict[str, list[Decision]]:
     """Decisions by key, earlier bundles first. A bad bundle is skipped whole, with a warning."""
+    return _index(tuple((path, _version(path)) for path in files(paths)))
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+@functools.lru_cache(maxsize=2)
+def _index(versions: tuple[tuple[Path, object], ...]) -> dict[str, list[Decision]]:
     found: dict[str, list[Decision]] = {}
-    for path in files(paths):
+    for path, _ in versions:
         try:
             for decision in read(path):
                 found.setdefault(decision.id, []).append(decision)

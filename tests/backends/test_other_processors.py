@@ -34,7 +34,11 @@ static void run(void (*kernel)(const plan *, const slot *), long size) {
 
 def cases():
     for op, variant, dtype in CASES:
-        x = torch.arange(COUNT).to(torch.int16).view(torch.bfloat16 if dtype.itemsize == 4 else dtype)
+        x = (
+            torch.arange(COUNT)
+            .to(torch.int16)
+            .view(torch.bfloat16 if dtype.itemsize == 4 else dtype)
+        )
         subject = subject_for(op, backend_for(x.device), [x.to(dtype)])
         yield subject, subject.build([variant])[0]
 
@@ -45,7 +49,17 @@ def build(tmp_path, *command):
         code += source.exported(f"k{number}", source.span_body(built.program))
         calls += f"run(k{number}, {subject.operands[0].element_size()});"
     code += f"int main(void) {{ {calls} return 0; }}"
-    flags = ["-O2", "-fwrapv", "-ffp-contract=fast", "-static", "-x", "c", "-", "-o", tmp_path / "a"]
+    flags = [
+        "-O2",
+        "-fwrapv",
+        "-ffp-contract=fast",
+        "-static",
+        "-x",
+        "c",
+        "-",
+        "-o",
+        tmp_path / "a",
+    ]
     subprocess.run([*command, *flags], input=code, text=True, check=True)
     return tmp_path / "a"
 
@@ -65,4 +79,6 @@ def test_neon_kernels_give_this_machines_values_under_emulation(tmp_path):
         native = built.run(subject.operands, subject.layout, {"threads": 1})
         own, output = output[: native.nbytes], output[native.nbytes :]
         emulated = torch.from_numpy(np.frombuffer(own, np.uint8).copy()).view(native.dtype)
-        torch.testing.assert_close(emulated, native, atol=0, rtol=torch.finfo(native.dtype).eps, equal_nan=True)
+        torch.testing.assert_close(
+            emulated, native, atol=0, rtol=torch.finfo(native.dtype).eps, equal_nan=True
+        )

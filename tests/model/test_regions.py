@@ -58,7 +58,11 @@ SPELLINGS = [
     (lambda x, y: F.relu(operator.iadd(x, y), inplace=True), "relu(x0 + x1), into x0"),
     (lambda x, y: rms_norm(x, y[0]), "x1 * (x0 * rsqrt(mean(x0 * x0) + 1e-06))"),
     (lambda x, y: F.rms_norm(x, (70,), y[0], 1e-6), "x0 * rsqrt(mean(x0 * x0) + 1e-06) * x1"),
-    (lambda x, y: F.normalize(x), "normalise(x0, maximum(sqrt(sum(x0 * x0)), 1e-12))"),
+    (
+        lambda x, y: F.normalize(x),
+        "t0 = sum(x0 * x0); normalise(x0, maximum(sqrt(where(t0 == 0.0, 0.0, t0)), 1e-12))",
+    ),
+    (lambda x, y: y.exp() * (x > 0), "exp(x0) * fp32(x1 > 0.0)"),
     (lambda x, y: (e := x.exp()) / e.sum(-1)[:, None], "t0 = exp(x0); normalise(t0, sum(t0))"),
     (lambda x, y: x.tanh(), "tanh"),
 ]
@@ -211,6 +215,15 @@ def test_any_mix_of_steps_views_and_writes_gives_eagers_values(program):
         return values[-1], values[len(values) // 2]
 
     check(function, *torch.randn(2, 6, 10), rtol=1e-4, atol=1e-5)
+
+
+def test_in_place_region_runs_in_inference_mode_and_counts_as_a_write():
+    selected, x = autoselect(lambda x, y: x.add_(y).relu_()), torch.randn(99)
+    with torch.inference_mode():
+        assert_close(selected(x.clone(), x), 2 * x.relu())
+    version = x._version
+    assert selected(x, torch.ones(99)) is x and x._version > version
+    assert decisions()[0].winner != "torch"
 
 
 def test_users_op_joins_a_region():

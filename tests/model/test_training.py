@@ -62,6 +62,24 @@ def test_gradient_is_zero_and_not_nan_at_saturation(op, favour):
     assert_fused()
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.normalize(x, dim=-1),
+        lambda x: x * x.norm(dim=-1, keepdim=True),
+        lambda x: F.rms_norm(x, (9,), eps=1e-6),
+        lambda x: x.exp() * (x > 0),
+        lambda x: x.abs().clamp(min=0) + x.relu(),
+    ],
+)
+def test_gradient_at_a_row_of_zeros_matches_eager(function):
+    x = torch.randn(4, 9).index_fill(0, torch.tensor(1), 0).requires_grad_()
+    assert_close(
+        gradients(autoselect(function), [x]), gradients(function, [x]), rtol=1e-4, atol=1e-5
+    )
+    assert_fused()
+
+
 def test_input_that_eager_does_not_save_may_be_overwritten_before_backward():
     leaf = torch.randn(50, requires_grad=True)
     x = leaf * 1

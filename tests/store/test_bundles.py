@@ -57,6 +57,12 @@ def test_bundle_serves_a_frozen_process_with_a_read_only_home(tmp_path, favour):
     assert (done.stderr, [path.name for path in home.iterdir()]) == ("", ["tuned.json"])
 
 
+def test_bundle_that_is_replaced_is_read_again(tmp_path):
+    for made in ([decision(0)], [decision(1), decision(2)]):
+        (tmp_path / "b.json").write_text(bundle.to_text(made))
+        assert set(bundle.index([tmp_path])) == {d.id for d in made}
+
+
 def test_export_is_sorted_and_the_same_whatever_the_order_of_storing():
     made = [decision(number) for number in range(20)]
     assert bundle.to_text(made) == bundle.to_text(reversed(made))
@@ -68,7 +74,9 @@ def test_import_merges_keeps_the_newer_and_says_what_does_not_apply(
 ):
     [ours] = warm("exp", "fp32", [100], device="cpu", progress=False)
     # In that zone it reads as later.
-    earlier = (bundle.tuning_time(ours) - timedelta(hours=1)).astimezone(timezone(timedelta(hours=9)))
+    earlier = (bundle.tuning_time(ours) - timedelta(hours=1)).astimezone(
+        timezone(timedelta(hours=9))
+    )
     offered = [
         replace(ours, tuned_at=earlier.isoformat()),
         replace(ours, size="other", settings={"threads": 4096}),
