@@ -51,5 +51,5 @@ class RowOp(BinaryOp):
     """The second operand has one value for each row of the first."""
 
     def __call__(self, input: Any, other: Any, **keywords: Any) -> Tensor:
-        per_row = other.unsqueeze(-1) if hasattr(other, "unsqueeze") else other
+        per_row = other if isinstance(other, (int, float)) else other.unsqueeze(-1)
         return BinaryOp.__call__(self, input, per_row, **keywords)
