@@ -35,8 +35,9 @@ test-ascend: $(ASCEND_VENV)/.installed
 	    $(ASCEND_VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/ascend tests/test_interpreter.py
 
 # The whole suite on the versions that A3 users have. It needs micromamba.
+# This build of Inductor looks for its libraries under CONDA_PREFIX.
 test-torch2.7: $(TORCH_27_ENV)/.installed
-	$(TORCH_27_ENV)/bin/python -m pytest $(PYTEST_FLAGS)
+	CONDA_PREFIX=$(CURDIR)/$(TORCH_27_ENV) $(TORCH_27_ENV)/bin/python -m pytest $(PYTEST_FLAGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 ifeq ($(ON_ASCEND),yes)

@@ -53,6 +53,11 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
             raise AttributeError(name)
         return getattr(self.fn, name)
 
+    def __getitem__(self, grid: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # The user's compiler takes the kernel as written.
+            return self.fn[grid]
+        return functools.partial(self.run, grid=grid, warmup=False)
+
     def forget_plans(self) -> None:
         self._winners.clear()
 

@@ -80,7 +80,7 @@ def test_import_merges_keeps_the_newer_and_says_what_does_not_apply(
     offered = [
         replace(ours, tuned_at=earlier.isoformat()),
         replace(ours, size="other", settings={"threads": 4096}),
-        replace(ours, toolchain={**ours.toolchain, "torch": "2.7.1"}),
+        replace(ours, toolchain={**ours.toolchain, "torch": "1.13.1"}),
         replace(ours, source="1" * 32),
         replace(ours, device="Ascend910_9382"),
     ]
@@ -90,7 +90,7 @@ def test_import_merges_keeps_the_newer_and_says_what_does_not_apply(
     assert done.stdout == "3 imported, 1 already here or older, of 5\n"
     for why in (
         "out of bounds",
-        "torch 2.7.1",
+        "torch 1.13.1",
         "variants of exp have changed",
         "tuned on Ascend910_9382",
     ):
