@@ -51,7 +51,8 @@ function errorChart(timed, incumbent, colour) {
   for (const c of points) {
     const note = svg("title", {}, `${c.name}: ${figure(speed(c))}x, error ${c.error}`);
     marks.push(svg("circle", { cx: x(c.error), cy: y(speed(c)), r: 4.5, class: colour(c) }, note));
-    if (colour(c) !== "slower") marks.push(label(x(c.error) + 8, y(speed(c)) + 4, clipped(c.name)));
+    const [shift, anchor] = c.error > 0.05 ? [-8, "end"] : [8, "start"]; // Clear of the tolerance line.
+    if (colour(c) !== "slower") marks.push(label(x(c.error) + shift, y(speed(c)) + 4, clipped(c.name), anchor));
   }
   return svg("svg", { viewBox: "0 0 480 140", role: "img", "aria-label": "speed against error" }, ...marks);
 }
