@@ -54,12 +54,17 @@ def interleaved(
     calls = {}
     for name, function in functions.items():
         seconds(function, 2, device)
-        calls[name] = math.ceil(batch_s / seconds(function, 1, device))
+        once = seconds(function, 1, device)
+        # One slow first timing would give this function shorter batches than its rivals.
+        once = min(seconds(function, 1, device) for _ in range(9)) if once < 0.05 else once
+        calls[name] = math.ceil(batch_s / once)
     times: Times = {name: [] for name in functions}
     order, shuffle = list(functions), random.Random(0).shuffle
     for _ in range(rounds):
         shuffle(order)
         for name in order:
+            if calls[name] > 1:
+                functions[name]()  # Untimed: the one before it has emptied the caches.
             times[name].append(seconds(functions[name], calls[name], device))
     return times
 
