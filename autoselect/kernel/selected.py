@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import sys
-import time
 import types
 from typing import Any
 
@@ -17,9 +16,10 @@ from autoselect.kernel import live
 from autoselect.kernel.devices import device_for
 from autoselect.kernel.sites import Function
 from autoselect.kernel.subject import KernelSubject, Rewritten
-from autoselect.notices import AutoselectWarning
-from autoselect.pointwise.dispatch import MAX_PLANS, RETRY_AFTER_S, plan_holders, undisturbed
+from autoselect.pointwise.dispatch import plan_holders, undisturbed
+from autoselect.pointwise.recognition import MAX_PLANS
 from autoselect.selection import resolution
+from autoselect.selection.fallback import Retries
 from autoselect.tolerance import Tolerance
 
 
@@ -45,7 +45,7 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
             n for n, p in parameters.items() if "constexpr" not in str(p.annotation)
         }
         self._winners: dict[tuple[object, ...], Any] = {}
-        self._retry_at = 0.0
+        self._retries = Retries()
         plan_holders.add(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -109,7 +109,7 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
         grid: Any,
     ) -> Any:
         """The kernel to launch, or None if the original runs only this time."""
-        if _is_being_autotuned() or time.monotonic() < self._retry_at:
+        if _is_being_autotuned() or self._retries.must_wait():
             return None
         if any(
             type(x) not in (torch.Tensor, torch.nn.Parameter) or (not x.numel() and x is tensors[0])
@@ -129,13 +129,8 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
                     choice = resolution.resolve(subject)
                 finally:
                     subject.release()
-        except AutoselectWarning:  # The user has made warnings errors.
-            raise
         except Exception as error:
-            if not resolution.report_fallback(self.__name__, error):
-                return self.fn
-            self._retry_at = time.monotonic() + RETRY_AFTER_S
-            return None
+            return None if self._retries.worthwhile_after(self.__name__, error) else self.fn
         return (
             choice.formulation.kernel
             if choice and isinstance(choice.formulation, Rewritten)

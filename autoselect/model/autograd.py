@@ -14,7 +14,7 @@ from autoselect.formula.program import Input
 from autoselect.formula.tree import Node
 from autoselect.model import derivatives
 from autoselect.model.subject import Region
-from autoselect.pointwise.plan import signature
+from autoselect.pointwise.recognition import signature
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from autoselect.model import graph, partition, pins
 from autoselect.model.dispatcher import region_function
 from autoselect.model.partition import Chain
 from autoselect.model.subject import Region
-from autoselect.selection.resolution import report_fallback
+from autoselect.selection.fallback import report_fallback
 from autoselect.tolerance import Tolerance, parse_tolerance
 
 

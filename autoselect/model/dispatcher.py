@@ -17,8 +17,9 @@ from autoselect.model import pins
 from autoselect.model.subject import Region, RegionSubject
 from autoselect.model.training import TrainingSubject
 from autoselect.op.dispatcher import OpDispatcher
+from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher, Function
-from autoselect.pointwise.subject import Built, PointwiseSubject
+from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.store.decision import Decision
 from autoselect.tolerance import Tolerance
 
@@ -28,9 +29,8 @@ MAX_SUMMED_ROW = 2**20
 
 class RegionDispatcher(Dispatcher):
     def __init__(self, region: Region, tolerance: str | Tolerance | None) -> None:
-        super().__init__()
+        super().__init__(region.name, region.original)
         self.region, self.tolerance = region, tolerance
-        self.name, self.incumbent = region.name, region.original
         self.reduces = Program(region.written, ()).reduces
 
     def subject(

@@ -19,8 +19,8 @@ from autoselect.model import hard_inputs, lowering
 from autoselect.model.autograd import Differentiable, backward_of
 from autoselect.model.subject import Region, RegionSubject, to_host64
 from autoselect.pointwise import trial_data
-from autoselect.pointwise.plan import signature
-from autoselect.pointwise.subject import UNWRITTEN, Built
+from autoselect.pointwise.built import UNWRITTEN, Built
+from autoselect.pointwise.recognition import AsDispatched
 from autoselect.selection.gate import worst_of
 from autoselect.selection.subject import Runner, picks_of
 from autoselect.store.decision import Verdict
@@ -85,7 +85,7 @@ class TrainingSubject(RegionSubject):
         return trial_data.noise_like(empty, 99, positive=False)
 
     def incumbent_runner(self) -> Runner:
-        return self.round_trip(self.region.original)
+        return self.round_trip(AsDispatched(self.region.original, is_incumbent=True))
 
     def _autograd(
         self, operands: Sequence[Any], grad: torch.Tensor, exact: bool
@@ -215,9 +215,4 @@ class _Trainable(Built):
 
     def runner(self, settings: LaunchSettings) -> Runner:
         run = self.plan(self.subject.trial_operands, self.subject.trial_layout, settings)
-
-        def as_dispatched(*operands: Any) -> torch.Tensor:
-            signature(operands)
-            return run(*operands)
-
-        return self.subject.round_trip(as_dispatched)
+        return self.subject.round_trip(AsDispatched(run))

@@ -1,14 +1,11 @@
-"""The built-in ops' entry points, kept as short as they can be where torch has won.
-
-On a small tensor torch nearly always wins, and then our whole cost is recognising the call.
-Sending a call to torch is never wrong, so that test reads only what is cheapest.
-"""
+"""The built-in ops' entry points, with torch's signatures. Dynamo traces them to torch's op."""
 
 from typing import Any
 
-from torch import Tensor, get_num_threads
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from autoselect.native.extension import intercepted
 from autoselect.op.callable import Op, registry
 from autoselect.op.definition import Definition
 
@@ -17,33 +14,22 @@ class BuiltInOp(Op):
     def __init__(self, definition: Definition) -> None:
         definition.built_in = True
         self._adopt(definition)
-        self._left_to_torch = self._dispatcher.left_to_torch
         registry[definition.name] = self
 
 
+@intercepted
 class UnaryOp(BuiltInOp):
     def __call__(self, input: Any, *more: Any, **keywords: Any) -> Tensor:
         if more or keywords or is_dynamo_compiling():
             return self._incumbent(input, *more, **keywords)
-        if (
-            type(input) is Tensor
-            and (input.dtype, input.get_device(), get_num_threads(), input.numel())
-            in self._left_to_torch
-        ):
-            return self._incumbent(input)
         return (self._dispatcher.plan((input,)) or self._incumbent)(input)
 
 
+@intercepted
 class BinaryOp(BuiltInOp):
     def __call__(self, input: Any, other: Any, **keywords: Any) -> Tensor:
         if keywords or is_dynamo_compiling():
             return self._incumbent(input, other, **keywords)
-        if (
-            type(input) is Tensor is type(other)
-            and (input.dtype, input.get_device(), get_num_threads(), input.numel(), other.numel())
-            in self._left_to_torch
-        ):
-            return self._incumbent(input, other)
         return (self._dispatcher.plan((input, other)) or self._incumbent)(input, other)
 
 

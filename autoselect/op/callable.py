@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from autoselect.errors import InputError
 from autoselect.formula.scope import is_jit
+from autoselect.native.extension import intercepted
 from autoselect.op import tracing
 from autoselect.op.definition import Definition, Function
 from autoselect.op.dispatcher import OpDispatcher
@@ -41,6 +42,7 @@ def _chain_rule(derivative: Callable[..., Any]) -> Callable[..., Sequence[Tensor
     return backward
 
 
+@intercepted
 class Op:
     """An elementwise function with equivalent Triton variants, of which the best one runs.
 
@@ -76,6 +78,7 @@ class Op:
         self._definition = definition
         self._incumbent = definition.incumbent
         self._dispatcher = OpDispatcher(definition)
+        self._shortcuts = self._dispatcher.plans.shortcuts
 
     def variant(self, jit: Jit) -> Jit:
         """Register a `@triton.jit` function of values under its own name. Returns it unchanged."""

@@ -12,8 +12,9 @@ from autoselect.backends.protocol import Backend
 from autoselect.op import gradient
 from autoselect.op.definition import Definition, Function
 from autoselect.op.subject import OpSubject
+from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher
-from autoselect.pointwise.subject import Built, PointwiseSubject
+from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.store.decision import Decision
 from autoselect.tolerance import Tolerance
 
@@ -22,22 +23,9 @@ class OpDispatcher(Dispatcher):
     def __init__(
         self, op: Definition, tolerance: str | Tolerance | None = None, location: str | None = None
     ) -> None:
-        super().__init__()
+        super().__init__(op.name, op.incumbent)
         self._tolerance, self._location = tolerance, location
-        self.op, self.name, self.incumbent = op, op.name, op.incumbent
-        # (first operand's dtype and device, threads, element counts) of calls that torch has won.
-        self.left_to_torch: set[tuple[Any, ...]] = set()
-
-    def forget_plans(self) -> None:
-        super().forget_plans()
-        self.left_to_torch.clear()
-
-    def incumbent_won(self, operands: Sequence[Any]) -> None:
-        if settings.current().shape_key == "bucket" and all(x.is_contiguous() for x in operands):
-            first, counts = operands[0], (x.numel() for x in operands)
-            self.left_to_torch.add(
-                (first.dtype, first.get_device(), torch.get_num_threads(), *counts)
-            )
+        self.op = op
 
     def _keeps_dtype(self, operands: Sequence[torch.Tensor]) -> bool:
         """Autocast runs some ops in float32, and a user's reference may promote."""

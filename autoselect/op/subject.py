@@ -15,7 +15,9 @@ from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
 from autoselect.op import published
 from autoselect.op.definition import Definition
-from autoselect.pointwise.subject import LOOKUP, UNWRITTEN, Built, PointwiseSubject
+from autoselect.pointwise.built import UNWRITTEN, Built
+from autoselect.pointwise.recognition import AsDispatched
+from autoselect.pointwise.subject import LOOKUP, PointwiseSubject
 from autoselect.selection import probes, storage
 from autoselect.selection.gate import Standard, worst_of
 from autoselect.selection.subject import Formulations, Runner
@@ -76,7 +78,9 @@ class OpSubject(PointwiseSubject):
         return text.one_line(self.op.read(jit, arguments), code.co_varnames)
 
     def incumbent_runner(self) -> Runner:
-        return functools.partial(self.op.incumbent, *self.trial_operands)
+        return functools.partial(
+            AsDispatched(self.op.incumbent, is_incumbent=True), *self.trial_operands
+        )
 
     def reference(self, *operands: Any) -> torch.Tensor:
         return self.op.reference(*operands)

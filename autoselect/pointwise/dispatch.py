@@ -1,6 +1,5 @@
 """Chooses, once per kind of call, between a kernel and the incumbent."""
 
-import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,17 +13,16 @@ from autoselect.backends import DEVICE_TYPES, backend_for
 from autoselect.backends.layout import Argument, Layout, analyse
 from autoselect.backends.protocol import Backend
 from autoselect.dtypes import FLOATS, dtype_name
-from autoselect.notices import AutoselectWarning
-from autoselect.pointwise.plan import signature
-from autoselect.pointwise.subject import Built, PointwiseSubject
+from autoselect.native import extension
+from autoselect.pointwise.built import Built
+from autoselect.pointwise.recognition import Plans
+from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.selection import resolution
+from autoselect.selection.fallback import Retries, report_fallback
 from autoselect.selection.resolution import Choice
 from autoselect.store.decision import Decision
 
 Function = Callable[..., torch.Tensor]
-
-MAX_PLANS = 4096
-RETRY_AFTER_S = 30.0
 
 # Everything with a `forget_plans` method, for when settings or variants change.
 plan_holders: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -46,14 +44,13 @@ def undisturbed() -> Iterator[None]:
 
 
 class Dispatcher(ABC):
-    name: str
-    incumbent: Function
     reduces = False
 
-    def __init__(self) -> None:
-        self.plans: dict[tuple[Any, ...], Function] = {}
+    def __init__(self, name: str, incumbent: Function) -> None:
+        self.name, self.incumbent = name, incumbent
+        self.plans = Plans(incumbent)
         self._choices: dict[str, Choice | None] = {}
-        self._retry_at = 0.0
+        self._retries = Retries()
         plan_holders.add(self)
 
     @abstractmethod
@@ -73,26 +70,13 @@ class Dispatcher(ABC):
     ) -> Function:
         """What runs when a kernel has won."""
 
-    def incumbent_won(self, operands: Sequence[Any]) -> None:  # noqa: B027
-        """A chance to recognise such calls more cheaply."""
-
     def forget_plans(self) -> None:
         self.plans.clear()
         self._choices.clear()
 
-    def plan(self, operands: Sequence[Any]) -> Function | None:
+    def plan(self, operands: tuple[Any, ...]) -> Function | None:
         """None where the incumbent runs this time, but the next call may be different."""
-        call = signature(operands)
-        if call is None:
-            return None
-        plan = self.plans.get(call)
-        if plan is None:
-            plan = self._new_plan(operands, training=call[-1])
-            if plan is not None:
-                if len(self.plans) >= MAX_PLANS:
-                    self.plans.clear()
-                self.plans[call] = plan
-        return plan
+        return self.plans.find(operands, self._new_plan)
 
     def subject_for(
         self, operands: Sequence[Any], training: bool = False
@@ -101,7 +85,7 @@ class Dispatcher(ABC):
         devices = {x.device for x in tensors}
         if len(devices) != 1 or tensors[0].device.type not in DEVICE_TYPES:
             return None
-        if any(dtype_name(x.dtype) not in FLOATS or any(getattr(x, "names", ())) for x in tensors):
+        if any(dtype_name(x.dtype) not in FLOATS for x in tensors):
             return None
         layout = analyse(operands, self.reduces)
         if layout is None:
@@ -122,28 +106,21 @@ class Dispatcher(ABC):
                 key = subject.key.id
                 if subject.backend.is_capturing():
                     return None
-                if key not in self._choices and time.monotonic() < self._retry_at:
+                if key not in self._choices and self._retries.must_wait():
                     return None
                 choice = self._choices[key] if key in self._choices else self._resolve(subject)
-                if choice is None:
-                    return self.incumbent
-                if not isinstance(choice.formulation, Built):
-                    self.incumbent_won(operands)
+                if choice is None or not isinstance(choice.formulation, Built):
                     return self.incumbent
                 run = self.function(
                     choice.formulation, choice.decision, operands, subject.layout, training
                 )
                 return self._guarded(run, subject.backend)
-        except AutoselectWarning:  # The user has made warnings errors.
-            raise
         except Exception as error:
-            if resolution.report_fallback(self.name, error):
-                self._retry_at = time.monotonic() + RETRY_AFTER_S
-                return None
-            return self.incumbent
+            return None if self._retries.worthwhile_after(self.name, error) else self.incumbent
 
     def _resolve(self, subject: PointwiseSubject) -> Choice | None:
         try:
+            extension.load()
             choice = self._choices[subject.key.id] = resolution.resolve(subject)
         finally:
             subject.release()
@@ -159,7 +136,7 @@ class Dispatcher(ABC):
                 try:
                     return run(*operands)
                 except Exception as error:
-                    resolution.report_fallback(self.name, error)
+                    report_fallback(self.name, error)
             return self.incumbent(*operands)
 
         return guarded

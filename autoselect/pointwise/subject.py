@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from autoselect import settings
 from autoselect.backends.layout import Argument, Layout, analyse, power_of_two
-from autoselect.backends.protocol import Backend, Kernel, Launch, LaunchSettings
+from autoselect.backends.protocol import Backend, LaunchSettings
 from autoselect.digest import digest
 from autoselect.dtypes import HALVES, dtype_name
 from autoselect.errors import PostponedError, UnsupportedError
@@ -18,8 +18,7 @@ from autoselect.formula import text, tree
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
 from autoselect.pointwise import trial_data
-from autoselect.pointwise.plan import Plan, signature
-from autoselect.selection import probes
+from autoselect.pointwise.built import Built
 from autoselect.selection.subject import Formulations, Runner
 from autoselect.store.decision import Key, Kind, Verdict
 from autoselect.store.miss import Miss
@@ -194,83 +193,3 @@ class PointwiseSubject(ABC):
             shapes=tuple(tuple(x.shape) for x in tensors),
             strides=tuple(x.stride() for x in tensors),
         )
-
-
-_tables: dict[tuple[str, str], torch.Tensor] = {}
-
-
-class Built:
-    """One compiled formulation of a subject."""
-
-    patch: str | None = None
-
-    def __init__(
-        self, subject: PointwiseSubject, name: str, program: Program, source: str, kernel: Kernel
-    ) -> None:
-        self.subject, self.name, self.program, self.kernel = subject, name, program, kernel
-        self.code = digest(source)
-        self._looks_up = program.formula.op == "lookup"
-
-    @property
-    def formula(self) -> str:
-        if self._looks_up:
-            return "table[x], of all 65,536 results computed in float64"
-        return self.subject.describe(self.name, self.program.formula)
-
-    def _table(self) -> torch.Tensor:
-        subject = self.subject
-        identity = (digest(subject.key.subject, subject.key.source), subject.dtype)
-        if identity not in _tables:
-            every = probes.every_half(subject.dtype)
-            _tables[identity] = subject.reference(every.double()).to(every.dtype).contiguous()
-        return _tables[identity]
-
-    def launch(self, layout: Layout, launch_settings: LaunchSettings) -> Launch:
-        launch = self.kernel.bind(layout, launch_settings)
-        if not self._looks_up:
-            return launch
-        table = self._table()
-        return lambda out, x: launch(out, x, table)
-
-    def plan(
-        self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
-    ) -> Callable[..., torch.Tensor]:
-        launch, dtype = self.launch(layout, launch_settings), getattr(torch, self.subject.dtype)
-        return Plan(launch, layout, operands, dtype, self.subject.destination).run
-
-    def run(
-        self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
-    ) -> torch.Tensor | None:
-        """Into a new, poisoned output. None if part of that was left unwritten."""
-        out = layout.empty(getattr(torch, self.subject.dtype), self.subject.backend.device)
-        launch = self.launch(layout, launch_settings)
-        return out if trial_data.fills(out, lambda: launch(out, *operands)) else None
-
-    def machine_code(self, settings: LaunchSettings) -> str:
-        return self.kernel.machine_code(self.subject.layout, settings)
-
-    def gate(self, settings: LaunchSettings) -> Verdict:
-        return self.subject.gate(self, settings)
-
-    def check(
-        self, operands: Sequence[Argument], layout: Layout, settings: LaunchSettings
-    ) -> Verdict:
-        out = self.run(operands, layout, settings)
-        if out is None:
-            return UNWRITTEN
-        sample = trial_data.Sample(layout, out.device)
-        return self.subject.judge(sample.of_operands(operands), sample.of_output(out))
-
-    def confirm(self, settings: LaunchSettings) -> Verdict:
-        subject = self.subject
-        verdict = self.check(subject.trial_operands, subject.trial_layout, settings)
-        return self.check(subject.operands, subject.layout, settings) if verdict.passed else verdict
-
-    def runner(self, settings: LaunchSettings) -> Runner:
-        operands = self.subject.timed_operands()
-        run = self.plan(operands, self.subject.trial_layout, settings)
-        # Finding the plan is part of what a call costs, and the incumbent does not pay it.
-        return lambda: signature(operands) and run(*operands)
-
-
-UNWRITTEN = Verdict(None, "it leaves part of its output unwritten")

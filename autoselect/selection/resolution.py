@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 from autoselect import settings
 from autoselect.backends.protocol import fits
-from autoselect.errors import PostponedError, ToolchainError, summary
 from autoselect.notices import warn_once
 from autoselect.selection import exclusion, storage
-from autoselect.selection.candidates import is_out_of_memory
 from autoselect.selection.selector import select
 from autoselect.selection.subject import Formulation, Subject
 from autoselect.store import bundle, ranks
@@ -112,15 +110,3 @@ def resolve(subject: Subject) -> Choice | None:
             choice = _usable(subject, ranks.offer(choice.decision)) or choice
             _in_memory[_place(subject)] = _used[subject.key.id] = choice.decision
         return choice
-
-
-def report_fallback(what: str, error: Exception) -> bool:
-    """Warn that the incumbent runs because of `error`. True if trying again later may help."""
-    if isinstance(error, PostponedError) or is_out_of_memory(error):
-        warn_once(f"postponed {error}", f"tuning {what} is put off: {summary(error)}")
-        return True
-    if isinstance(error, ToolchainError):
-        warn_once("toolchain", f"{error}. Until then, everything runs as it would without us")
-    else:
-        warn_once(summary(error), f"{what} runs unchanged, because of {summary(error)}")
-    return False

@@ -90,6 +90,7 @@ class DiskCache:
             return 0
         count = len(self.all(Decision))
         database.use(self.folder, lambda connection: connection.clear(), writing=True)
-        for kernel in (self.folder / "kernels").glob("kernel_*.so"):
-            kernel.unlink(missing_ok=True)
+        for pattern in ("kernel_*.so", "warm_path_*.so"):
+            for library in (self.folder / "kernels").glob(pattern):
+                library.unlink(missing_ok=True)
         return count

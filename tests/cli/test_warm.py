@@ -93,7 +93,7 @@ def test_interrupted_warming_resumes(tmp_path, cache_dir):
 def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
     code = """
         import ctypes, time
-        from autoselect.pointwise.subject import Built
+        from autoselect.pointwise.built import Built
         real = Built.launch
 
         def launch(built, *args):

@@ -36,8 +36,8 @@ def test_second_process_neither_times_nor_compiles(tmp_path, favour):
     favour("clamped_ratio")
     ops.tanh(torch.randn(5000))
     code = """
-        from autoselect.backends.cpu.compiler import Compiler
-        Compiler._run = lambda *_: sys.exit("compiled")
+        from autoselect.native.toolchain import Toolchain
+        Toolchain.build = lambda *_: sys.exit("compiled")
         scripted.forbid_timing()
         x = torch.randn(70, 70)
         torch.testing.assert_close(ops.tanh(x), x.tanh())

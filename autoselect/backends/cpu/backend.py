@@ -1,30 +1,34 @@
 """The CPU behind the backend protocol."""
 
+import platform
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from autoselect import settings
 from autoselect.backends.cpu import host, openmp
-from autoselect.backends.cpu.compiler import Compiler, Function
+from autoselect.backends.cpu.compiler import Compiler
 from autoselect.backends.cpu.source import span_body
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace
 from autoselect.digest import digest
 from autoselect.dtypes import FLOATS
 from autoselect.formula.program import Program
+from autoselect.native import extension
+from autoselect.native.launch import CFunction, CLaunch
 
 # Below this, waking a thread costs more than the work, and is not even tried.
 _ELEMENTS_PER_THREAD = 2**11
 _THREADED_BY_DEFAULT = 2**16
-# glibc recycles smaller blocks, so only these are sure to be fresh pages.
-_HUGE_PAGES_FROM = 2**23
+# Above this an output may be fresh pages, because glibc recycles only smaller blocks.
+_HUGE_PAGES_ABOVE = 2**22
+# Up to this an output stays in the cache for the next op, which a race of one op cannot see.
+_STREAMING_ABOVE = 2**21
 
 
 class CpuKernel:
-    def __init__(self, program: Program, body: str, function: Function) -> None:
+    def __init__(self, program: Program, body: str, function: CFunction) -> None:
         self._program = program
         self._body = body
         self._function = function
@@ -33,27 +37,15 @@ class CpuKernel:
         return digest(self._body)
 
     def bind(self, layout: Layout, settings: LaunchSettings) -> Launch:
-        output_bytes = layout.elements * FLOATS[self._program.formula.dtype].size
+        element_bytes = FLOATS[self._program.formula.dtype].size
         fields = [
             *(layout.rows, layout.columns, layout.reduces, settings["threads"]),
-            output_bytes * settings.get("huge_pages", 0),
+            *(element_bytes, settings.get("huge_pages", 0), settings.get("streaming", 0)),
             *(openmp.entry_points() or (0, 0, 0)),
             *layout.row_strides,
         ]
-        plan, function = struct.pack(f"{len(fields)}q", *fields), self._function
-        # Two byte strings are the cheapest arguments that ctypes can pass.
         slots = "".join("d" if access == "number" else "P" for access in layout.accesses)
-        slots += "P" * (self._program.formula.op == "lookup")
-        pack = struct.Struct(f"P{slots}").pack
-
-        def launch_one(out: torch.Tensor, x: torch.Tensor) -> None:
-            function(plan, pack(out.data_ptr(), x.data_ptr()))
-
-        def launch(*operands: Any) -> None:
-            values = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in operands]
-            function(plan, pack(*values))
-
-        return launch_one if slots == "P" else launch
+        return CLaunch(self._function, struct.pack(f"{len(fields)}q", *fields), slots)
 
 
 class CpuBackend:
@@ -79,6 +71,8 @@ class CpuBackend:
             "compiler": self._compiler.version,
             "instructions": digest(self._features),
             "build": self._compiler.digest,
+            # On small tensors this decides the race.
+            "launch": "python" if extension.load() else "native",
             "threads": str(torch.get_num_threads()),
         }
 
@@ -106,7 +100,11 @@ class CpuBackend:
             space = {"threads": [1]}
         else:
             space = {"threads": [threads, 1] if elements > _THREADED_BY_DEFAULT else [1, threads]}
-        return space | ({"huge_pages": [1, 0]} if elements > _HUGE_PAGES_FROM // 2 else {})
+        if elements > _HUGE_PAGES_ABOVE:
+            space["huge_pages"] = [1, 0]
+        if elements > _STREAMING_ABOVE and platform.machine() == "x86_64":
+            space["streaming"] = [0, 1]
+        return space
 
     def compile_settings(self, settings: LaunchSettings) -> dict[str, int]:
         return {}

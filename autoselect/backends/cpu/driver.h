@@ -4,7 +4,7 @@ typedef union { void *pointer; double number; } slot;
 
 /* Packed by backend.py, field for field. */
 typedef struct {
-    long rows, columns, whole_rows, threads, huge_page_bytes;
+    long rows, columns, whole_rows, threads, element_bytes, huge_pages, streaming;
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
     int (*thread_number)(void), (*thread_count)(void);
     long row_strides[];
@@ -12,7 +12,7 @@ typedef struct {
 
 /* slots[0] is the output, and the operands follow. */
 typedef void span(const plan *p, const slot *slots, long row, long begin, long count);
-typedef struct { const plan *p; const slot *slots; span *run; } job;
+typedef struct { const plan *p; const slot *slots; span *run; int in_fresh_pages; } job;
 
 static void run_range(const job *j, long begin, long end) {
     long columns = j->p->columns, row = begin / columns, column = begin % columns;
@@ -23,30 +23,39 @@ static void run_range(const job *j, long begin, long end) {
     }
 }
 
-static void run_share(void *data) {
-    const job *j = data;
-    const plan *p = j->p;
-    long total = p->rows * p->columns, grain = p->whole_rows ? p->columns : 256;
-    long threads = p->thread_count(), share = ((total - 1) / grain / threads + 1) * grain;
-    long begin = p->thread_number() * share;
-    run_range(j, begin, begin + share < total ? begin + share : total);
+/* Each piece is computed while the pages that were just cleared for it are still in the cache. */
+static void run_in_fresh_pages(const job *j, long begin, long end, long grain) {
+    char *output = j->slots[0].pointer;
+    long size = j->p->element_bytes, piece = ((SMALL_PAGE_RUN / size - 1) / grain + 1) * grain;
+    pager pages = {(address)(output + begin * size), (address)(output + end * size), 0};
+    for (long stop; begin < end; begin = stop) {
+        stop = begin + piece < end ? begin + piece : end;
+        map_up_to(&pages, (address)(output + stop * size));
+        run_range(j, begin, stop);
+    }
 }
 
-int madvise(void *, unsigned long, int);
+static void run_share(const job *j, long thread, long threads) {
+    const plan *p = j->p;
+    long total = p->rows * p->columns, grain = p->whole_rows ? p->columns : 256;
+    long share = ((total - 1) / grain / threads + 1) * grain;
+    long begin = thread * share, end = begin + share < total ? begin + share : total;
+    if (j->in_fresh_pages) run_in_fresh_pages(j, begin, end, grain);
+    else run_range(j, begin, end);
+    if (p->streaming) finish_streaming();
+}
 
-/* A large output is fresh memory, and faulting it in 4 KiB at a time takes longer than the maths. */
-static void ask_for_huge_pages(void *output, long bytes) {
-    const unsigned long page = 1 << 21, MADV_HUGEPAGE = 14;
-    unsigned long begin = ((unsigned long)output + page - 1) & -page;
-    unsigned long end = ((unsigned long)output + bytes) & -page;
-    if (end > begin) madvise((void *)begin, end - begin, MADV_HUGEPAGE);
+static void run_own_share(void *data) {
+    const job *j = data;
+    run_share(j, j->p->thread_number(), j->p->thread_count());
 }
 
 static void launch(const plan *p, const slot *slots, span *run) {
-    job j = {p, slots, run};
-    if (p->huge_page_bytes) ask_for_huge_pages(slots[0].pointer, p->huge_page_bytes);
-    if (p->threads > 1) p->parallel(run_share, &j, p->threads, 0);
-    else run_range(&j, 0, p->rows * p->columns);
+    address begin = (address)slots[0].pointer, end = begin + p->rows * p->columns * p->element_bytes;
+    job j = {p, slots, run, p->huge_pages && is_fresh(begin, end)};
+    if (j.in_fresh_pages) advise(begin, end, HUGE);
+    if (p->threads > 1) p->parallel(run_own_share, &j, p->threads, 0);
+    else run_share(&j, 0, 1);
 }
 
 /* The last, partial step runs through the same loop on a copy, filled out with zeros. */
@@ -55,15 +64,22 @@ static __attribute__((noinline)) void *padded(void *copy, long size, const void 
     return __builtin_memcpy(copy, p, bytes);
 }
 
-INLINE void look_up(half *out, const half *in, const half *table, long count) {
+INLINE int may_stream(const plan *p, const void *to) {
+    return p->streaming && (address)to % sizeof(vf) == 0;
+}
+
+/* Scalar loads into one vector. A gather instruction is slower. */
+INLINE void look_up(const plan *p, half *out, const half *in, const half *table, long count) {
     typedef unsigned long __attribute__((aligned(1), may_alias)) four;
+    typedef half eight __attribute__((vector_size(16)));
+#define FOUR(x) table[(half)x], table[(unsigned)x >> 16], table[(half)(x >> 32)], table[x >> 48]
     long i = 0;
-    _Pragma("GCC unroll 4") for (; i + 4 <= count; i += 4) {
-        unsigned long x = *(const four *)(in + i);
-        out[i] = table[(half)x];
-        out[i + 1] = table[(unsigned)x >> 16];
-        out[i + 2] = table[(half)(x >> 32)];
-        out[i + 3] = table[x >> 48];
+    int streams = may_stream(p, out);
+    _Pragma("GCC unroll 2") for (; i + 8 <= count; i += 8) {
+        unsigned long x = *(const four *)(in + i), y = *(const four *)(in + i + 4);
+        eight results = {FOUR(x), FOUR(y)};
+        if (streams) STREAM(out + i, results);
+        else STORE(out + i, results);
     }
     for (; i < count; i++) out[i] = table[in[i]];
 }

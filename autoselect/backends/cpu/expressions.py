@@ -10,7 +10,8 @@ from autoselect.formula import tree
 from autoselect.formula.reader import obstacle
 from autoselect.formula.tree import Node
 
-_EXACT_IN_HALF = ("where", "neg", "abs", *tree.EXTREMA)
+# Each gives one of its operands, at most with another sign.
+PASS_VALUES_ON = ("where", "neg", "abs", *tree.EXTREMA)
 
 
 def vector_type(node: Node) -> str:
@@ -84,5 +85,5 @@ def _unrounded(node: Node, args: list[str]) -> str:
 
 def expression(node: Node, args: list[str]) -> str:
     value = _unrounded(node, args)
-    rounds = node.dtype in HALVES and node.op not in _EXACT_IN_HALF
+    rounds = node.dtype in HALVES and node.op not in PASS_VALUES_ON
     return f"round_{node.dtype}({value})" if rounds else value

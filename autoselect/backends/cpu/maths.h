@@ -9,7 +9,22 @@ INLINE vf v_maximum_nan(vf a, vf b) { return choose(a != a, a, greater(a, b)); }
 INLINE vf v_minimum_nan(vf a, vf b) { return choose(a != a, a, lesser(a, b)); }
 
 INLINE vf v_ceil(vf x) { return -v_floor(-x); }
+
+#ifdef AVX2
+/* A 12-bit estimate and one third-order step, for positive normal x. The other lanes take the
+   slow way alone, so that no result depends on its neighbours. */
+INLINE vf v_rsqrt(vf x) {
+    vf y;
+    __asm__("vrsqrtps %1, %0" : "=x"(y) : "x"(x));
+    vf h = 1.0f - x * y * y;
+    vi converges = v_abs(h) < 1.0f;
+    y += y * h * (0.375f * h + 0.5f);
+    if (__builtin_expect(lane_bits(converges) == 0xff, 1)) return y;
+    return choose(converges, y, 1.0f / v_sqrt(x));
+}
+#else
 INLINE vf v_rsqrt(vf x) { return 1.0f / v_sqrt(x); }
+#endif
 
 /* e^r 2^n for |r| <= ln(2) / 2. Scaling in two halves reaches subnormals and overflow. */
 INLINE vf scaled_exp(vf r, vf n) {

@@ -1,6 +1,6 @@
 """Prints a program as a C function. No text of the user's reaches it, only operations."""
 
-from autoselect.backends.cpu.expressions import expression, vector_type
+from autoselect.backends.cpu.expressions import PASS_VALUES_ON, expression, vector_type
 from autoselect.dtypes import HALVES
 from autoselect.formula import tree
 from autoselect.formula.program import VARIES_ALONG_ROW, Program
@@ -24,6 +24,19 @@ def _without_idle_casts(program: Program) -> Node:
     )
     # The store rounds.
     return root.args[0] if root.op == "cast" and root.args[0].dtype == "float32" else root
+
+
+def _fits_bfloat16(root: Node) -> bool:
+    """Whether every value of a tree is a bfloat16 already, as relu's are, and needs no rounding."""
+    fitting: set[Node] = set()
+    for node in tree.walk(root):
+        if node.op in PASS_VALUES_ON or (node.op, node.dtype) == ("cast", "float32"):
+            fits = fitting.issuperset(arg for arg in node.args if arg.dtype != "bool")
+        else:
+            fits = node.op == "const" and node.value == 0
+        if fits or (node.dtype == "bfloat16" and node.op not in _REDUCTIONS):
+            fitting.add(node)
+    return root in fitting
 
 
 class _Printer:
@@ -53,7 +66,7 @@ class _Printer:
                 self.lines.append(f"const {_element(dtype)} *in{position} = {start};")
         if self.root.op == "lookup":
             table = f"slots[{len(self.inputs) + 1}].pointer"
-            return [*self.lines, f"look_up(out + begin, in0 + begin, {table}, count);"]
+            return [*self.lines, f"look_up(p, out + begin, in0 + begin, {table}, count);"]
         for node in self.numbers:
             if node.op in _REDUCTIONS:
                 self._reduce(node)
@@ -124,17 +137,24 @@ class _Printer:
 
     def _store(self) -> None:
         values = [self._name(self.root, copy) for copy in range(UNROLL)]
+        exact = "exact_" * (self.dtype == "bfloat16" and _fits_bfloat16(self.root))
         if self.paired:
-            stores = [
-                f"store_pair(to + i + {copy} * LANES, {values[copy]}, {values[copy + 1]});"
+            packs = {
+                copy: f"pack_{exact}pair({values[copy]}, {values[copy + 1]})"
                 for copy in range(0, UNROLL, 2)
-            ]
+            }
         else:
-            stores = [
-                f"store_{self.dtype}(to + i + {copy} * LANES, {value});"
-                for copy, value in enumerate(values)
-            ]
-        before = [f"{_element(self.dtype)} spare[{_STEP}], *to = tail ? spare : out + done;"]
+            packs = {copy: f"pack_{exact}{self.dtype}({v})" for copy, v in enumerate(values)}
+
+        def each(store: str) -> str:
+            return " ".join(f"{store}(to + i + {copy} * LANES, packed{copy});" for copy in packs)
+
+        stores = [f"__auto_type packed{copy} = {pack};" for copy, pack in packs.items()]
+        stores.append(f"if (streams) {{ {each('STREAM')} }} else {{ {each('STORE')} }}")
+        before = [
+            f"{_element(self.dtype)} spare[{_STEP}], *to = tail ? spare : out + done;",
+            "int streams = !tail && may_stream(p, to);",
+        ]
         after = ["if (tail) __builtin_memcpy(out + done, spare, left * sizeof *out);"]
         self._loop(self.root, before, stores, after)
 

@@ -8,6 +8,7 @@
 #elif defined(__AVX2__) && defined(__F16C__) && defined(__FMA__)
 #define LANES 8
 #define X86
+#define AVX2
 #else
 #define LANES 4
 #endif
@@ -36,11 +37,16 @@ INLINE vi choose_int(vi mask, vi a, vi b) { return (mask & a) | (~mask & b); }
 INLINE vf v_abs(vf x) { return (vf)((vu)x & ~SIGN_BIT); }
 INLINE vf with_sign_of(vf magnitude, vf x) { return (vf)((vu)magnitude | ((vu)x & SIGN_BIT)); }
 
-#if defined(X86) && LANES == 8
+#ifdef AVX2
 INLINE vf choose(vi mask, vf a, vf b) {
     vf r;
     __asm__("vblendvps %3, %2, %1, %0" : "=x"(r) : "x"(b), "x"(a), "x"(mask));
     return r;
+}
+INLINE int lane_bits(vi mask) {
+    int bits;
+    __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+    return bits;
 }
 #else
 INLINE vf choose(vi mask, vf a, vf b) { return (vf)choose_int(mask, (vi)a, (vi)b); }
@@ -97,27 +103,48 @@ INLINE vh to_float16(vf x) {
 #endif
 
 /* Rounded to nearest even, in the upper 16 bits. A NaN's carry could otherwise make it 0. */
-INLINE vu bfloat16_bits(vf x) {
-    return ((vu)x + 0x7fff + (((vu)x >> 16) & 1)) | (vu)(x != x);
-}
+INLINE vu bfloat16_bits_of_number(vf x) { return (vu)x + 0x7fff + (((vu)x >> 16) & 1); }
+INLINE vu bfloat16_bits(vf x) { return bfloat16_bits_of_number(x) | (vu)(x != x); }
 INLINE vf round_float16(vf x) { return from_float16(to_float16(x)); }
 INLINE vf round_bfloat16(vf x) { return (vf)(bfloat16_bits(x) & 0xffff0000); }
 
 INLINE vf load_float32(const float *p) { return *(const loose_vf *)p; }
 INLINE vf load_float16(const half *p) { return from_float16(*(const loose_vh *)p); }
 INLINE vf load_bfloat16(const half *p) { return (vf)(widen(*(const loose_vh *)p) << 16); }
-INLINE void store_float32(float *p, vf x) { *(loose_vf *)p = x; }
-INLINE void store_float16(half *p, vf x) { *(loose_vh *)p = to_float16(x); }
-INLINE void store_bfloat16(half *p, vf x) {
-    *(loose_vh *)p = __builtin_convertvector(bfloat16_bits(x) >> 16, vh);
-}
+
+/* Values as they lie in memory. `exact` is for those that need no rounding. */
+INLINE vf pack_float32(vf x) { return x; }
+INLINE vh pack_float16(vf x) { return to_float16(x); }
+INLINE vh pack_exact_bfloat16(vf x) { return __builtin_convertvector((vu)x >> 16, vh); }
+INLINE vh pack_bfloat16(vf x) { return pack_exact_bfloat16((vf)bfloat16_bits(x)); }
 
 /* Where every tensor is bfloat16, lane order is free: splitting even from odd needs no shuffle. */
 INLINE vf load_even(const half *p) { return (vf)(*(const loose_vu *)p << 16); }
 INLINE vf load_odd(const half *p) { return (vf)(*(const loose_vu *)p & 0xffff0000); }
-INLINE void store_pair(half *p, vf even, vf odd) {
-    *(loose_vu *)p = (bfloat16_bits(even) >> 16) | (bfloat16_bits(odd) & 0xffff0000);
+INLINE vu pack_exact_pair(vf even, vf odd) { return ((vu)even >> 16) | (vu)odd; }
+INLINE vu pack_pair(vf even, vf odd) {
+#ifdef AVX2
+    vi either_is_nan;
+    __asm__("vcmpunordps %2, %1, %0" : "=x"(either_is_nan) : "x"(even), "x"(odd));
+    if (__builtin_expect(!lane_bits(either_is_nan), 1)) {
+        vu low = bfloat16_bits_of_number(even) >> 16, high = bfloat16_bits_of_number(odd);
+        __asm__("vpblendw $0xaa, %2, %1, %0" : "=x"(low) : "x"(low), "x"(high));
+        return low;
+    }
+#endif
+    return pack_exact_pair((vf)bfloat16_bits(even), round_bfloat16(odd));
 }
+
+/* STREAM goes past the caches, which saves reading a large output in first. It needs alignment. */
+#define STORE(p, packed) __builtin_memcpy(p, &packed, sizeof packed)
+#ifdef X86
+#define STREAM(p, packed) \
+    __asm__ volatile("vmovntps %1, %0" : "=m"(*(char (*)[sizeof packed])(p)) : "v"(packed))
+INLINE void finish_streaming(void) { __asm__ volatile("sfence" ::: "memory"); }
+#else
+#define STREAM STORE
+INLINE void finish_streaming(void) {}
+#endif
 
 INLINE vf splat_float32(const float *p) { return splat(*p); }
 INLINE vf splat_float16(const half *p) { return from_float16(*p + (vh){0}); }

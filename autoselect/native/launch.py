@@ -1,0 +1,45 @@
+"""A compiled C kernel with its plan, and the two ways to call it."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autoselect.native import extension
+
+# A ctypes function of a packed plan and packed slots.
+CFunction = Any
+
+
+class CLaunch:
+    """`slots` has a struct code for each operand. `tables` are tensors that follow them."""
+
+    def __init__(
+        self, function: CFunction, plan: bytes, slots: str, tables: Sequence[torch.Tensor] = ()
+    ) -> None:
+        self._function, self._plan, self._slots, self._tables = function, plan, slots, tuple(tables)
+        # Two byte strings are the cheapest arguments that ctypes can pass.
+        self._pack = struct.Struct(f"P{slots}{'P' * len(tables)}").pack
+
+    def reading(self, table: torch.Tensor) -> "CLaunch":
+        return CLaunch(self._function, self._plan, self._slots, [table])
+
+    def __call__(self, *operands: Any) -> None:
+        """The first operand is the output."""
+        given = operands + self._tables
+        values = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in given]
+        self._function(self._plan, self._pack(*values))
+
+    def allocating(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> Callable[..., torch.Tensor] | None:
+        """A native function of the operands that returns a new output, if one can be had."""
+        if extension.module is None:
+            return None
+        address = ctypes.cast(self._function, ctypes.c_void_p).value
+        function: Callable[..., torch.Tensor] = extension.module.launcher(
+            (shape, strides, dtype), address, self._plan, self._tables
+        )
+        return function

@@ -1,0 +1,126 @@
+"""Recognising a call that already has a plan."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from autoselect.native import extension
+
+Function = Callable[..., Tensor]
+
+MAX_PLANS = 4096
+# Shortcuts for one element count are tried in turn, so more would not be short.
+MAX_SHORTCUTS_IN_BUCKET = 8
+
+_threads = torch.get_num_threads
+_autocast = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transformed = torch._C._are_functorch_transforms_active
+_tracing = torch._C._is_tracing
+_function_modes = torch._C._is_torch_function_mode_enabled
+_pre_dispatch_modes: Callable[[], int] = torch._ops._len_torch_dispatch_stack_pre_dispatch
+_forward_level = functools.partial(vars(forward_ad).get, "_current_level")
+_grad_enabled = torch.is_grad_enabled
+_HAS_NAMES = hasattr(Tensor, "has_names")  # Later versions of torch have no named tensors.
+
+
+def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
+    """Equal for calls that can share a plan. None where only torch knows what to do.
+
+    That is under a tracer, a transform or a dispatch mode, and for any tensor whose memory is
+    not simply its values. The last part says whether a gradient is needed.
+    """
+    if _dispatch_modes() or _transformed() or _tracing() or forward_ad._current_level >= 0:
+        return None
+    if _function_modes() and _pre_dispatch_modes():
+        return None
+    parts: list[Any] = [_threads(), _autocast()]
+    needs_grad = False
+    for x in operands:
+        kind = type(x)
+        if kind is Tensor or kind is Parameter:
+            try:
+                if x.is_neg() or not x.data_ptr() or (_HAS_NAMES and x.has_names()):
+                    return None
+                parts += (x.shape, x.stride(), x.dtype, x.device)
+            except RuntimeError:  # Sparse, nested and mkldnn tensors.
+                return None
+            needs_grad = needs_grad or x.requires_grad
+            parts.append(x.requires_grad)
+        elif kind is float or kind is int:
+            parts.append(kind)
+        else:
+            return None
+    parts.append(needs_grad and _grad_enabled())
+    return tuple(parts)
+
+
+class Shortcut(NamedTuple):
+    """warm_path.c reads the fields by position. A mode is a function, and what it must return."""
+
+    plan: Function
+    guard: Callable[..., bool]
+    modes: tuple[tuple[Callable[[], object], object], ...]
+
+
+class Plans:
+    """Plans by signature. A call that comes twice also gets a shortcut, which native code finds."""
+
+    def __init__(self, incumbent: Function | None = None) -> None:
+        self._incumbent = incumbent
+        self._by_signature: dict[tuple[Any, ...], Function] = {}
+        #: By the first operand's element count. Ops hold this very dict.
+        self.shortcuts: dict[int, tuple[Shortcut, ...]] = {}
+
+    def clear(self) -> None:
+        self._by_signature.clear()
+        self.shortcuts.clear()
+
+    def find(
+        self, operands: tuple[Any, ...], make: Callable[[Sequence[Any], bool], Function | None]
+    ) -> Function | None:
+        """`make` is given a new kind of call, and whether it needs a gradient."""
+        native = extension.module
+        plan: Function | None = native.find(self.shortcuts, operands) if native else None
+        if plan is not None or (call := signature(operands)) is None:
+            return plan
+        if (plan := self._by_signature.get(call)) is not None:
+            if native:
+                self._add_shortcut(operands, plan)
+        elif (plan := make(operands, call[-1])) is not None:
+            if len(self._by_signature) >= MAX_PLANS:
+                self.clear()
+            self._by_signature[call] = plan
+        return plan
+
+    def _add_shortcut(self, operands: tuple[Any, ...], plan: Function) -> None:
+        # A guard takes only distinct tensors.
+        if not operands or len({id(x) for x in operands if isinstance(x, Tensor)}) < len(operands):
+            return
+        bucket = self.shortcuts.get(count := operands[0].numel(), ())
+        if len(bucket) >= MAX_SHORTCUTS_IN_BUCKET:
+            return
+        readers: list[Callable[[], object]] = [_threads]
+        if any(x.requires_grad for x in operands):
+            readers.append(_grad_enabled)
+        if plan is not self._incumbent:  # That is right in every mode.
+            readers += [_dispatch_modes, _forward_level]
+        modes = tuple((read, read()) for read in readers)
+        self.shortcuts[count] = (*bucket, Shortcut(plan, extension.guard_for(operands), modes))
+
+
+@extension.intercepted
+class AsDispatched:
+    """A plan that is found anew for each call, as an op's is, so the race times that too."""
+
+    def __init__(self, plan: Function, is_incumbent: bool = False) -> None:
+        self._plan, self._plans = plan, Plans(plan if is_incumbent else None)
+        self._shortcuts = self._plans.shortcuts
+
+    def __call__(self, *operands: Any) -> Tensor:
+        return (self._plans.find(operands, lambda *_: self._plan) or self._plan)(*operands)
