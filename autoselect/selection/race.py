@@ -17,9 +17,17 @@ HEAT_S = 0.04
 CLEAR_LOSS = 1.2
 # A round counts for the challenger only if it is this much faster.
 MARGIN = 0.97
-# It needs 9 straight rounds, and 3 more for each one lost. Between equals that happens by
-# chance in under 0.5% of duels, even without the margin.
-WINS_NEEDED, WINS_PER_LOSS, MAX_LOSSES = 9, 3, 8
+# The duel weighs its score as odds that the challenger takes one of these shares of the rounds,
+# against half. Between equals the odds reach N in at most 1 of N duels, however long they last.
+WINNING_SHARES = (0.65, 0.8, 0.95)
+ODDS_TO_WIN, ODDS_TO_GIVE_UP = 200, 1 / 20
+# A close duel stops at the first number of rounds, or at the second while it is cheap.
+DUEL_ROUNDS = (41, 201)
+DUEL_S = 0.08
+
+
+def _odds(wins: int, losses: int) -> float:
+    return statistics.fmean((2 * p) ** wins * (2 - 2 * p) ** losses for p in WINNING_SHARES)
 
 
 @dataclass(eq=False)
@@ -90,13 +98,14 @@ class Race:
         return sorted((e for e in entrants if e.median < math.inf), key=lambda e: e.median)
 
     def beats(self, challenger: Entrant, incumbent: Entrant) -> bool:
-        wins = losses = 0
-        while losses <= min(MAX_LOSSES, wins + 2):
+        wins, spent = 0, 0.0
+        for number in range(1, DUEL_ROUNDS[1] + 1):
             self.round([challenger, incumbent])
-            if challenger.times[-1] < MARGIN * incumbent.times[-1] < math.inf:
-                wins += 1
-            else:
-                losses += 1
-            if wins >= WINS_NEEDED + WINS_PER_LOSS * losses:
+            wins += challenger.times[-1] < MARGIN * incumbent.times[-1] < math.inf
+            spent += sum(e.times[-1] * e.calls for e in (challenger, incumbent))
+            odds = _odds(wins, number - wins)
+            if odds >= ODDS_TO_WIN:
                 return True
+            if odds < ODDS_TO_GIVE_UP or (number >= DUEL_ROUNDS[0] and spent > DUEL_S):
+                break
         return False

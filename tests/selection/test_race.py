@@ -29,8 +29,8 @@ def noisy_clock(seconds, seed, drift=0.0):
     return clock
 
 
-def duel(challenger, seed, drift=0.0):
-    clock = noisy_clock({"new": challenger, "old": 1e-3}, seed, drift)
+def duel(challenger, seed, drift=0.0, incumbent=1e-3):
+    clock = noisy_clock({"new": challenger, "old": incumbent}, seed, drift)
     return Race(clock).beats(Entrant("new", list), Entrant("old", list))
 
 
@@ -40,6 +40,17 @@ def test_equal_candidates_almost_never_replace_the_incumbent_even_as_the_machine
 
 def test_a_real_gain_is_found_through_noise():
     assert sum(duel(0.75e-3, seed) for seed in range(100)) >= 98
+
+
+def test_a_gain_smaller_than_the_noise_is_found_where_rounds_are_cheap():
+    assert sum(duel(0.88e-5, seed, incumbent=1e-5) for seed in range(100)) >= 90
+
+
+def test_a_duel_of_slow_calls_stays_short():
+    for seed in range(50):
+        entrants = Entrant("new", list), Entrant("old", list)
+        Race(noisy_clock({"new": 0.92, "old": 1.0}, seed)).beats(*entrants)
+        assert len(entrants[0].times) <= 41
 
 
 def test_heat_drops_clear_losers_early_and_ranks_the_rest():
