@@ -19,6 +19,8 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # A hook added after the first call must still run.
     "optimize_ddp": False,  # Plain autograd already overlaps with DDP's buckets.
 }
+if hasattr(torch._dynamo.config, "record_runtime_overhead"):  # Not in torch 2.7.
+    _SETTINGS["record_runtime_overhead"] = False  # Its profiler marks are a fifth of a call's cost.
 
 
 class _UnderOurSettings:
