@@ -24,6 +24,7 @@ POSITIVE = ("log", "log2", "sqrt", "rsqrt")
 # Copies into a new tensor, as every op must, and into one that is used again.
 LIMITS = ("copy", "reuse")
 COLUMNS = ("eager", "inductor", "autotune")
+LOSS = 0.95
 
 
 def gpt2_gelu(x: torch.Tensor) -> torch.Tensor:
@@ -88,7 +89,7 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Iterator[dic
                 torch.compiler.reset()
                 given = operands(name, DTYPES[dtype], power, device)
                 functions = contenders(name, given, not arguments.no_inductor)
-                times = interleaved(functions, 9 if power > 22 else 31, device=device.type)
+                times = interleaved(functions, 15 if power > 22 else 61, device=device.type)
                 row = {c: ratio(times, c, "autoselect") for c in COLUMNS if c in times}
                 yield {
                     "name": name,
@@ -110,23 +111,42 @@ def summarise(rows: list[dict[str, Any]]) -> None:
                 f"transcendental, 2^{power}, {what}: {mean:.2f} "
                 f"({min(values):.2f} to {max(values):.2f})"
             )
-    large = [row for row in rows if row["power"] >= 16 and row["name"] not in REGIONS]
-    for row in sorted(large, key=lambda row: row["eager"].median)[:5]:
-        print(f"lowest over eager: {row['name']} {row['dtype']} 2^{row['power']} {row['eager']}")
+    of_ops = [row for row in rows if row["name"] not in REGIONS]
+    for power in sorted({row["power"] for row in of_ops}):
+        chosen = [row for row in of_ops if row["power"] == power]
+        for rival in (column for column in COLUMNS if column in chosen[0]):
+            losses = [
+                f"{row['name']} {row['dtype']} {row[rival]}"
+                for row in chosen
+                if row[rival].median < LOSS
+            ]
+            lowest = min(row[rival].median for row in chosen)
+            print(
+                f"ops, 2^{power}, speed over {rival}: lowest {lowest:.2f}; "
+                f"{len(losses)} of {len(chosen)} below {LOSS}",
+                *losses,
+                sep="\n    ",
+            )
+        shares = [1 / row["reuse"].median for row in chosen]
+        print(
+            f"ops, 2^{power}, share of the copy's bandwidth: "
+            f"median {statistics.median(shares):.0%}, lowest {min(shares):.0%}"
+        )
 
 
 def main() -> None:
+    device = best_device()
+    # An accelerator needs a larger tensor to reach its bandwidth.
+    powers = [10, 16, 20, 24] + [26] * (device.type != "cpu")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--names", nargs="+", default=list(EAGER), choices=list(EAGER))
     parser.add_argument("--dtypes", nargs="+", default=list(DTYPES), choices=list(DTYPES))
-    parser.add_argument(
-        "--powers", nargs="+", type=int, default=[10, 16, 20, 24], help="sizes, as 2^n"
-    )
+    parser.add_argument("--powers", nargs="+", type=int, default=powers, help="sizes, as 2^n")
     parser.add_argument(
         "--no-inductor", action="store_true", help="its compiling is most of the time"
     )
     parser.add_argument("--json", type=Path, help="also write the figures here, for the chart")
-    arguments, device = parser.parse_args(), best_device()
+    arguments = parser.parse_args()
     print(hardware(device))
     rows = []
     with empty_cache():

@@ -65,6 +65,11 @@ def _check_devices(diagnosis: Diagnosis, found: dict[str, str]) -> None:
             else "is installed without CANN, which breaks `import torch`"
         )
         problems.append(Problem(f"torch_npu {cause} ({error})", _SOURCE_CANN))
+    if reason := findings.get("no_extension"):  # Everything works without it, so it is no problem.
+        diagnosis.facts["warm calls"] = (
+            f"in Python, which adds some microseconds to each ({reason}). "
+            "Native ones need a C compiler and Python's headers (python3-dev)"
+        )
     for kind, device in findings.get("devices", {}).items():
         shown = {
             k: v for k, v in device.items() if k not in ("error", "build", "instructions", "torch")

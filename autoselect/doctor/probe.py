@@ -45,8 +45,9 @@ def examine(selftest: bool) -> dict[str, Any]:
     import torch
 
     from autoselect.backends import DEVICE_TYPES, backend_for, contract, is_present
+    from autoselect.native import extension
 
-    findings: dict[str, Any] = {"devices": {}}
+    findings: dict[str, Any] = {"devices": {}, "no_extension": extension.load()}
     if importlib.util.find_spec("torch_npu"):
         try:
             importlib.import_module("torch_npu")

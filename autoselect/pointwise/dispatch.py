@@ -19,7 +19,7 @@ from autoselect.pointwise.recognition import Plans
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.selection import resolution
 from autoselect.selection.fallback import Retries, report_fallback
-from autoselect.selection.resolution import Choice
+from autoselect.selection.subject import Choice
 from autoselect.store.decision import Decision
 
 Function = Callable[..., torch.Tensor]

@@ -2,25 +2,15 @@
 
 import gc
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from autoselect import settings
 from autoselect.backends.protocol import fits
 from autoselect.notices import warn_once
-from autoselect.selection import exclusion, storage
+from autoselect.selection import exclusion, other_builds, storage
 from autoselect.selection.selector import select
-from autoselect.selection.subject import Formulation, Subject
+from autoselect.selection.subject import Choice, Subject
 from autoselect.store import bundle, ranks
 from autoselect.store.decision import Decision
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A decision with its winner built. No `formulation` means that the incumbent runs."""
-
-    decision: Decision
-    formulation: Formulation | None
-
 
 _used: dict[str, Decision] = {}
 _in_memory: dict[tuple[object, ...], Decision] = {}
@@ -102,6 +92,9 @@ def resolve(subject: Subject) -> Choice | None:
     with exclusion.one_thread():
         choice = _remembered(subject) or _find(subject)
         if choice is None and settings.current().mode == "frozen":
+            if carried := other_builds.carried_over(subject):
+                _used[subject.key.id] = carried.decision
+                return carried
             _record_miss(subject)
         elif choice is None:
             with exclusion.one_process(subject.device_identity):

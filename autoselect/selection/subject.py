@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from autoselect.backends.protocol import LaunchSettings, LaunchSpace
-from autoselect.store.decision import Key, Outcome, Verdict
+from autoselect.store.decision import Decision, Key, Outcome, Verdict
 from autoselect.store.miss import Miss
 
 Runner = Callable[[], object]
@@ -101,3 +101,11 @@ class Subject(Protocol):
     def synchronise(self) -> None: ...
 
     def miss(self) -> Miss: ...
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A decision with its winner built. No `formulation` means that the incumbent runs."""
+
+    decision: Decision
+    formulation: Formulation | None

@@ -46,9 +46,10 @@ class DiskCache:
             return None
         return database.use(self.folder, lambda c: _read(c, kind, _key(kind, name)))
 
-    def all(self, kind: type[Record]) -> list[Record]:
+    def all(self, kind: type[Record], mentioning: str | None = None) -> list[Record]:
         def read_all(connection: Connection) -> list[Record]:
-            keys = [key for key in connection if key.startswith(_key(kind, ""))]
+            stored = connection.keys_mentioning(mentioning) if mentioning else connection
+            keys = [key for key in stored if key.startswith(_key(kind, ""))]
             return [r for key in keys if (r := _read(connection, kind, key)) is not None]
 
         return database.use(self.folder, read_all) if self._exists() else []

@@ -131,6 +131,11 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
             warn_once("cache", f"a damaged record in {self._folder} was ignored")
         return text
 
+    def keys_mentioning(self, text: str) -> list[str]:
+        """Of the records that contain `text`. SQLite scans far faster than they can be decoded."""
+        rows = self._sql("SELECT key FROM Cache WHERE instr(value, ?)", (text,))
+        return [key for (key,) in rows if isinstance(key, str)]
+
     def write(self, key: str, text: str) -> None:
         self.set(key, _seal(key, text))
 

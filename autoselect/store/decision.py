@@ -1,12 +1,14 @@
 """A decision, and the key that it is stored under."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from autoselect.digest import digest
 
 FORMAT = 1
+#: The parts of a toolchain that say how we built and launched a kernel. A release can change them.
+BUILD_FIELDS = ("build", "launch")
 
 Kind = Literal["op", "region", "kernel"]
 Status = Literal["won", "slower", "rejected", "failed", "duplicate", "unsupported", "untimed"]
@@ -30,6 +32,11 @@ class Key:
         """Stored decisions are found by this, so its recipe may not change."""
         names = [self.subject, self.kind, self.device, self.dtype, self.size, self.tolerance]
         return digest(names, self.source, dict(self.toolchain))
+
+    @property
+    def id_across_builds(self) -> str:
+        toolchain = {name: v for name, v in self.toolchain.items() if name not in BUILD_FIELDS}
+        return replace(self, toolchain=toolchain).id
 
 
 @dataclass(frozen=True)

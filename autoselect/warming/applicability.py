@@ -12,7 +12,7 @@ from autoselect.errors import ToolchainError
 from autoselect.op.callable import registered_ops
 from autoselect.op.subject import IN_HALF
 from autoselect.pointwise.subject import LOOKUP
-from autoselect.store.decision import Decision
+from autoselect.store.decision import BUILD_FIELDS, Decision
 
 
 class ThisMachine:
@@ -30,7 +30,7 @@ class ThisMachine:
             here = ", ".join(self._backends) or "no working toolchain"
             return f"tuned on {decision.device}, and this machine has {here}"
         for name, ours in backend.toolchain().items():
-            if (theirs := decision.toolchain.get(name)) != ours:
+            if name not in BUILD_FIELDS and (theirs := decision.toolchain.get(name)) != ours:
                 return f"tuned with {name} {theirs}, and here it is {ours}"
         if decision.kind == "op":
             op = registered_ops().get(decision.subject)
@@ -40,6 +40,8 @@ class ThisMachine:
                 return f"the variants of {decision.subject} have changed"
         if decision.tolerance != (ours := str(settings.current().tolerance)):
             return f"tuned for the tolerance {decision.tolerance}, and here it is {ours}"
+        if decision.toolchain != backend.toolchain():
+            return "tuned with another build of the kernels, so only frozen mode uses them here"
         return None
 
     def fault(self, decision: Decision) -> str | None:

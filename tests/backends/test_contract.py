@@ -46,6 +46,11 @@ def test_portable_vectors_and_clang_pass_the_contract_and_the_gate(compiler, mon
     backend = CpuBackend()
     for check in contract.CHECKS.values():
         check(backend)
-    for op, variant in [("exp2", "polynomial"), ("sqrt", "builtin"), ("maximum", "propagating")]:
+    for op, variant in [
+        ("exp2", "polynomial"),
+        ("rsqrt", "builtin"),
+        ("sqrt", "builtin"),
+        ("maximum", "propagating"),
+    ]:
         for dtype in DTYPES:
             assert Field(subject_for(op, backend, operands_for(op, (64,), dtype))).admit([variant])

@@ -1,0 +1,50 @@
+"""Decisions that differ from a key only in how their kernels were built, as after an upgrade.
+
+Their times are stale, so tuning replaces them. A frozen process cannot tune, and would lose every
+gain. It keeps their winners, once today's build of each has passed the gate.
+"""
+
+from dataclasses import replace
+
+from autoselect import settings
+from autoselect.backends.protocol import default_settings, fits
+from autoselect.selection import storage
+from autoselect.selection.subject import Choice, Subject
+from autoselect.store import bundle
+from autoselect.store.decision import Decision, Key
+
+
+def _stored(key: Key) -> list[Decision]:
+    """Bundles before the cache, and the cache's newest first."""
+    wanted = key.id_across_builds
+    if wanted == key.id:
+        return []
+    bundled = [d for group in bundle.index(settings.current().bundles).values() for d in group]
+    cached = storage.with_cache(lambda cache: cache.all(Decision, mentioning=key.source)) or []
+    return [
+        decision
+        for decision in (*bundled, *sorted(cached, key=bundle.tuning_time, reverse=True))
+        if (decision.source, decision.size) == (key.source, key.size)
+        and decision.id_across_builds == wanted
+        and decision.id != key.id
+    ]
+
+
+def _gated_again(subject: Subject, decision: Decision) -> Choice | None:
+    if decision.keeps_incumbent:
+        return Choice(decision, None)
+    launch = {**default_settings(subject.launch_space), **decision.settings}
+    if not fits(launch, subject.launch_space):
+        return None
+    [formulation] = subject.build([decision.winner])
+    if isinstance(formulation, Exception):
+        return None
+    subject.prepare()
+    if not (formulation.gate(launch).passed and formulation.confirm(launch).passed):
+        return None
+    return Choice(replace(decision, settings=launch), formulation)
+
+
+def carried_over(subject: Subject) -> Choice | None:
+    """Nothing is timed, and nothing is stored."""
+    return next(filter(None, (_gated_again(subject, d) for d in _stored(subject.key))), None)

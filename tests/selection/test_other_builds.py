@@ -1,0 +1,85 @@
+"""After an upgrade that changes the CPU kernels, a frozen process keeps what it was warmed with."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from autoselect import autoselect, configure, decisions, ops, warm
+from autoselect.selection import race, resolution
+from autoselect.store import bundle
+from autoselect.store.cache import DiskCache
+from autoselect.store.decision import Decision
+from autoselect.store.miss import Miss
+from tests import scripted
+from tests.processes import cli
+
+
+def as_first_released(decision, **changes):
+    """Those had other C code, no `launch` in their toolchain, and no `streaming` setting."""
+    toolchain = {**decision.toolchain, "build": "0" * 32}
+    del toolchain["launch"]
+    settings = {name: v for name, v in decision.settings.items() if name != "streaming"}
+    return replace(decision, toolchain=toolchain, settings=settings, code="1" * 32, **changes)
+
+
+@pytest.fixture
+def upgraded(tmp_path, monkeypatch):
+    """Stores decisions in a new cache or a bundle, and goes on frozen with only those."""
+
+    def upgrade(old, place="cache"):
+        monkeypatch.setattr(race, "wall_clock", lambda *_: pytest.fail("something was timed"))
+        monkeypatch.setattr(resolution, "_used", {})
+        cache, file = DiskCache(tmp_path / "upgraded"), tmp_path / "old.json"
+        cache.put({d.id: d for d in old if place == "cache"})
+        file.write_text(bundle.to_text(old if place == "bundle" else []))
+        configure(cache_dir=cache.folder, bundles=[file], mode="frozen")
+        return cache
+
+    return upgrade
+
+
+@pytest.mark.parametrize("place", ["cache", "bundle"])
+def test_frozen_process_runs_the_old_winners_of_ops_and_regions(place, upgraded, favour):
+    favour("one_minus_ratio")
+    x, gate = torch.full((2**21 + 1,), 1e-8), autoselect(lambda v: torch.tanh(v) * v + 0.0)
+    ops.tanh(x), gate(x[:99])
+    old = [as_first_released(decision) for decision in decisions()]
+    cache = upgraded(old, place)
+    assert not ops.tanh(x).any() and not gate(x[:99]).any(), "that variant gives 0 here"
+    assert [d.id for d in decisions()] == [d.id for d in old]
+    assert cache.all(Miss) == [] and len(cache.all(Decision)) == (2 if place == "cache" else 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"winner": "exp_ratio"}, {"winner": "gone"}, {"tolerance": "loose"}, {"device": "another"}],
+    ids=["fails the gate", "unknown winner", "other tolerance", "other device"],
+)
+def test_old_decision_that_does_not_hold_today_is_a_miss(change, upgraded, kernels_win):
+    x = torch.linspace(-100, 100, 99)
+    ops.tanh(x)
+    cache = upgraded([as_first_released(decisions()[0], **change)])
+    assert torch.equal(ops.tanh(x), x.tanh())
+    assert decisions() == [] and len(cache.all(Miss)) == 1
+
+
+def test_tuning_replaces_an_old_decision_and_keeps_its_record(upgraded, favour, monkeypatch):
+    favour("one_minus_ratio")
+    x = torch.randn(99)
+    ops.tanh(x)
+    cache = upgraded([as_first_released(decisions()[0])])
+    ops.tanh(x)
+    monkeypatch.setattr(race, "wall_clock", scripted.clock("rational"))
+    with configure(mode="tune"):
+        assert_close(ops.tanh(x), x.tanh())
+    assert [d.winner for d in decisions()] == ["rational"]
+    assert {d.winner for d in cache.all(Decision)} == {"one_minus_ratio", "rational"}
+
+
+def test_import_says_where_an_old_decision_is_used(tmp_path, kernels_win):
+    [tuned] = warm("abs", "fp32", [99], device="cpu", progress=False)
+    (tmp_path / "old.json").write_text(bundle.to_text([as_first_released(tuned)]))
+    done = cli("import", tmp_path / "old.json")
+    assert done.stdout.startswith("1 imported") and "only frozen mode uses them" in done.stderr
