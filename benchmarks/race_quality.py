@@ -40,7 +40,7 @@ def regret(name: str, dtype: torch.dtype, power: int) -> float:
     points = [dict(zip(space, point, strict=True)) for point in itertools.product(*space.values())]
     admitted = [c.name for c in decision.candidates[1:] if c.status in ("won", "slower")]
     runners = {f"{b.name} {p}": b.runner(p) for b in subject.build(admitted) for p in points}
-    runners["torch {}"] = subject.incumbent_runner()
+    runners["torch {}"] = subject.dispatched_incumbent()
     times = interleaved(runners, 61, 5e-4, DEVICE.type)
     best = min(times, key=lambda label: statistics.median(times[label]))
     return ratio(times, f"{decision.winner} {decision.settings}", best).median

@@ -238,6 +238,9 @@ class KernelSubject:
     def incumbent_error(self) -> float | None:
         return 0.0
 
+    def dispatched_incumbent(self) -> Runner | None:
+        return None
+
     def incumbent_code(self) -> str | None:
         return (
             self.device.machine_code(self.jit, self.launch, "") if self._formulations.axes else None

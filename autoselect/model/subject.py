@@ -20,7 +20,6 @@ from autoselect.op.definition import Definition
 from autoselect.op.subject import OpSubject
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
-from autoselect.pointwise.recognition import AsDispatched
 from autoselect.pointwise.subject import LOOKUP, PointwiseSubject
 from autoselect.selection import storage
 from autoselect.selection.candidates import Field
@@ -111,9 +110,7 @@ class RegionSubject(PointwiseSubject):
         return lowering.lower(self.region.recognised, self.region.axes, picks_of(name))
 
     def incumbent_runner(self) -> Runner:
-        return functools.partial(
-            AsDispatched(self.region.original, is_incumbent=True), *self.timed_operands()
-        )
+        return functools.partial(self.region.original, *self.timed_operands())
 
     def reference(self, *operands: Any) -> torch.Tensor:
         return evaluate(self.region.written, operands, exact=True)

@@ -85,7 +85,7 @@ class TrainingSubject(RegionSubject):
         return trial_data.noise_like(empty, 99, positive=False)
 
     def incumbent_runner(self) -> Runner:
-        return self.round_trip(AsDispatched(self.region.original, is_incumbent=True))
+        return self.round_trip(self.region.original)
 
     def _autograd(
         self, operands: Sequence[Any], grad: torch.Tensor, exact: bool

@@ -78,9 +78,11 @@ class OpSubject(PointwiseSubject):
         return text.one_line(self.op.read(jit, arguments), code.co_varnames)
 
     def incumbent_runner(self) -> Runner:
-        return functools.partial(
-            AsDispatched(self.op.incumbent, is_incumbent=True), *self.trial_operands
-        )
+        return functools.partial(self.op.incumbent, *self.trial_operands)
+
+    def dispatched_incumbent(self) -> Runner:
+        through_op = AsDispatched(self.op.incumbent, is_incumbent=True)
+        return functools.partial(through_op, *self.trial_operands)
 
     def reference(self, *operands: Any) -> torch.Tensor:
         return self.op.reference(*operands)

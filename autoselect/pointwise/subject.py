@@ -179,6 +179,9 @@ class PointwiseSubject(ABC):
         self.operands = self.timed_part = self.trial_operands = ()
         self.scratch.clear()
 
+    def dispatched_incumbent(self) -> Runner | None:
+        return None
+
     def incumbent_code(self) -> str | None:
         return None
 

@@ -18,6 +18,7 @@ from autoselect.store.decision import Decision, Outcome
 
 # Launch settings are searched for this many of the fastest formulations.
 LEADERS = 2
+_WON_BY_DISPATCH = "not clearly faster than torch itself, but faster than passing the call on to it"
 
 
 def _now() -> str:
@@ -113,12 +114,20 @@ class _Selection:
         ]
         return [*self.race.heat(entrants, deadline), *leaders[LEADERS:]]
 
+    def _beats_dispatched(self, finalist: Entrant, incumbent: Entrant) -> bool:
+        """On a short call, a kernel that only ties is still quicker than passing the call on."""
+        run = self.subject.dispatched_incumbent() if incumbent.calls > 1 else None
+        if run is None:
+            return False
+        return self.race.beats(finalist.fresh(), replace(incumbent.fresh(), run=run))
+
     def _final(self, finalists: list[Entrant], incumbent: Entrant) -> Entrant | None:
         """The fastest finalist that is right with its own settings, if it beats the incumbent."""
         for finalist in finalists:
             name, settings = finalist.name, self.settings[finalist]
             challenger, defender = finalist.fresh(), incumbent.fresh()
-            won = self.race.beats(challenger, defender)
+            outright = self.race.beats(challenger, defender)
+            won = outright or self._beats_dispatched(finalist, incumbent)
             if won:
                 built = self.field.built[name]
                 if not all(
@@ -126,7 +135,7 @@ class _Selection:
                     for f in (built.gate, built.confirm)
                 ):
                     continue
-                self.field.record(name, "won")
+                self.field.record(name, "won", None if outright else _WON_BY_DISPATCH)
             elif (
                 self.field.outcomes[name].status == "slower" and challenger.median < defender.median
             ):

@@ -95,6 +95,22 @@ def test_incumbent_wins_a_tie_and_every_candidate_is_accounted_for(monkeypatch):
     }
 
 
+@pytest.mark.parametrize(("passing_on", "winner"), [(0.3e-6, "builtin"), (0.0, "torch")])
+def test_tie_goes_to_the_kernel_if_passing_the_call_on_costs_more(passing_on, winner, monkeypatch):
+    def clock(entrant, calls):
+        is_passed_on = entrant.name == "torch" and entrant.run.func is not torch.sqrt
+        return calls * (1e-6 + passing_on * is_passed_on)
+
+    monkeypatch.setattr(race, "wall_clock", clock)
+    ops.sqrt(torch.rand(1000))
+    [decision] = decisions()
+    assert decision.winner == winner
+    assert (decision.speedup, outcome(decision, "torch").time_us) == (1.0, 1.0), "of torch alone"
+    assert ("passing the call on" in (outcome(decision, "builtin").reason or "")) == bool(
+        passing_on
+    )
+
+
 def test_published_gain_orders_the_race_but_does_not_pick_the_winner(favour):
     favour("builtin")
     ops.exp2(torch.rand(1000))
