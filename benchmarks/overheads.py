@@ -34,11 +34,15 @@ def start_up() -> None:
     for statement in ("import autoselect", "from autoselect import autoselect, ops"):
         times = [in_new_process("pass", statement) * 1e3 for _ in range(6)][1:]
         print(f"{statement}, ms: {spread(times)}")
-    with empty_cache() as folder:
-        before = f"from autoselect import configure, ops; configure(cache_dir={folder!r})"
-        call = f"ops.tanh(torch.ones(1024, 1024, device={DEVICE.type!r}))"
-        cold, warm = in_new_process(before, call), in_new_process(before, call)
-    print(f"first call of a process, with Triton's import: {cold:.2f} s cold, {warm:.2f} s warm")
+    cold, warm = [], []
+    for _ in range(5):
+        with empty_cache() as folder:
+            before = f"from autoselect import configure, ops; configure(cache_dir={folder!r})"
+            call = f"ops.tanh(torch.ones(1024, 1024, device={DEVICE.type!r}))"
+            cold.append(in_new_process(before, call))
+            warm.append(in_new_process(before, call))
+    print(f"first call of a process, with Triton's import, s: cold {spread(cold)}")
+    print(f"the same from the cache, s: {spread(warm)}")
 
 
 def calls() -> None:

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -77,8 +78,17 @@ def _keep_in(cache_dir: Path, library: _Library) -> None:
         save(path, library.file)
 
 
+@functools.cache
+def start_loading() -> threading.Thread:
+    """In the background, so that a first build passes while Triton is imported."""
+    thread = threading.Thread(target=_library, name="autoselect-build")
+    thread.start()
+    return thread
+
+
 def load() -> str | None:
     """Why the extension cannot be had, or None once `module` is set."""
+    start_loading().join()
     library = _library()
     if isinstance(library, str):
         return library

@@ -93,6 +93,7 @@ class Dispatcher(ABC):
         backend = backend_for(tensors[0].device)
         if not all(map(backend.can_read, tensors)):
             return None
+        extension.start_loading()
         return self.subject(backend, operands, layout, training)
 
     def _new_plan(self, operands: Sequence[Any], training: bool) -> Function | None:

@@ -53,8 +53,8 @@ def _spread(count: int, wanted: int, device: torch.device) -> torch.Tensor:
     if count <= wanted:
         return torch.arange(count, device=device)
     ends = np.arange(max(wanted // 4, 1))
-    between = np.linspace(0, count - 1, wanted // 2).astype(np.int64)
-    return torch.from_numpy(np.unique(np.concatenate([ends, between, count - 1 - ends]))).to(device)
+    between = np.linspace(len(ends), count - 1 - len(ends), wanted // 2).astype(np.int64)
+    return torch.from_numpy(np.concatenate([ends, between, count - 1 - ends[::-1]])).to(device)
 
 
 class Sample:

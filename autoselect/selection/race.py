@@ -23,7 +23,7 @@ WINNING_SHARES = (0.65, 0.8, 0.95)
 ODDS_TO_WIN, ODDS_TO_GIVE_UP = 200, 1 / 20
 # A close duel stops at the first number of rounds, or at the second while it is cheap.
 DUEL_ROUNDS = (41, 201)
-DUEL_S = 0.08
+DUEL_S = 0.06
 
 
 def _odds(wins: int, losses: int) -> float:

@@ -94,7 +94,7 @@ class Subject(Protocol):
     def incumbent_runner(self) -> Runner: ...
 
     def dispatched_incumbent(self) -> Runner | None:
-        """The incumbent as it runs once it has won, where reaching it is a real part of the cost."""
+        """The incumbent as it runs once it has won, if reaching it is a real part of the cost."""
 
     def incumbent_error(self) -> float | None: ...
 

@@ -1,5 +1,7 @@
 """Prints a program as a C function. No text of the user's reaches it, only operations."""
 
+import functools
+
 from autoselect.backends.cpu.expressions import PASS_VALUES_ON, expression, vector_type
 from autoselect.dtypes import HALVES
 from autoselect.formula import tree
@@ -159,6 +161,7 @@ class _Printer:
         self._loop(self.root, before, stores, after)
 
 
+@functools.lru_cache(maxsize=256)
 def span_body(program: Program) -> str:
     """The body of a `span` (see driver.h)."""
     return "\n".join(_Printer(program).body())
