@@ -14,8 +14,9 @@ from autoselect import settings
 from autoselect.formula.scope import is_jit
 from autoselect.kernel import live
 from autoselect.kernel.devices import device_for
+from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.sites import Function
-from autoselect.kernel.subject import KernelSubject, Rewritten
+from autoselect.kernel.subject import KernelSubject
 from autoselect.pointwise.dispatch import plan_holders, undisturbed
 from autoselect.pointwise.recognition import MAX_PLANS
 from autoselect.selection import resolution

@@ -11,7 +11,7 @@ import torch
 
 from autoselect import settings
 from autoselect.backends.layout import power_of_two
-from autoselect.backends.protocol import LaunchSettings, LaunchSpace
+from autoselect.backends.protocol import LaunchSpace
 from autoselect.digest import digest
 from autoselect.dtypes import HALVES, dtype_name
 from autoselect.errors import UnsupportedError
@@ -19,8 +19,9 @@ from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Program
 from autoselect.formula.scope import is_jit
-from autoselect.kernel import live, replacement, signatures
+from autoselect.kernel import replacement, signatures
 from autoselect.kernel.devices import Device, Interpreter
+from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.site_gate import SiteGate
@@ -263,38 +264,3 @@ class KernelSubject:
 
     def release(self) -> None:
         self.given, self.grid, self.sandbox = {}, None, None
-
-
-class Rewritten:
-    """The kernel with some of its sites replaced."""
-
-    def __init__(self, subject: KernelSubject, picks: Mapping[Site, replacement.Pick]) -> None:
-        self._subject = subject
-        rewrites = replacement.rewrite(subject.functions, picks, subject.device.library_function)
-        self.kernel = live.build(subject.functions, rewrites)
-        edits = {
-            (document, edit.span): edit.text for document, r in rewrites.items() for edit in r.edits
-        }
-        self.formula = "\n".join(
-            f"line {s.syntax.lineno}: {edits[s.document, s.span]}" for s in picks
-        )
-        self.code = digest(list(edits.values()), [r.helpers for r in rewrites.values()])
-        self.patch: str | None = "".join(d.patch(r.with_definitions()) for d, r in rewrites.items())
-
-    def machine_code(self, settings: LaunchSettings) -> str:
-        return self._subject.device.machine_code(self.kernel, self._subject.launch, self.code)
-
-    def gate(self, settings: LaunchSettings) -> Verdict:
-        subject = self._subject
-        assert subject.sandbox is not None
-        return subject.sandbox.judge(
-            functools.partial(subject.launch, self.kernel), subject.tolerance
-        )
-
-    def confirm(self, settings: LaunchSettings) -> Verdict:
-        """The gate already runs at the real shape. A second run catches a result that varies."""
-        return self.gate(settings)
-
-    def runner(self, settings: LaunchSettings) -> Runner:
-        assert self._subject.sandbox is not None
-        return self._subject.sandbox.runner(functools.partial(self._subject.launch, self.kernel))

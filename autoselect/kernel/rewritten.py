@@ -1,0 +1,50 @@
+"""One formulation of a user's kernel: the kernel with some of its sites replaced."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from autoselect.backends.protocol import LaunchSettings
+from autoselect.digest import digest
+from autoselect.kernel import live, replacement
+from autoselect.kernel.sites import Site
+from autoselect.selection.subject import Runner
+from autoselect.store.decision import Verdict
+
+if TYPE_CHECKING:
+    from autoselect.kernel.subject import KernelSubject
+
+
+class Rewritten:
+    def __init__(self, subject: KernelSubject, picks: Mapping[Site, replacement.Pick]) -> None:
+        self._subject = subject
+        rewrites = replacement.rewrite(subject.functions, picks, subject.device.library_function)
+        self.kernel = live.build(subject.functions, rewrites)
+        edits = {
+            (document, edit.span): edit.text for document, r in rewrites.items() for edit in r.edits
+        }
+        self.formula = "\n".join(
+            f"line {s.syntax.lineno}: {edits[s.document, s.span]}" for s in picks
+        )
+        self.code = digest(list(edits.values()), [r.helpers for r in rewrites.values()])
+        self.patch: str | None = "".join(d.patch(r.with_definitions()) for d, r in rewrites.items())
+
+    def machine_code(self, settings: LaunchSettings) -> str:
+        return self._subject.device.machine_code(self.kernel, self._subject.launch, self.code)
+
+    def gate(self, settings: LaunchSettings) -> Verdict:
+        subject = self._subject
+        assert subject.sandbox is not None
+        return subject.sandbox.judge(
+            functools.partial(subject.launch, self.kernel), subject.tolerance
+        )
+
+    def confirm(self, settings: LaunchSettings) -> Verdict:
+        """The gate already runs at the real shape. A second run catches a result that varies."""
+        return self.gate(settings)
+
+    def runner(self, settings: LaunchSettings) -> Runner:
+        assert self._subject.sandbox is not None
+        return self._subject.sandbox.runner(functools.partial(self._subject.launch, self.kernel))
