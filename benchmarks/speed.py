@@ -89,7 +89,7 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Iterator[dic
                 torch.compiler.reset()
                 given = operands(name, DTYPES[dtype], power, device)
                 functions = contenders(name, given, not arguments.no_inductor)
-                times = interleaved(functions, 15 if power > 22 else 61, device=device.type)
+                times = interleaved(functions, 15 if power > 22 else 151, device=device.type)
                 row = {c: ratio(times, c, "autoselect") for c in COLUMNS if c in times}
                 yield {
                     "name": name,

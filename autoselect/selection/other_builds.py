@@ -7,7 +7,7 @@ gain. It keeps their winners, once today's build of each has passed the gate.
 from dataclasses import replace
 
 from autoselect import settings
-from autoselect.backends.protocol import default_settings, fits
+from autoselect.backends.protocol import default_settings
 from autoselect.selection import storage
 from autoselect.selection.subject import Choice, Subject
 from autoselect.store import bundle
@@ -33,9 +33,8 @@ def _stored(key: Key) -> list[Decision]:
 def _gated_again(subject: Subject, decision: Decision) -> Choice | None:
     if decision.keeps_incumbent:
         return Choice(decision, None)
-    launch = {**default_settings(subject.launch_space), **decision.settings}
-    if not fits(launch, subject.launch_space):
-        return None
+    kept = {n: v for n, v in decision.settings.items() if v in subject.launch_space.get(n, ())}
+    launch = default_settings(subject.launch_space) | kept
     [formulation] = subject.build([decision.winner])
     if isinstance(formulation, Exception):
         return None

@@ -14,7 +14,7 @@ MAX_CALLS = 2000
 # A heat has at least the first number of rounds, and goes on to the second while it is cheap.
 HEAT_ROUNDS = (5, 41)
 HEAT_S = 0.04
-CLEAR_LOSS = 1.2
+EARLY_LOSS, CLEAR_LOSS = 2.0, 1.2
 # A round counts for the challenger only if it is this much faster.
 MARGIN = 0.97
 # The duel weighs its score as odds that the challenger takes one of these shares of the rounds,
@@ -24,6 +24,12 @@ ODDS_TO_WIN, ODDS_TO_GIVE_UP = 200, 1 / 20
 # A close duel stops at the first number of rounds, or at the second while it is cheap.
 DUEL_ROUNDS = (41, 201)
 DUEL_S = 0.06
+
+
+def _is_clear_loser(over_best: Sequence[float]) -> bool:
+    """Two rounds can both be disturbed, so it takes a wider gap to drop out that soon."""
+    gap = CLEAR_LOSS if len(over_best) >= HEAT_ROUNDS[0] else EARLY_LOSS
+    return sorted(over_best)[len(over_best) // 4] > gap
 
 
 def _odds(wins: int, losses: int) -> float:
@@ -84,18 +90,25 @@ class Race:
             entrant.times.append(seconds if seconds > 0 else math.inf)
 
     def heat(self, entrants: Sequence[Entrant], deadline: float = math.inf) -> list[Entrant]:
-        """Those with a finite time, fastest first. Clear losers stop running early."""
+        """Those with a finite time, fastest first. Clear losers stop running early.
+
+        The machine's speed drifts, so a time is compared only with others of its own round.
+        """
         running, spent = list(entrants), 0.0
+        over_best: dict[Entrant, list[float]] = {entrant: [] for entrant in entrants}
         for number in range(1, HEAT_ROUNDS[1] + 1):
             self.round(running)
-            spent += sum(e.times[-1] * e.calls for e in running if e.times[-1] < math.inf)
+            times = {e: e.times[-1] for e in running if e.times[-1] < math.inf}
+            spent += sum(seconds * e.calls for e, seconds in times.items())
+            for e in running:
+                over_best[e].append(times[e] / min(times.values()) if e in times else math.inf)
             if number >= 2:
-                best = min(entrant.median for entrant in running)
-                running = [e for e in running if min(e.times) < CLEAR_LOSS * best]
+                running = [e for e in running if not _is_clear_loser(over_best[e])]
                 settled = number >= HEAT_ROUNDS[0] and (spent > HEAT_S or len(running) == 1)
                 if settled or not running or time.monotonic() > deadline:
                     break
-        return sorted((e for e in entrants if e.median < math.inf), key=lambda e: e.median)
+        timed = (entrant for entrant in entrants if entrant.median < math.inf)
+        return sorted(timed, key=lambda e: statistics.median(over_best[e]))
 
     def beats(self, challenger: Entrant, incumbent: Entrant) -> bool:
         wins, spent = 0, 0.0

@@ -112,7 +112,21 @@ class _Selection:
         entrants = [
             e for lead in leaders[:LEADERS] for p in points for e in self._enter(lead.name, p)
         ]
-        return [*self.race.heat(entrants, deadline), *leaders[LEADERS:]]
+        return [
+            *self._defaults_unless_beaten(self.race.heat(entrants, deadline)),
+            *leaders[LEADERS:],
+        ]
+
+    def _defaults_unless_beaten(self, ranking: list[Entrant]) -> list[Entrant]:
+        """A setting that leads by luck would be stored for good."""
+        usual = next((e for e in ranking if self.settings[e] == self.field.defaults), None)
+        if (
+            usual is None
+            or usual is ranking[0]
+            or self.race.beats(ranking[0].fresh(), usual.fresh())
+        ):
+            return ranking
+        return [usual, *(entrant for entrant in ranking if entrant is not usual)]
 
     def _beats_dispatched(self, finalist: Entrant, incumbent: Entrant) -> bool:
         """On a short call, a kernel that only ties is still quicker than passing the call on."""

@@ -61,6 +61,12 @@ def test_bfloat16_results_are_rounded_as_torch_rounds(formula, expected, other):
     assert_equal(run(formula, [x, y]), expected(x.float(), y.float()).bfloat16())
 
 
+def test_float16_abs_clears_the_sign_bit_and_no_other():
+    x = probes.every_half("float16")
+    bits = run(lambda v: apply("abs", v), [x]).view(torch.int16)
+    assert torch.equal(bits, x.view(torch.int16) & 0x7FFF)
+
+
 def test_rsqrt_is_exact_at_powers_of_four_and_ignores_its_neighbours():
     def rsqrt(x):
         return run(lambda v: apply("rsqrt", v), [x])

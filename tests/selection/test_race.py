@@ -7,6 +7,7 @@ import torch
 
 from autoselect import AutoselectWarning, decisions, ops
 from autoselect.backends.cpu.backend import CpuBackend, CpuKernel
+from autoselect.pointwise.built import Built
 from autoselect.selection import race, search
 from autoselect.selection.race import Entrant, Race
 from autoselect.store.cache import DiskCache
@@ -59,6 +60,29 @@ def test_heat_drops_clear_losers_early_and_ranks_the_rest():
     ranking = Race(noisy_clock(seconds, 0)).heat(entrants)
     assert [entrant.name for entrant in ranking] == ["best", "near", "slow"]
     assert len(entrants[0].times) == 2 < len(entrants[1].times)
+
+
+def test_loser_dropped_while_the_machine_was_quick_does_not_come_first():
+    seconds, ticks = {"loser": 2.1e-4, "best": 1e-4, "second": 1.1e-4}, iter(range(10**9))
+
+    def clock(entrant, calls):
+        return calls * seconds[entrant.name] * (1 if next(ticks) < 6 else 3)
+
+    ranking = Race(clock).heat([Entrant(name, list, calls=1) for name in seconds])
+    assert [entrant.name for entrant in ranking] == ["best", "second", "loser"]
+
+
+@pytest.mark.parametrize(("time_of_other", "chosen"), [(0.99, 0), (0.9, 1)])
+def test_default_launch_settings_stay_unless_clearly_beaten(time_of_other, chosen, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "launch_space", lambda *_: {"threads": [1], "other": [0, 1]})
+    monkeypatch.setattr(Built, "runner", lambda built, settings: lambda: settings["other"])
+
+    def clock(entrant, calls):
+        return calls * 1e-3 * (2 if entrant.name == "torch" else time_of_other ** entrant.run())
+
+    monkeypatch.setattr(race, "wall_clock", clock)
+    ops.abs(torch.rand(1000))
+    assert decisions()[0].settings["other"] == chosen
 
 
 def test_search_starts_from_the_default_never_repeats_and_restores_logging():

@@ -20,7 +20,9 @@ from autoselect.native.launch import CFunction, CLaunch
 
 # Below this, waking a thread costs more than the work, and is not even tried.
 _ELEMENTS_PER_THREAD = 2**11
-_THREADED_BY_DEFAULT = 2**16
+_THREADED_BY_DEFAULT = 2**15
+# Above this one thread wins only while another core is held up, and that passes.
+_ALWAYS_THREADED = 2**17
 # Above this an output may be fresh pages, because glibc recycles only smaller blocks.
 _HUGE_PAGES_ABOVE = 2**22
 # Up to this an output stays in the cache for the next op, which a race of one op cannot see.
@@ -98,6 +100,8 @@ class CpuBackend:
         # would start them again.
         if threads == 1 or elements <= _ELEMENTS_PER_THREAD:
             space = {"threads": [1]}
+        elif elements > _ALWAYS_THREADED:
+            space = {"threads": [threads]}
         else:
             space = {"threads": [threads, 1] if elements > _THREADED_BY_DEFAULT else [1, threads]}
         if elements > _HUGE_PAGES_ABOVE:

@@ -5,7 +5,7 @@ import functools
 from autoselect.backends.cpu.expressions import PASS_VALUES_ON, expression, vector_type
 from autoselect.dtypes import HALVES
 from autoselect.formula import tree
-from autoselect.formula.program import VARIES_ALONG_ROW, Program
+from autoselect.formula.program import VARIES_ALONG_ROW, Input, Program
 from autoselect.formula.tree import Node
 
 # Vectors in flight per loop step, a power of two. Fewer leave the processor waiting on its own
@@ -26,6 +26,16 @@ def _without_idle_casts(program: Program) -> Node:
     )
     # The store rounds.
     return root.args[0] if root.op == "cast" and root.args[0].dtype == "float32" else root
+
+
+def _without_idle_conversion(program: Program) -> Program:
+    """Both 16-bit types keep their sign in the same bit, and bfloat16 is the cheaper to widen."""
+
+    def absolute(dtype: str) -> Program:
+        widened = tree.cast(tree.argument(0, dtype), "float32")
+        return Program(tree.cast(tree.apply("abs", widened), dtype), (Input(dtype),))
+
+    return absolute("bfloat16") if program == absolute("float16") else program
 
 
 def _fits_bfloat16(root: Node) -> bool:
@@ -164,7 +174,7 @@ class _Printer:
 @functools.lru_cache(maxsize=256)
 def span_body(program: Program) -> str:
     """The body of a `span` (see driver.h)."""
-    return "\n".join(_Printer(program).body())
+    return "\n".join(_Printer(_without_idle_conversion(program)).body())
 
 
 def exported(name: str, body: str) -> str:
