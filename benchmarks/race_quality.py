@@ -27,7 +27,7 @@ def false_winners(races: int = 200) -> int:
     return count
 
 
-def regret(name: str, dtype: torch.dtype, power: int) -> float:
+def regret(name: str, dtype: torch.dtype, power: int) -> tuple[float, str]:
     """The winner's time over that of the best of every admitted candidate under every setting."""
     op, given = getattr(ops, name), operands(name, dtype, power, DEVICE)
     op(*given)
@@ -43,7 +43,8 @@ def regret(name: str, dtype: torch.dtype, power: int) -> float:
     runners["torch {}"] = subject.dispatched_incumbent()
     times = interleaved(runners, 61, 5e-4, DEVICE.type)
     best = min(times, key=lambda label: statistics.median(times[label]))
-    return ratio(times, f"{decision.winner} {decision.settings}", best).median
+    winner = f"{decision.winner} {decision.settings}"
+    return ratio(times, winner, best).median, f"{winner} won, and {best} was best"
 
 
 if __name__ == "__main__":
@@ -52,6 +53,6 @@ if __name__ == "__main__":
     with empty_cache():
         keys = itertools.product(ops.__all__, DTYPES, (10, 16, 20))
         regrets = {key: regret(key[0], DTYPES[key[1]], key[2]) for key in keys}
-    missed = {key: round(value, 2) for key, value in regrets.items() if value > 1.05}
+    missed = [f"{key}: {over:.2f}, {who}" for key, (over, who) in regrets.items() if over > 1.05]
     print(f"winner within 5% of the best: {len(regrets) - len(missed)} of {len(regrets)} keys")
-    print(f"the others: {missed}")
+    print(*missed, sep="\n")

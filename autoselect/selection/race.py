@@ -11,10 +11,11 @@ from autoselect.selection.subject import Runner
 
 BATCH_S = 3e-4
 MAX_CALLS = 2000
+# A timing that is longer than this was not made so by a passing disturbance.
+DISTURBANCE_S = 5e-3
 # A heat has at least the first number of rounds, and goes on to the second while it is cheap.
 HEAT_ROUNDS = (5, 41)
 HEAT_S = 0.04
-EARLY_LOSS, CLEAR_LOSS = 2.0, 1.2
 # A round counts for the challenger only if it is this much faster.
 MARGIN = 0.97
 # The duel weighs its score as odds that the challenger takes one of these shares of the rounds,
@@ -27,9 +28,9 @@ DUEL_S = 0.06
 
 
 def _is_clear_loser(over_best: Sequence[float]) -> bool:
-    """Two rounds can both be disturbed, so it takes a wider gap to drop out that soon."""
-    gap = CLEAR_LOSS if len(over_best) >= HEAT_ROUNDS[0] else EARLY_LOSS
-    return sorted(over_best)[len(over_best) // 4] > gap
+    """Its better rounds must lag by half after 2 rounds, but only by a twentieth after 20."""
+    rounds = len(over_best)
+    return sorted(over_best)[rounds // 4] > 1 + 1 / rounds
 
 
 def _odds(wins: int, losses: int) -> float:
@@ -59,6 +60,8 @@ Clock = Callable[[Entrant, int], float]
 
 def wall_clock(entrant: Entrant, calls: int) -> float:
     run = entrant.run
+    if calls > 1:
+        run()  # Untimed: the entrant before has left the processor's caches to its own liking.
     entrant.synchronise()
     start = time.perf_counter()
     for _ in range(calls):
@@ -76,7 +79,13 @@ class Race:
     def _calibrate(self, entrant: Entrant) -> None:
         self._clock(entrant, 1)  # The first call pays for loading.
         calls = 1
-        while calls < MAX_CALLS and (elapsed := self._clock(entrant, calls)) < BATCH_S:
+        while calls < MAX_CALLS:
+            elapsed = self._clock(entrant, calls)
+            # One disturbed timing would leave it shorter batches than its rivals, for good.
+            if BATCH_S <= elapsed < DISTURBANCE_S:
+                elapsed = min(elapsed, self._clock(entrant, calls))
+            if elapsed >= BATCH_S:
+                break
             calls = min(MAX_CALLS, math.ceil(calls * 1.2 * BATCH_S / max(elapsed, BATCH_S / 50)))
         entrant.calls = calls
 
@@ -110,11 +119,11 @@ class Race:
         timed = (entrant for entrant in entrants if entrant.median < math.inf)
         return sorted(timed, key=lambda e: statistics.median(over_best[e]))
 
-    def beats(self, challenger: Entrant, incumbent: Entrant) -> bool:
+    def beats(self, challenger: Entrant, incumbent: Entrant, margin: float = MARGIN) -> bool:
         wins, spent = 0, 0.0
         for number in range(1, DUEL_ROUNDS[1] + 1):
             self.round([challenger, incumbent])
-            wins += challenger.times[-1] < MARGIN * incumbent.times[-1] < math.inf
+            wins += challenger.times[-1] < margin * incumbent.times[-1] < math.inf
             spent += sum(e.times[-1] * e.calls for e in (challenger, incumbent))
             odds = _odds(wins, number - wins)
             if odds >= ODDS_TO_WIN:

@@ -133,7 +133,7 @@ class _Selection:
         run = self.subject.dispatched_incumbent() if incumbent.calls > 1 else None
         if run is None:
             return False
-        return self.race.beats(finalist.fresh(), replace(incumbent.fresh(), run=run))
+        return self.race.beats(finalist.fresh(), replace(incumbent.fresh(), run=run), margin=1.0)
 
     def _final(self, finalists: list[Entrant], incumbent: Entrant) -> Entrant | None:
         """The fastest finalist that is right with its own settings, if it beats the incumbent."""

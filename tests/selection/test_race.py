@@ -62,6 +62,12 @@ def test_heat_drops_clear_losers_early_and_ranks_the_rest():
     assert len(entrants[0].times) == 2 < len(entrants[1].times)
 
 
+def test_one_disturbed_timing_does_not_shorten_an_entrants_batches():
+    delays, entrant = iter([1e-3, 1e-3]), Entrant("new", list)
+    Race(lambda _, calls: calls * 1e-5 + next(delays, 0)).round([entrant])
+    assert entrant.calls >= 30
+
+
 def test_loser_dropped_while_the_machine_was_quick_does_not_come_first():
     seconds, ticks = {"loser": 2.1e-4, "best": 1e-4, "second": 1.1e-4}, iter(range(10**9))
 
