@@ -97,8 +97,9 @@ def load() -> str | None:
 
 
 def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Accepts distinct tensors like these in type, shape, strides, dtype, device and need of a
-    gradient. Their dispatch keys must match too, which reveals autocast, tracers and transforms.
+    """Accepts distinct tensors with the same type, shape, strides, dtype and device as these.
+
+    `requires_grad` must match too, and the dispatch keys, which reveal autocast and tracers.
     """
     guard = _dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None

@@ -32,7 +32,8 @@ static void *address_of(PyObject *tensor) {
 
 /* Takes over the reference to `value`. */
 static int equals(PyObject *value, PyObject *expected) {
-    int equal = value == expected || (value && PyObject_RichCompareBool(value, expected, Py_EQ) > 0);
+    int equal = value == expected;
+    if (value && !equal) equal = PyObject_RichCompareBool(value, expected, Py_EQ) > 0;
     Py_XDECREF(value);
     return equal;
 }
@@ -41,8 +42,8 @@ static int equals(PyObject *value, PyObject *expected) {
 enum { SHORTCUT_PLAN, GUARD, MODES };
 
 static int fits(PyObject *shortcut, PyObject *operands) {
-    PyObject *modes = PyTuple_GET_ITEM(shortcut, MODES);
-    if (!equals(PyObject_Call(PyTuple_GET_ITEM(shortcut, GUARD), operands, NULL), Py_True)) return 0;
+    PyObject *guard = PyTuple_GET_ITEM(shortcut, GUARD), *modes = PyTuple_GET_ITEM(shortcut, MODES);
+    if (!equals(PyObject_Call(guard, operands, NULL), Py_True)) return 0;
     for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(modes); k++) {
         PyObject *mode = PyTuple_GET_ITEM(modes, k);
         if (!equals(PyObject_CallNoArgs(PyTuple_GET_ITEM(mode, 0)), PyTuple_GET_ITEM(mode, 1)))

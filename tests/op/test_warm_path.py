@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autoselect import Op, configure, decisions, ops
+from autoselect import Op, autoselect, configure, decisions, ops
 from autoselect.pointwise import recognition
 from tests.op.test_like_torch import Subclass, assert_same, views
 from tests.processes import cli, python
@@ -110,6 +110,20 @@ def test_modes_transforms_and_tracers_get_torchs_op(x):
     for pre_dispatch in (False, True):
         assert "tanh" in make_fx(lambda v: ops.tanh(v), pre_dispatch=pre_dispatch)(x).code
     assert torch.compile(lambda v: ops.tanh(v), backend="eager", fullgraph=True)(x).all()
+
+
+def test_frame_that_dynamo_gives_up_on_still_has_its_ops_captured(x):
+    """Otherwise they would miss the decorator's tolerance, and Dynamo would trace our launches."""
+
+    @autoselect(tolerance="strict")
+    def breaks_in_a_loop(v):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            result = ops.tanh(v)
+        return result
+
+    assert warmed(breaks_in_a_loop, x).all()
+    assert not ops.tanh(x).any()
 
 
 def test_gradient_mode_autocast_and_threads_are_told_apart(kernels_win):

@@ -51,7 +51,8 @@ static void run_own_share(void *data) {
 }
 
 static void launch(const plan *p, const slot *slots, span *run) {
-    address begin = (address)slots[0].pointer, end = begin + p->rows * p->columns * p->element_bytes;
+    address begin = (address)slots[0].pointer;
+    address end = begin + p->rows * p->columns * p->element_bytes;
     job j = {p, slots, run, p->huge_pages && is_fresh(begin, end)};
     if (j.in_fresh_pages) advise(begin, end, HUGE);
     if (p->threads > 1) p->parallel(run_own_share, &j, p->threads, 0);
