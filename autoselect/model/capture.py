@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.fx import _symbolic_trace
 
 from autoselect import settings
 from autoselect.model import pins
@@ -18,6 +19,8 @@ from autoselect.tolerance import Tolerance
 
 _serial_numbers = itertools.count()
 _ours = threading.local()
+# The second is its name in torch 2.7, and logs a warning in later versions.
+_is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_trace.is_fx_tracing)
 
 
 def _unique_name() -> str:
@@ -36,7 +39,7 @@ _under_our_capture._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def _being_traced() -> bool:
     return bool(
         torch._C._is_tracing()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or _is_fx_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
     )

@@ -90,9 +90,16 @@ static PyObject *find_plan(PyObject *module, PyObject *const *given, Py_ssize_t 
     return PyErr_Format(PyExc_TypeError, "find takes a dict and a tuple");
 }
 
+/* Dynamo must get to see `__call__`, even from a frame that it has skipped. torch 2.7's own
+   get_eval_frame_callback cannot be asked: each call loses a reference. */
+static int frames_are_watched(void) {
+    PyInterpreterState *python = PyInterpreterState_Get();
+    return _PyInterpreterState_GetEvalFrameFunc(python) != _PyEval_EvalFrameDefault;
+}
+
 static PyObject *call_op(PyObject *op, PyObject *operands, PyObject *keywords) {
     PyObject *target = Py_NewRef(Py_None);
-    if (!keywords || !PyDict_GET_SIZE(keywords)) {
+    if ((!keywords || !PyDict_GET_SIZE(keywords)) && !frames_are_watched()) {
         PyObject *shortcuts = PyObject_GetAttr(op, shortcuts_name);
         Py_SETREF(target, shortcuts ? find(shortcuts, operands) : NULL);
         Py_XDECREF(shortcuts);

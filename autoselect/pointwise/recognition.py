@@ -25,7 +25,6 @@ _tracing = torch._C._is_tracing
 _function_modes = torch._C._is_torch_function_mode_enabled
 _pre_dispatch_modes: Callable[[], int] = torch._ops._len_torch_dispatch_stack_pre_dispatch
 _forward_level = functools.partial(vars(forward_ad).get, "_current_level")
-_dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _grad_enabled = torch.is_grad_enabled
 _HAS_NAMES = hasattr(Tensor, "has_names")  # Later versions of torch have no named tensors.
 
@@ -110,7 +109,7 @@ class Plans:
         if any(x.requires_grad for x in operands):
             readers.append(_grad_enabled)
         if plan is not self._incumbent:  # That is right in every mode.
-            readers += [_dispatch_modes, _forward_level, _dynamo_callback]
+            readers += [_dispatch_modes, _forward_level]
         modes = tuple((read, read()) for read in readers)
         self.shortcuts[count] = (*bucket, Shortcut(plan, extension.guard_for(operands), modes))
 

@@ -46,7 +46,7 @@ def test_unaligned_operand_goes_through_tritons_own_launch_silently(npu, capsys)
 def test_task_queue_is_drained_on_both_sides_of_a_timed_batch(npu):
     wall_clock(Entrant("exp", bound(npu, 5000), npu.synchronise), 3)
     kinds = [event if event == "synchronise" else "launch" for event in npu.api.events]
-    assert kinds == ["synchronise", "launch", "launch", "launch", "synchronise"]
+    assert kinds == ["launch", "synchronise", "launch", "launch", "launch", "synchronise"]
 
 
 def test_launch_runs_on_the_tensors_device_while_another_is_current(monkeypatch):

@@ -123,7 +123,7 @@ def test_frame_that_dynamo_gives_up_on_still_has_its_ops_captured(x):
         return result
 
     assert warmed(breaks_in_a_loop, x).all()
-    assert not ops.tanh(x).any()
+    assert not warmed(ops.tanh, x).any() and python_calls(ops.tanh, x) == []
 
 
 def test_gradient_mode_autocast_and_threads_are_told_apart(kernels_win):
@@ -195,11 +195,14 @@ def test_calls_leak_nothing(x):
     hits_and_misses()
     held = [x, ops.tanh, ops.tanh._shortcuts, *ops.tanh._shortcuts[36][0]]
     counts = list(map(sys.getrefcount, held))
+    constants = {constant: sys.getrefcount(constant) for constant in (None, True, False)}
     tracemalloc.start()
     hits_and_misses()
     grown, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert list(map(sys.getrefcount, held)) == counts and grown < 16_000
+    # Losing these crashes Python, and some of torch's private functions do lose them.
+    assert all(abs(sys.getrefcount(c) - count) < 500 for c, count in constants.items())
     output = weakref.ref(ops.tanh(x))
     assert output() is None
 
