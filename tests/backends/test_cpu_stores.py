@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from autoselect.backends import backend_for
-from autoselect.backends.cpu import compiler
+from autoselect.backends.cpu import compiler, host
 from autoselect.backends.cpu.backend import CpuBackend
 from autoselect.backends.layout import analyse
 from autoselect.dtypes import dtype_name
@@ -20,6 +20,12 @@ from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import apply
 from autoselect.selection import probes
 from tests.catalogue import DTYPES, subject_for
+
+
+@pytest.fixture(autouse=True)
+def small_cache(monkeypatch):
+    """So that outputs of a few megabytes are streamed."""
+    monkeypatch.setattr(host, "largest_cache_bytes", lambda: 2**22)
 
 
 def run(formula, operands, out=None, backend=None, **settings):
@@ -112,6 +118,14 @@ def test_lookup_table_with_streaming_at_any_alignment(offset, streaming):
     built.launch(subject.layout, {"threads": 2, "huge_pages": 1, "streaming": streaming})(out, x)
     assert_equal(out, x.abs())
     assert whole[offset - 1] == whole[-1] == -7
+
+
+@pytest.mark.parametrize(("count", "streams"), [(2**19 - 1, False), (2**19, True)])
+def test_output_under_half_the_cache_is_never_streamed(count, streams):
+    subject = subject_for("abs", backend_for(torch.device("cpu")), [torch.empty(count)])
+    [built] = subject.build(["builtin"])
+    off, on = (built.launch(subject.layout, {"threads": 1, "streaming": s})._plan for s in (0, 1))
+    assert (off != on) == streams
 
 
 SCRIPTED_SYSTEM = """

@@ -25,7 +25,7 @@ _THREADED_BY_DEFAULT = 2**15
 _ALWAYS_THREADED = 2**17
 # Above this an output may be fresh pages, because glibc recycles only smaller blocks.
 _HUGE_PAGES_ABOVE = 2**22
-# Up to this an output stays in the cache for the next op, which a race of one op cannot see.
+# Up to this no output is large enough to be streamed.
 _STREAMING_ABOVE = 2**21
 
 
@@ -40,9 +40,15 @@ class CpuKernel:
 
     def bind(self, layout: Layout, settings: LaunchSettings) -> Launch:
         element_bytes = FLOATS[self._program.formula.dtype].size
+        # A smaller output would stay in the cache for the next op, which a race cannot see.
+        outgrows_cache = 2 * layout.elements * element_bytes >= host.largest_cache_bytes()
         fields = [
             *(layout.rows, layout.columns, layout.reduces, settings["threads"]),
-            *(element_bytes, settings.get("huge_pages", 0), settings.get("streaming", 0)),
+            *(
+                element_bytes,
+                settings.get("huge_pages", 0),
+                outgrows_cache and settings.get("streaming", 0),
+            ),
             *(openmp.entry_points() or (0, 0, 0)),
             *layout.row_strides,
         ]

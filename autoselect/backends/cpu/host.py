@@ -1,8 +1,11 @@
 """Facts about this machine's processor and memory."""
 
+import functools
 import platform
 from contextlib import suppress
 from pathlib import Path
+
+_USUAL_CACHE_BYTES = 2**25
 
 
 def _fields(path: str) -> dict[str, str]:
@@ -26,6 +29,15 @@ def processor() -> tuple[str, str]:
     # The other flags change with microcode and kernel updates, and no kernel depends on them.
     wanted = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "asimd", "sve", "fphp", "bf16")
     return name, " ".join([*generation, *sorted(f for f in features if f.startswith(wanted))])
+
+
+@functools.cache
+def largest_cache_bytes() -> int:
+    sizes = []
+    for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        with suppress(OSError, ValueError):
+            sizes.append(int(path.read_text().strip().removesuffix("K")) * 1024)
+    return max(sizes, default=_USUAL_CACHE_BYTES)
 
 
 def free_bytes() -> int:
