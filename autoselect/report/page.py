@@ -29,7 +29,7 @@ def render(decisions: list[Decision]) -> str:
         details=_details,
         wording=wording,
         short_name=short_name,
-        replaced=sum(not decision.keeps_incumbent for decision in decisions),
+        faster=sum((decision.speedup or 1) > 1 for decision in decisions),
         mean_gain=statistics.geometric_mean(gains) if gains else None,
         best_gain=max(gains, default=1.0),
         rejected=sum(c.status == "rejected" for d in decisions for c in d.candidates),

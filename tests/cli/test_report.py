@@ -121,3 +121,9 @@ def test_page_of_5000_decisions_filters_them(tmp_path):
     shown = in_browser(render(map(decision, range(5000)), "html"), tmp_path, choose)
     assert "5000 of 5000" in shown and "showing 600 of 1667" in shown
     assert len(re.findall(r"<details(?![^>]*hidden)", shown)) == 600
+
+
+def test_page_does_not_count_a_kernel_that_won_a_tie_as_faster(tmp_path):
+    made = [replace(decision(n), speedup=speedup) for n, speedup in enumerate([0.98, 1.0, 1.5])]
+    export_report(tmp_path / "r.html", made)
+    assert "<b>1 of 3</b>decisions found something faster" in (tmp_path / "r.html").read_text()
