@@ -42,13 +42,10 @@ class CpuKernel:
         element_bytes = FLOATS[self._program.formula.dtype].size
         # A smaller output would stay in the cache for the next op, which a race cannot see.
         outgrows_cache = 2 * layout.elements * element_bytes >= host.largest_cache_bytes()
+        streaming = outgrows_cache and settings.get("streaming", 0)
         fields = [
             *(layout.rows, layout.columns, layout.reduces, settings["threads"]),
-            *(
-                element_bytes,
-                settings.get("huge_pages", 0),
-                outgrows_cache and settings.get("streaming", 0),
-            ),
+            *(element_bytes, settings.get("huge_pages", 0), streaming),
             *(openmp.entry_points() or (0, 0, 0)),
             *layout.row_strides,
         ]
