@@ -18,7 +18,8 @@ from autoselect.model.subject import Region, RegionSubject
 from autoselect.model.training import TrainingSubject
 from autoselect.op.dispatcher import OpDispatcher
 from autoselect.pointwise.built import Built
-from autoselect.pointwise.dispatch import Dispatcher, Function
+from autoselect.pointwise.dispatch import Dispatcher
+from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.store.decision import Decision
 from autoselect.tolerance import Tolerance

@@ -20,13 +20,11 @@ from autoselect.model.autograd import Differentiable, backward_of
 from autoselect.model.subject import Region, RegionSubject, to_host64
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
-from autoselect.pointwise.recognition import AsDispatched
+from autoselect.pointwise.recognition import AsDispatched, Function
 from autoselect.selection.gate import worst_of
 from autoselect.selection.subject import Runner, picks_of
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance
-
-Function = Callable[..., torch.Tensor]
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,14 +15,12 @@ from autoselect.backends.protocol import Backend
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.native import extension
 from autoselect.pointwise.built import Built
-from autoselect.pointwise.recognition import Plans
+from autoselect.pointwise.recognition import Function, Plans
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.selection import resolution
 from autoselect.selection.fallback import Retries, report_fallback
 from autoselect.selection.subject import Choice
 from autoselect.store.decision import Decision
-
-Function = Callable[..., torch.Tensor]
 
 # Everything with a `forget_plans` method, for when settings or variants change.
 plan_holders: "weakref.WeakSet[Any]" = weakref.WeakSet()

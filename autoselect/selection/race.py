@@ -109,8 +109,9 @@ class Race:
             self.round(running)
             times = {e: e.times[-1] for e in running if e.times[-1] < math.inf}
             spent += sum(seconds * e.calls for e, seconds in times.items())
+            best = min(times.values(), default=math.inf)
             for e in running:
-                over_best[e].append(times[e] / min(times.values()) if e in times else math.inf)
+                over_best[e].append(times[e] / best if e in times else math.inf)
             if number >= 2:
                 running = [e for e in running if not _is_clear_loser(over_best[e])]
                 settled = number >= HEAT_ROUNDS[0] and (spent > HEAT_S or len(running) == 1)
