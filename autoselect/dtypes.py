@@ -1,5 +1,6 @@
 """The float types that are accelerated, by name, so that torch need not be imported."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from autoselect.errors import unknown
@@ -43,6 +44,10 @@ def parse_dtype(given: object) -> str:
     if spelling not in _SPELLINGS:
         raise unknown("dtype", spelling, [form.short for form in FLOATS.values()])
     return _SPELLINGS[spelling]
+
+
+def narrowest(dtypes: Iterable[str]) -> str:
+    return max(dtypes, key=lambda dtype: FLOATS[dtype].epsilon)
 
 
 def short_name(dtype: str) -> str:

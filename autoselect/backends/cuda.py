@@ -1,7 +1,7 @@
 """NVIDIA GPUs, through stock Triton."""
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from triton.language.extra import libdevice
@@ -19,6 +19,8 @@ _MAX_GRID = 2**31 - 1
 
 
 class CudaBackend(TritonBackend):
+    unfused: ClassVar[dict[str, Any]] = {"enable_fp_fusion": False}
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, torch.cuda)
         self._properties = self.api.get_device_properties(self.device.index)

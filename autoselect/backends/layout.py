@@ -14,7 +14,7 @@ Argument = torch.Tensor | int | float
 
 @dataclass(frozen=True)
 class Layout:
-    """The output is dense: `shape` and `strides` are those that torch would give it."""
+    """The output is dense: its dimensions lie in the order that the operands agree on."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -35,10 +35,20 @@ class Layout:
     def empty(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=device)
 
+    def is_ordered_as(self, strides: Sequence[int]) -> bool:
+        """The stride of a dimension of one means nothing."""
+        steps = zip(self.shape, self.strides, strides, strict=True)
+        return all(n == 1 or ours == theirs for n, ours, theirs in steps)
+
     def is_of(self, tensor: torch.Tensor) -> bool:
-        """Whether a tensor could be the output. The stride of a dimension of one means nothing."""
-        strides = zip(self.shape, self.strides, tensor.stride(), strict=False)
-        return tensor.shape == self.shape and all(n == 1 or a == b for n, a, b in strides)
+        """Whether a tensor could be the output."""
+        return tensor.shape == self.shape and self.is_ordered_as(tensor.stride())
+
+    def spanned_by(self, operand: torch.Tensor) -> tuple[bool, bool]:
+        """Whether its shape covers the rows and the columns, as an expanded tensor's does."""
+        dims = zip(reversed(operand.shape), reversed(self.strides), strict=False)
+        steps = [step for size, step in dims if size > 1]
+        return any(s >= self.columns for s in steps), any(s < self.columns for s in steps)
 
     def matrix(self, operand: torch.Tensor, position: int) -> torch.Tensor:
         """A view of an operand as [rows or 1, columns or 1]."""
@@ -90,6 +100,10 @@ def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...
         if not strides[dim]:
             strides[dim] = strides[dim + 1] * shape[dim + 1] if dim + 1 < len(shape) else 1
     return tuple(strides)
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return _dense_strides(shape, range(len(shape)))
 
 
 def analyse(operands: Sequence[Argument], reduces: bool = False) -> Layout | None:

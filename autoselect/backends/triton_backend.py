@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import triton
@@ -40,6 +40,10 @@ class TritonKernel:
             self._functions[tile] = jit_kernel(self._program, tile, self._backend.library_function)
         return self._functions[tile]
 
+    def _options(self, settings: LaunchSettings) -> dict[str, Any]:
+        is_fenced = any(node.op == "fence" for node in self._program.nodes)
+        return self._backend.options(settings) | (self._backend.unfused if is_fenced else {})
+
     def compiled(self, layout: Layout, settings: LaunchSettings) -> Any:
         """Compiled for aligned pointers, through the same path as a launch. None if interpreted."""
         function = self.function(triton_source.tile_for(layout, settings["block"]))
@@ -49,7 +53,7 @@ class TritonKernel:
             0.5 if access == "number" else getattr(torch, dtype)
             for dtype, access in [(self._program.formula.dtype, "full"), *self._program.inputs]
         ]
-        sizes, options = triton_source.size_arguments(layout), self._backend.options(settings)
+        sizes, options = triton_source.size_arguments(layout), self._options(settings)
         try:
             with self._backend.api.device(self._backend.device):
                 return function.warmup(*operands, *sizes, grid=(1,), **options)
@@ -62,7 +66,7 @@ class TritonKernel:
     def bind(self, layout: Layout, settings: LaunchSettings) -> Launch:
         backend, tile = self._backend, triton_source.tile_for(layout, settings["block"])
         grid = (backend.programs(tile.count(layout), settings), 1, 1)
-        sizes, options = triton_source.size_arguments(layout), backend.options(settings)
+        sizes, options = triton_source.size_arguments(layout), self._options(settings)
         through_jit, compiled = self.function(tile)[grid], self.compiled(layout, settings)
         options = {} if compiled is None else options  # The interpreter has no use for them.
         api, index = backend.api, backend.device.index
@@ -93,6 +97,8 @@ class TritonBackend(ABC):
     timed_elements = 2**26
     has_lookup = False
     launch_is_certain = False
+    #: The launch options under which no product is contracted into an addition.
+    unfused: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, device: torch.device, api: Any) -> None:
         """`api` is torch.cuda or torch.npu, which mirror each other."""

@@ -27,33 +27,24 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "minimum_nan": torch.minimum,
     "sqrt_rn": torch.sqrt,
     "fma": lambda a, b, c: (a.double() * b + c).to(a.dtype),
-    "sum": lambda x: x.sum(-1, keepdim=True),
-    "mean": lambda x: x.mean(-1, keepdim=True),
 }
 
 
-def _compute(node: Node, args: list[torch.Tensor], exact: bool) -> Any:
+def _compute(node: Node, args: list[torch.Tensor]) -> Any:
     if node.op == "cast":
         return args[0].to(getattr(torch, node.dtype))
     if node.op == "bitcast":
         return args[0].to(getattr(torch, node.args[0].dtype)).view(getattr(torch, node.dtype))
-    if node.op == "site":
-        # Copies, because a user's reference may work in place.
-        given = args if node.value.built_in else [x.clone() for x in args]
-        return (node.value.reference if exact else node.value.incumbent)(*given)
     if node.op == "call":
         raise UnsupportedError("only Triton can run it")
     name = node.value if node.op == "library" else node.op
     return (_FUNCTIONS.get(name) or getattr(torch, name))(*args)
 
 
-def evaluate(
-    root: Node, operands: Sequence[Any], exact: bool = False, widen: bool = True
-) -> torch.Tensor:
+def evaluate(root: Node, operands: Sequence[Any], exact: bool = False) -> torch.Tensor:
     """Each step is computed in float32 and rounded to its own dtype, as torch and Triton do.
 
-    With `exact` it is float64 throughout, and only explicit casts round. Without `widen`, half
-    values are not copied to float32 between steps.
+    With `exact` it is float64 throughout, and only explicit casts round.
     """
     device = next(x.device for x in operands if isinstance(x, torch.Tensor))
     wide = torch.float64 if exact else torch.float32
@@ -67,11 +58,11 @@ def evaluate(
             if not isinstance(value, torch.Tensor):
                 value = torch.tensor(value, dtype=torch.float64)
         else:
-            value = _compute(node, [values[arg] for arg in node.args], exact)
+            value = _compute(node, [values[arg] for arg in node.args])
         is_float = node.dtype in FLOATS
         if not (exact and is_float):
             value = value.to(own)
-        values[node] = value.to(device, wide if is_float and widen else own)
+        values[node] = value.to(device, wide if is_float else own)
         for arg in node.args:
             uses[arg] -= 1
             if not uses[arg]:

@@ -56,6 +56,8 @@ def statements(
     override: Callable[[Node, list[str]], str | None] = lambda node, args: None,
 ) -> tuple[list[str], str]:
     """Assignments of shared values, then the result. No `temporaries` gives one expression."""
+    # Triton has no fence. A backend that contracts is told not to for the whole kernel.
+    root = tree.without("fence", root)
     nodes = tree.walk(root)
     uses = Counter(arg for node in nodes for arg in node.args)
     lines: list[str] = []

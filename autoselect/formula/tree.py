@@ -34,7 +34,8 @@ class Node:
     """One operation. Equal subtrees are the same object, so `is` compares whole formulas.
 
     `value` holds an input's position, a constant, a library function's name, or for a `call`
-    the jit function that could not be read.
+    the jit function that could not be read. A `fence` passes its argument on, rounded: no
+    multiply-add may reach across it.
     """
 
     op: str
@@ -127,6 +128,11 @@ def transform(root: Node, change: Callable[[Node], Node]) -> Node:
     for old in walk(root):
         rebuilt[old] = change(node(old.op, old.dtype, [rebuilt[a] for a in old.args], old.value))
     return rebuilt[root]
+
+
+def without(op: str, root: Node) -> Node:
+    """With each node of a one-argument kind replaced by its argument."""
+    return transform(root, lambda n: n.args[0] if n.op == op else n)
 
 
 def substitute(root: Node, arguments: Sequence[Node]) -> Node:

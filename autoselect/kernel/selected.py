@@ -19,7 +19,7 @@ from autoselect.kernel.sites import Function
 from autoselect.kernel.subject import KernelSubject
 from autoselect.pointwise.dispatch import plan_holders, undisturbed
 from autoselect.pointwise.recognition import MAX_PLANS
-from autoselect.selection import resolution
+from autoselect.selection import resolution, usage
 from autoselect.selection.fallback import Retries
 from autoselect.tolerance import Tolerance
 
@@ -88,7 +88,8 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
             given = dict(zip(self._names, args, strict=False), **keywords)
             tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
             traits = self._traits(given)
-            launch = (tensors[0].device if tensors else None, *traits.items())
+            device = tensors[0].device if tensors else None
+            launch = (device, torch.are_deterministic_algorithms_enabled(), *traits.items())
             kernel = self._winners.get(launch)
             if kernel is None:
                 is_sound = tensors and len(given) == len(args) + len(keywords)
@@ -132,11 +133,10 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
                     subject.release()
         except Exception as error:
             return None if self._retries.worthwhile_after(self.__name__, error) else self.fn
-        return (
-            choice.formulation.kernel
-            if choice and isinstance(choice.formulation, Rewritten)
-            else self.fn
-        )
+        if choice is None or not isinstance(choice.formulation, Rewritten):
+            return self.fn
+        usage.note_kernel()
+        return choice.formulation.kernel
 
 
 def select_kernel(kernel: Any, tolerance: str | Tolerance | None) -> Any:

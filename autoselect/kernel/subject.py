@@ -27,6 +27,7 @@ from autoselect.kernel.signatures import Signature
 from autoselect.kernel.site_gate import SiteGate
 from autoselect.kernel.sites import Function, Site, find_sites
 from autoselect.op import published
+from autoselect.op.definition import gate_of
 from autoselect.op.subject import IN_HALF
 from autoselect.selection import storage
 from autoselect.selection.candidates import Field
@@ -109,7 +110,7 @@ class KernelSubject:
             size,
             str(tolerance),
             source,
-            device.toolchain(),
+            {**device.toolchain(), **gate_of(site.op for site in self.sites.values())},
         )
 
     def launch(self, kernel: Any, warmup: bool = False) -> Any:

@@ -15,22 +15,19 @@ from autoselect.errors import InputError
 from autoselect.model import graph, partition, pins
 from autoselect.model.dispatcher import region_function
 from autoselect.model.partition import Chain
-from autoselect.model.subject import Region
+from autoselect.model.region import Region
+from autoselect.model.site_code import SiteCode
 from autoselect.selection.fallback import report_fallback
 from autoselect.tolerance import Tolerance, parse_tolerance
 
 
 def _region(chain: Chain) -> Region:
-    steps = fx.Graph()
-    copies = {operand: steps.placeholder(f"x{k}") for k, operand in enumerate(chain.operands)}
-    for step in chain.steps:
-        arguments: Any = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
-        copies[step] = steps.create_node(step.op, step.target, *arguments)
-    steps.output(copies[chain.steps[-1]])
-    original = fx.GraphModule(torch.nn.Module(), steps).forward
-    spelling = tuple(graph.name(step) + "_" * graph.writes_in_place(step) for step in chain.steps)
+    code = SiteCode(chain.operands, chain.steps)
+    spelling = tuple(
+        graph.name(step) + ("_" if graph.writes_in_place(step) else "") for step in chain.steps
+    )
     return Region(
-        chain.formula, len(chain.operands), original, spelling, chain.destination, chain.location
+        chain.formula, len(chain.operands), code, spelling, chain.destination, chain.location
     )
 
 
@@ -84,9 +81,14 @@ def _rewrite(module: fx.GraphModule, tolerance: str | Tolerance | None) -> None:
 
 
 def compile_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: dict[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="autoselect", options={"tolerance": "strict"})`."""
+    if mode is not None:
+        raise InputError(f"the autoselect backend has no modes; leave out mode={mode!r}")
     options = dict(options or {})
     tolerance = options.pop("tolerance", None)
     if options:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
-from autoselect.model.terms import Term
+from autoselect.model.terms import BOTH_BOUNDS, Term
 
 _LN2 = math.log(2)
 _CUBIC = math.sqrt(2 / math.pi)
@@ -24,9 +24,9 @@ def _gelu(g: Term, y: Term, x: Term) -> list[Term]:
 
 def _gelu_tanh(g: Term, y: Term, x: Term) -> list[Term]:
     # The slope is exactly 0 or 1 beyond 12, and x^3 would overflow further out.
-    x = x.step("minimum_nan", x.step("maximum_nan", x, -12), 12)
-    gate = (x * (2 * _CUBIC + x * x * (2 * _CUBIC * 0.044715))).apply("sigmoid")
-    return [g * (gate + gate * (1 - gate) * x * (2 * _CUBIC + x * x * (6 * _CUBIC * 0.044715)))]
+    c = x.step("minimum_nan", x.step("maximum_nan", x, -12), 12)
+    gate = (c * (2 * _CUBIC + c * c * (2 * _CUBIC * 0.044715))).apply("sigmoid")
+    return [g * (gate + gate * (1 - gate) * x * (2 * _CUBIC + c * c * (6 * _CUBIC * 0.044715)))]
 
 
 def _quotient(g: Term, y: Term, a: Term, b: Term) -> list[Term]:
@@ -48,6 +48,19 @@ def _clamp(passes: str, stops: str) -> Callable[..., list[Term]]:
     ]
 
 
+def _clamp_between(g: Term, y: Term, x: Term, low: Term, high: Term) -> list[Term]:
+    return [
+        x.compare("ge", low).where(x.compare("le", high).where(g, 0), 0),
+        x.compare("lt", low).where(low.compare("lt", high).where(g, 0), 0),
+        x.compare("gt", high).where(g, high.compare("lt", low).where(g, 0)),
+    ]
+
+
+def _abs(g: Term, y: Term, x: Term) -> list[Term]:
+    # A product, not a choice, so that a gradient of NaN stays NaN where the sign is 0.
+    return [g * x.compare("gt", 0).where(1, x.compare("lt", 0).where(-1, 0))]
+
+
 # Each is called with the gradient of the result, the result, and the arguments.
 _RULES: dict[str, Callable[..., Sequence[Term | None]]] = {
     "add": lambda g, y, a, b: [g, g],
@@ -57,6 +70,7 @@ _RULES: dict[str, Callable[..., Sequence[Term | None]]] = {
     "normalise": _quotient,
     "neg": lambda g, y, x: [-g],
     "cast": lambda g, y, x: [g],
+    "scalar": lambda g, y, x: [g],
     "where": lambda g, y, condition, a, b: [None, condition.where(g, 0), condition.where(0, g)],
     "sum": lambda g, y, x: [g.apply("sum")],
     "mean": lambda g, y, x: [g.apply("mean")],
@@ -72,7 +86,7 @@ _RULES: dict[str, Callable[..., Sequence[Term | None]]] = {
     "sqrt": lambda g, y, x: [g / (2 * y)],
     "rsqrt": lambda g, y, x: [-0.5 * g * (y * y * y)],
     "relu": lambda g, y, x: [x.compare("le", 0).where(0, g)],
-    "abs": lambda g, y, x: [x.compare("gt", 0).where(g, x.compare("lt", 0).where(-g, 0))],
+    "abs": _abs,
     "sigmoid": lambda g, y, x: [g * (1 - y) * y],
     "tanh": lambda g, y, x: [g * (1 - y * y)],
     "silu": _silu,
@@ -93,10 +107,13 @@ def gradients(region: Node, grad: Node, wanted: Sequence[Node]) -> list[Node]:
         if node.op == "site" and not node.value.built_in:
             raise UnsupportedError(f"the gradient of {node.value.name} is left to autograd")
         rule = _RULES[node.value.name if node.op == "site" else node.op]
-        parts = rule(adjoints[node], *(Term(n, "float32") for n in (node, *node.args)))
-        for arg, part in zip(node.args, parts, strict=True):
+        args = node.args
+        if node.value == BOTH_BOUNDS:
+            rule, args = _clamp_between, (*args[0].args, args[1])
+        parts = rule(adjoints[node], *(Term(n, "float32") for n in (node, *args)))
+        for arg, part in zip(args, parts, strict=True):
             if part is not None:
                 adjoints[arg] = adjoints[arg] + part if arg in adjoints else part
     if not all(operand in adjoints for operand in wanted):
         raise UnsupportedError("an operand that needs a gradient is only compared")
-    return [tree.convert(adjoints[operand].node, operand.dtype) for operand in wanted]
+    return [adjoints[operand].node for operand in wanted]

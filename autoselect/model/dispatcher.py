@@ -1,5 +1,6 @@
 """What stands in a rewritten graph in the place of a region."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,15 +9,19 @@ from typing import Any
 import torch
 
 from autoselect import settings
-from autoselect.backends.layout import Argument, Layout
+from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend
+from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.program import Program
-from autoselect.model import pins
-from autoselect.model.subject import Region, RegionSubject
+from autoselect.model import pins, terms
+from autoselect.model.lone_op import LoneOp
+from autoselect.model.region import Region
+from autoselect.model.subject import RegionSubject
 from autoselect.model.training import TrainingSubject
 from autoselect.op.dispatcher import OpDispatcher
+from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.pointwise.recognition import Function
@@ -28,22 +33,63 @@ from autoselect.tolerance import Tolerance
 MAX_SUMMED_ROW = 2**20
 
 
+def _unless_write_is_unsafe(run: Function, original: Function, destination: int) -> Function:
+    """An alias would see the destination half written, and eager refuses an inference tensor."""
+
+    def checked(*given: Any) -> torch.Tensor:
+        target = given[destination]
+        others = (x for k, x in enumerate(given) if k != destination and torch.is_tensor(x))
+        is_refused = target.is_inference() and not torch.is_inference_mode_enabled()
+        is_unsafe = is_refused or any(trial_data.overlap(target, x) for x in others)
+        return (original if is_unsafe else run)(*given)
+
+    return checked
+
+
+def _unless_number_overflows(run: Function, region: Region, operands: Sequence[Any]) -> Function:
+    """Eager refuses a bound or a branch that its dtype cannot hold."""
+    limits = [
+        (arg.value, FLOATS[node.dtype].largest)
+        for node in tree.walk(terms.unmarked(region.written))
+        if node.op in ("where", *tree.EXTREMA)
+        for arg in node.args
+        if arg.op == "input" and not torch.is_tensor(operands[arg.value])
+    ]
+
+    def checked(*given: Any) -> torch.Tensor:
+        overflows = any(limit < abs(given[k]) < math.inf for k, limit in limits)
+        return (region.original if overflows else run)(*given)
+
+    return checked if limits else run
+
+
 class RegionDispatcher(Dispatcher):
     def __init__(self, region: Region, tolerance: str | Tolerance | None) -> None:
         super().__init__(region.name, region.original)
         self.region, self.tolerance = region, tolerance
         self.reduces = Program(region.written, ()).reduces
+        if op := region.lone_op:
+            self._lone_op = LoneOp(region, op)
+            self._as_op = OpDispatcher(op, tolerance, region.location)
 
     def subject(
         self, backend: Backend, operands: Sequence[Any], layout: Layout, training: bool
     ) -> PointwiseSubject | None:
-        region, tolerance = self.region, self.tolerance or settings.current().tolerance
-        if layout.reduces and layout.columns > MAX_SUMMED_ROW:
+        tolerance = self.tolerance or settings.current().tolerance
+        region = self.region.under_strict if tolerance == "strict" else self.region
+        if not region.axes or (layout.reduces and layout.columns > MAX_SUMMED_ROW):
             return None
-        if region.destination is not None and (
-            training or not layout.is_of(operands[region.destination])
-        ):
+        destination = region.destination
+        if destination is not None and (training or not layout.is_of(operands[destination])):
             return None
+        conduct = region.rehearsals.conduct(operands, layout.shape, training)
+        if conduct is None or dtype_name(conduct.dtype) != region.written.dtype:
+            return None
+        if not conduct.written == conduct.aliased == {destination} - {None}:
+            return None
+        # A lone op shares its decisions with `ops`.
+        if region.lone_op and self._lone_op.is_the_op(operands, layout, conduct, training):
+            return self._as_op.subject(backend, operands, layout, training)
         if not training:
             return RegionSubject(region, backend, operands, layout, tolerance)
         with suppress(UnsupportedError):
@@ -54,27 +100,19 @@ class RegionDispatcher(Dispatcher):
         self,
         built: Built,
         decision: Decision,
-        operands: Sequence[Argument],
+        operands: Sequence[Any],
         layout: Layout,
         training: bool,
-    ) -> Function:
+    ) -> Function | None:
+        if decision.kind == "op":
+            return self._as_op.function(built, decision, operands, layout, training)
         try:
             run = built.plan(operands, layout, decision.settings)
         except UnsupportedError:
-            return self.incumbent
-        destination = self.region.destination
-        if destination is None or len(operands) == 1:
-            return run
-
-        def unless_aliased(*given: Any) -> torch.Tensor:
-            """A view of the destination would see it half written."""
-            storages = [
-                x.untyped_storage().data_ptr() for x in given if isinstance(x, torch.Tensor)
-            ]
-            aliased = storages.count(given[destination].untyped_storage().data_ptr()) > 1
-            return (self.incumbent if aliased else run)(*given)
-
-        return unless_aliased
+            return None
+        if self.region.destination is not None:
+            run = _unless_write_is_unsafe(run, self.incumbent, self.region.destination)
+        return _unless_number_overflows(run, self.region, operands)
 
 
 _shared: "weakref.WeakValueDictionary[tuple[object, ...], Dispatcher]" = (
@@ -83,17 +121,11 @@ _shared: "weakref.WeakValueDictionary[tuple[object, ...], Dispatcher]" = (
 
 
 def _dispatcher_for(region: Region, tolerance: str | Tolerance | None) -> Dispatcher:
-    """Equal regions share their plans. A lone op shares its decisions with `ops`."""
-    identity = (region.written, region.spelling, region.destination, tolerance)
+    """Only sites with the very same code share plans, since a plan may be to run that code."""
+    identity = (region.code.digest, region.written, region.destination, tolerance)
     dispatcher = _shared.get(identity)
     if dispatcher is None:
-        root = region.written
-        plain_inputs = tuple(tree.argument(k, root.dtype) for k in range(region.operands))
-        if root.op == "site" and root.args == plain_inputs and region.destination is None:
-            dispatcher = OpDispatcher(root.value, tolerance, region.location)
-        else:
-            dispatcher = RegionDispatcher(region, tolerance)
-        _shared[identity] = dispatcher
+        dispatcher = _shared[identity] = RegionDispatcher(region, tolerance)
     return dispatcher
 
 

@@ -21,11 +21,20 @@ _CASTS = ("to", "float", "half", "bfloat16", "type", "type_as")
 _TO_INTEGERS = ("floor", "ceil", "round", "trunc", "fix", "floordiv", "floor_divide", "bucketize")
 # Mixing many values, so that the last bit of one no longer decides an integer.
 CONTRACTIONS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d")
+#: Their result is always a new tensor. An einsum's may be a view.
+ALLOCATING = (
+    *(name for name in CONTRACTIONS if name != "einsum"),
+    *("cat", "stack", "layer_norm", "softmax", "clone"),
+)
+#: Their result is new, or else lies in their first argument's memory.
+MAY_BE_VIEWS = (
+    *("getitem", "view", "reshape", "transpose", "permute", "t", "expand", "unsqueeze", "squeeze"),
+    *("flatten", "contiguous", "chunk", "split", "expand_as", "view_as", "narrow"),
+)
 _WITHOUT_EFFECTS = (
-    *CONTRACTIONS,
-    *("getitem", "getattr", "size", "view", "reshape", "transpose", "permute", "t", "expand"),
-    *("unsqueeze", "squeeze", "flatten", "contiguous", "chunk", "split", "cat", "stack", "item"),
-    *("layer_norm", "softmax", "clone", "floordiv", "expand_as", "view_as", "narrow", "sym_float"),
+    *ALLOCATING,
+    *MAY_BE_VIEWS,
+    *("einsum", "getattr", "size", "item", "floordiv", "sym_float"),
 )
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
@@ -42,6 +51,15 @@ def is_float_tensor(node: Any) -> bool:
         and dtype_name(fake.dtype) in FLOATS
         and fake.layout == torch.strided
     )
+
+
+def is_number(node: Any) -> bool:
+    return isinstance(value(node), torch.SymInt | torch.SymFloat | int | float)
+
+
+def subject_of(node: fx.Node) -> Any:
+    """The first argument, however it was passed. An in-place call writes into it."""
+    return node.args[0] if node.args else node.kwargs.get("input", node.kwargs.get("self"))
 
 
 def shape(node: fx.Node) -> tuple[str, ...]:

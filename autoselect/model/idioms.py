@@ -5,20 +5,18 @@ from collections.abc import Iterator
 
 from numpy.polynomial import Polynomial
 
+from autoselect.dtypes import HALVES
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
-from autoselect.model.terms import Term
+from autoselect.model.terms import Term, function_of, unmarked
 
 _CUBIC = math.sqrt(2 / math.pi)
+_KINKS = ("relu", *tree.EXTREMA)
 # function(polynomial of x) in `0.5 x (1 + function(...))`, and the op that this makes.
 _GELUS = {
     "tanh": ([0, _CUBIC, 0, _CUBIC * 0.044715], "gelu_tanh"),
     "erf": ([0, math.sqrt(0.5)], "gelu"),
 }
-
-
-def _function(node: Node) -> str:
-    return str(node.value.name) if node.op == "site" and node.value.built_in else node.op
 
 
 def _is_constant(node: Node, value: float) -> bool:
@@ -54,7 +52,7 @@ def _polynomial(node: Node, x: Node) -> Polynomial | None:
 
 
 def _equals(node: Node, x: Node, coefficients: list[float]) -> bool:
-    found = _polynomial(node, x)
+    found = _polynomial(unmarked(node), unmarked(x))
     return (
         found is not None
         and len(found.coef) == len(coefficients)
@@ -74,12 +72,12 @@ def _orders_of_three(node: Node) -> Iterator[tuple[Node, Node, Node]]:
 
 def _product(node: Node) -> tuple[str, Node] | None:
     for x, gate in (node.args, node.args[::-1]):
-        if _function(gate) == "sigmoid" and gate.args[0] is x:
+        if function_of(gate) == "sigmoid" and gate.args[0] is x:
             return "silu", x
     for half, x, rest in _orders_of_three(node):
         inner = _one_plus(rest)
-        if _is_constant(half, 0.5) and inner and _function(inner) in _GELUS:
-            coefficients, op = _GELUS[_function(inner)]
+        if _is_constant(half, 0.5) and inner and function_of(inner) in _GELUS:
+            coefficients, op = _GELUS[function_of(inner)]
             if _equals(inner.args[0], x, coefficients):
                 return op, x
     return None
@@ -87,19 +85,30 @@ def _product(node: Node) -> tuple[str, Node] | None:
 
 def _quotient(node: Node) -> tuple[str, Node] | None:
     top, bottom = node.args
-    if _is_constant(top, 1) and _function(bottom) == "sqrt":
+    if _is_constant(top, 1) and function_of(bottom) == "sqrt":
         return "rsqrt", bottom.args[0]
     inner = _one_plus(bottom)
-    if inner and _function(inner) == "exp" and inner.args[0].op == "neg":
+    if inner and function_of(inner) == "exp" and inner.args[0].op == "neg":
         x = inner.args[0].args[0]
         if top is x or _is_constant(top, 1):
             return "silu" if top is x else "sigmoid", x
     return None
 
 
+def _before_kinks(root: Node) -> set[Node]:
+    """The 16-bit values that lead to a comparison, which must see what eager's steps rounded."""
+    leading: set[Node] = set()
+    for node in reversed(tree.walk(root)):
+        if node in leading or function_of(node) in _KINKS:
+            leading.update(node.args)
+    return {node for node in leading if node.dtype in HALVES}
+
+
 def recognise(root: Node) -> Node:
+    as_written = _before_kinks(root)
+
     def change(node: Node) -> Node:
-        function = _function(node)
+        function = None if node in as_written else function_of(node)
         found = (
             _product(node) if function == "mul" else _quotient(node) if function == "div" else None
         )

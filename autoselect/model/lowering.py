@@ -1,18 +1,32 @@
 """From a region, with a variant picked for each of its ops, to the formula of one kernel."""
 
+import functools
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from autoselect.dtypes import short_name
+import torch
+
+from autoselect.dtypes import HALVES, short_name
 from autoselect.errors import UnsupportedError
 from autoselect.formula import text, tree
 from autoselect.formula.tree import Node
-from autoselect.model.terms import sites
+from autoselect.model.terms import ScalarUse, function_of, sites, unmarked
 from autoselect.op.definition import Definition
 from autoselect.op.subject import IN_HALF, variant_formula
 
 # The sites of one op in one dtype all take the same variant.
 Axis = tuple[Definition, str]
+
+_PRODUCTS = ("mul", "div", "normalise", "neg")
+_ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": operator.mul,
+    "div": torch.div,
+    "normalise": torch.div,
+}
 
 
 def axes(region: Node) -> dict[Axis, str]:
@@ -24,21 +38,73 @@ def axes(region: Node) -> dict[Axis, str]:
     return labels
 
 
-def lower(root: Node, labels: Mapping[Axis, str], picks: Mapping[str, str]) -> Node:
-    """Everything is computed in float32. Only a cast that the user wrote rounds on the way."""
+@functools.cache
+def _is_narrowed(use: ScalarUse, dtype: str, device: torch.device) -> bool:
+    """Whether eager rounds a scalar to 16 bits before using it. That varies, so it is asked."""
+    if use.step not in _ARITHMETIC:
+        return True
+    x = torch.linspace(0.01, 1, 256, dtype=torch.float32, device=device).to(getattr(torch, dtype))
+    wide = torch.tensor(0.1234567, dtype=torch.float32, device=device)
+    results = []
+    for scalar in (wide, wide.to(x.dtype).float()):
+        given = scalar if use.is_tensor else scalar.item()
+        results.append(_ARITHMETIC[use.step](*((x, given) if use.position else (given, x))))
+    return torch.equal(*results)
+
+
+def _only_scaled(root: Node) -> set[Node]:
+    """The values that are only multiplied or divided on their way to the result.
+
+    Their extra bits change the result's last place at most. Anywhere else they could show: in a
+    difference that cancels, or on the other side of a comparison.
+    """
+    found, rounded = set(), set()
+    for node in reversed(tree.walk(root)):
+        if node not in rounded and node.dtype == root.dtype:
+            found.add(node)
+        if node not in found or function_of(node) not in _PRODUCTS:
+            rounded.update(node.args)
+    return found
+
+
+def _scalar(node: Node, value: Node, device: torch.device) -> Node:
+    if not _is_narrowed(node.value, node.dtype, device):
+        return value
+    if value.op != "const":
+        return tree.cast(value, node.dtype)
+    number = torch.tensor(value.value, dtype=getattr(torch, node.dtype), device="cpu").item()
+    return tree.node("const", "float32", value=number)
+
+
+def lower(
+    root: Node,
+    labels: Mapping[Axis, str],
+    picks: Mapping[str, str],
+    device: torch.device,
+    rounds_every_step: bool = False,
+) -> Node:
+    """Each step is computed in float32, and its result is rounded as eager rounds it."""
     if picks.keys() != set(labels.values()) or any(p.endswith(IN_HALF) for p in picks.values()):
         raise UnsupportedError("it does not pick one variant for each op")
+    unrounded = {root} if rounds_every_step else _only_scaled(root)
     wide: dict[Node, Node] = {}
     for node in tree.walk(root):
         args = [wide[arg] for arg in node.args]
         if node.op == "site":
             result = variant_formula(node.value, picks[labels[node.value, node.dtype]], args)
+        elif node.op == "scalar":
+            result = _scalar(node, args[0], device)
         elif node.op == "cast":
             result = tree.convert(args[0], node.dtype)
         elif node.op == "input" or node.dtype == "bool":
             result = tree.node(node.op, node.dtype, args, node.value)
         else:
             result = tree.node(node.op, "float32", args, node.value)
+        if node not in unrounded and node.op != "scalar":
+            if node.dtype in HALVES:
+                result = tree.convert(result, node.dtype)
+            elif node.op in ("site", "mul", "div", "erf"):
+                result = tree.node("fence", result.dtype, [result])
         is_final = node is root or node.dtype == "bool"
         wide[node] = result if is_final else tree.convert(result, "float32")
     return wide[root]
@@ -53,5 +119,6 @@ def describe(region: Node, operands: int) -> str:
         function = node.value.name if node.op == "site" else node.op.removesuffix("_nan")
         return f"{short_name(node.dtype) if node.op == 'cast' else function}({', '.join(args)})"
 
-    lines, result = text.statements(region, [f"x{k}" for k in range(operands)], override=override)
+    names = [f"x{k}" for k in range(operands)]
+    lines, result = text.statements(unmarked(region), names, override=override)
     return "; ".join([*lines, result])

@@ -10,6 +10,7 @@ from autoselect.dtypes import dtype_name
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
 from autoselect.model import graph, idioms
+from autoselect.model.aliasing import Aliasing
 from autoselect.model.spellings import NotFusable, read_step, restores_last_dimension
 from autoselect.model.terms import sites
 
@@ -30,7 +31,7 @@ class Chain:
 
 def _operand(node: fx.Node, position: int, device: torch.device) -> Node:
     fake = graph.value(node)
-    if isinstance(fake, torch.SymInt | torch.SymFloat | int | float):
+    if graph.is_number(node):
         return tree.argument(position, "float32")
     if not isinstance(fake, torch.Tensor) or fake.device != device:
         raise NotFusable
@@ -71,29 +72,30 @@ class _Partition:
         untouchable = _feeding_integers(nodes)
         self.readings = {node: step for node in nodes if (step := _alone(node))}
         self.free = set(self.readings) - untouchable
+        self.reducing = {node for node, step in self.readings.items() if _reduces(step)}
+        self.with_sites = {node for node, step in self.readings.items() if sites(step)}
+        self.aliasing = Aliasing(nodes, self.readings)
 
     def _fits(self, node: fx.Node, root: fx.Node, members: list[fx.Node]) -> bool:
-        step, full = self.readings[node], graph.shape(root)
+        full = graph.shape(root)
         # A comparison must see the rounded value that eager torch compares.
         if any(self.readings[user].dtype == "bool" for user in node.users):
             return False
         if restores_last_dimension(node):
-            source = node.all_input_nodes[0]
+            source = graph.subject_of(node)
             return source in self.free and len(source.users) == 1
-        if _reduces(step):
-            taken = any(_reduces(self.readings[member]) for member in members)
-            return (
-                not taken and full[-1:] != ("1",) and graph.shape(node.all_input_nodes[0]) == full
-            )
+        if node in self.reducing:
+            is_only = self.reducing.isdisjoint(members)
+            return is_only and full[-1:] != ("1",) and graph.shape(graph.subject_of(node)) == full
         # A site with fewer elements than the result would be computed again for each row.
-        return graph.shape(node) in (full, (*full[:-1], "1"), ()) or not sites(step)
+        return graph.shape(node) in (full, (*full[:-1], "1"), ()) or node not in self.with_sites
 
     def _grow(self, position: int, barred: set[fx.Node]) -> list[fx.Node]:
         root = self.nodes[position]
         if not self._fits_as_root(root):
             return []
         members, wanted = [root], set(root.all_input_nodes)
-        for node in reversed(self.nodes[:position]):
+        for node in map(self.nodes.__getitem__, reversed(range(position))):
             if len(members) == MAX_STEPS or not wanted & self.free:
                 break
             joins = node in wanted and node in self.free and node not in barred
@@ -109,19 +111,29 @@ class _Partition:
 
     def _fits_as_root(self, root: fx.Node) -> bool:
         step = self.readings[root]
-        keeps_shape = not _reduces(step) or graph.name(root) in ("normalize", "rms_norm")
+        keeps_shape = root not in self.reducing or graph.name(root) in ("normalize", "rms_norm")
         return step.dtype != "bool" and keeps_shape and not restores_last_dimension(root)
+
+    def _is_read_meanwhile(self, write: fx.Node, members: list[fx.Node]) -> bool:
+        """A region runs where its last step stood, so the nodes before that would miss the write."""
+        node = write
+        while node is not members[-1]:
+            node = node.next
+            if node not in members and self.aliasing.may_read(node, write):
+                return True
+        return False
 
     def _misfit(self, members: list[fx.Node]) -> fx.Node | None:
         """A step that cannot stay, given what its arguments turned out to be."""
         in_place_chain = [members[-1]]
         while in_place_chain[-1] in members and graph.writes_in_place(in_place_chain[-1]):
-            in_place_chain.append(in_place_chain[-1].all_input_nodes[0])
+            in_place_chain.append(graph.subject_of(in_place_chain[-1]))
         for node in reversed(members):
             outside = [arg for arg in node.all_input_nodes if arg not in members]
-            writes_outside = graph.writes_in_place(node) and node.all_input_nodes[0] in outside
+            writes_outside = graph.writes_in_place(node) and graph.subject_of(node) in outside
             if (
                 (writes_outside and node not in in_place_chain)
+                or (writes_outside and self._is_read_meanwhile(node, members))
                 or (outside and restores_last_dimension(node))
                 or any(getattr(graph.value(arg), "dtype", None) == torch.bool for arg in outside)
             ):
@@ -143,12 +155,14 @@ class _Partition:
         for node in members:
             terms[node] = read_step(node, terms.__getitem__)
         if not sites(idioms.recognise(terms[members[-1]])):
+            if len(members) == MAX_STEPS:  # Or each of them would be tried again as a last step.
+                self.free -= set(members)
             return None
         target = members[-1]
         while target in members and graph.writes_in_place(target):
-            target = target.all_input_nodes[0]
+            target = graph.subject_of(target)
         destination = operands.index(target) if target in operands else None
-        first_site = next((node for node in members if sites(self.readings[node])), members[-1])
+        first_site = next((node for node in members if node in self.with_sites), members[-1])
         return Chain(members, operands, terms[members[-1]], destination, graph.location(first_site))
 
     def chains(self) -> Iterator[Chain]:
@@ -160,21 +174,23 @@ class _Partition:
 
 def normalise(dynamo_graph: fx.Graph) -> None:
     """Make the graph's edges tell the whole story, without changing what it does."""
-    order = {node: position for position, node in enumerate(dynamo_graph.nodes)}
-    for node in list(order):
+    # After `y.relu_()`, a use of y is a use of that step.
+    first_name: dict[fx.Node, fx.Node] = {}
+    latest_name: dict[fx.Node, fx.Node] = {}
+    for node in list(dynamo_graph.nodes):
+        for arg in node.all_input_nodes:
+            if (latest := latest_name.get(first_name.get(arg, arg), arg)) is not arg:
+                node.replace_input_with(arg, latest)
+        source = graph.subject_of(node)
         if graph.is_float_cast(node):
-            source, dtype = node.args[0], graph.value(node).dtype
+            dtype = graph.value(node).dtype
             node.target, node.args, node.kwargs = "to", (source, dtype), {}
             if graph.value(source).dtype == dtype:  # It returns its argument itself.
                 node.replace_all_uses_with(source)
                 dynamo_graph.erase_node(node)
-        elif graph.writes_in_place(node) and graph.is_float_tensor(node) and _alone(node):
-            written = node.all_input_nodes[0]
-            if graph.is_float_tensor(
-                written
-            ):  # After `y.relu_()`, a use of y is a use of that step.
-                for user in [user for user in written.users if order[user] > order[node]]:
-                    user.replace_input_with(written, node)
+        elif graph.writes_in_place(node) and graph.is_float_tensor(source) and _alone(node):
+            first_name[node] = first_name.get(source, source)
+            latest_name[first_name[node]] = node
 
 
 def find_chains(dynamo_graph: fx.Graph) -> list[Chain]:

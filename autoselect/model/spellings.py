@@ -1,10 +1,10 @@
 """What each way of writing a pointwise op means, as the steps of a region."""
 
 import functools
-import inspect
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
@@ -12,7 +12,7 @@ from torch import fx
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.formula import tree
 from autoselect.model import graph
-from autoselect.model.terms import Term, node_of
+from autoselect.model.terms import BOTH_BOUNDS, Term, node_of
 from autoselect.op import tracing
 
 Value = Term | float
@@ -36,7 +36,7 @@ class Call:
 
     @property
     def input_shape(self) -> tuple[str, ...]:
-        return graph.shape(self.node.all_input_nodes[0])
+        return graph.shape(graph.subject_of(self.node))
 
     def require_last(self, dim: Any) -> None:
         dims = list(dim) if isinstance(dim, tuple | list) else [dim]
@@ -44,16 +44,24 @@ class Call:
 
 
 def _scaled(call: Call, term: Value, alpha: Value) -> Value:
-    return term if alpha == 1 else call.result.step("mul", alpha, term)
+    """`alpha` belongs to the addition, so the product is not rounded to 16 bits."""
+    if alpha == 1:
+        return term
+    factors = [call.result.marked(factor, "add", 1) for factor in (alpha, term)]
+    return call.result.widened().step("mul", *(Term(node, "float32") for node in factors))
 
 
 def _divide(call: Call, input: Value, other: Value, rounding_mode: None = None) -> Term:
     _require(rounding_mode is None)
-    divisor: Any = [*call.node.args, call.node.kwargs.get("other")][1]
+    dividend: Any = graph.subject_of(call.node)
+    divisor: Any = call.node.kwargs["other"] if "other" in call.node.kwargs else call.node.args[1]
     if not graph.is_float_tensor(divisor):
         return call.result.step("div", input, other)
     by_row = graph.shape(divisor)[-1:] == ("1",) != graph.shape(call.node)[-1:]
-    return call.result.site("normalise" if by_row else "div", input, other)
+    op = "normalise" if by_row else "div"
+    if call.node.target is operator.truediv and graph.is_number(dividend) and input != 1:
+        return call.result.site(op, 1, other) * input  # As Tensor.__rtruediv__ computes it.
+    return call.result.site(op, input, other)
 
 
 def _power(call: Call, input: Value, exponent: Value) -> Term:
@@ -76,7 +84,9 @@ def _gelu(call: Call, input: Term, approximate: str = "none") -> Term:
 
 def _clamp(call: Call, input: Term, min: Value | None = None, max: Value | None = None) -> Term:
     result = input if min is None else input.step("maximum_nan", input, min)
-    return result if max is None else result.step("minimum_nan", result, max)
+    if max is None:
+        return result
+    return result.step("minimum_nan", result, max, value=None if min is None else BOTH_BOUNDS)
 
 
 def _extremum(op: str) -> Callable[..., Term]:
@@ -117,7 +127,7 @@ def restores_last_dimension(node: fx.Node) -> bool:
     """`total[..., None]` or `total.unsqueeze(-1)`, after a sum without keepdim."""
     if graph.name(node) not in ("getitem", "unsqueeze") or graph.writes_in_place(node):
         return False
-    source, index = node.args[0], [*node.args, None][1]
+    source, index = graph.subject_of(node), [*node.args, None, None][1]
     parts = index if isinstance(index, tuple) else (index,)
     keeps_all = graph.name(node) == "unsqueeze" or all(p in (None, ..., slice(None)) for p in parts)
     return (
@@ -125,7 +135,7 @@ def restores_last_dimension(node: fx.Node) -> bool:
         and graph.name(source) in ("sum", "mean")
         and graph.is_float_tensor(node)
         and keeps_all
-        and len(graph.shape(source)) < len(graph.shape(source.all_input_nodes[0]))
+        and len(graph.shape(source)) < len(graph.shape(graph.subject_of(source)))
         and graph.shape(node) == (*graph.shape(source), "1")
     )
 
@@ -224,7 +234,10 @@ def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
     dtype = "float32" if is_comparison else dtype_name(graph.value(node).dtype)
 
     def as_term(arg: fx.Node) -> Any:
-        return Term(term_of(arg), dtype)
+        scalar: Literal["number", "tensor"] | None = "number"
+        if not graph.is_number(arg):
+            scalar = None if graph.shape(arg) else "tensor"
+        return Term(term_of(arg), dtype, scalar)
 
     given: Any = fx.map_arg((node.args, node.kwargs), as_term)
     args, keywords = given
@@ -241,8 +254,7 @@ def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
     _require(reader and not str(node.target).startswith("__r"))
     assert reader is not None
     try:
-        bound = inspect.signature(reader).bind(Call(node, result), *args, **keywords)
-        return reader(*bound.args, **bound.kwargs)
+        return reader(Call(node, result), *args, **keywords)
     except (TypeError, AttributeError):  # An overload that is not pointwise, or a complex number.
         raise NotFusable from None
 

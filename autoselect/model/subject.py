@@ -1,74 +1,38 @@
 """A region on given operands: its ops' variants are chosen together, and judged as a whole."""
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from autoselect.backends.layout import Argument, Layout, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings
 from autoselect.digest import digest
-from autoselect.dtypes import FLOATS
-from autoselect.formula import tree
-from autoselect.formula.evaluation import evaluate
 from autoselect.formula.tree import Node
-from autoselect.model import hard_inputs, idioms, lowering
-from autoselect.op.definition import Definition
+from autoselect.model import cases, lowering
+from autoselect.model.cases import Case
+from autoselect.model.expectation import Expectation, Site
+from autoselect.model.region import Region
+from autoselect.op.definition import Definition, gate_of
 from autoselect.op.subject import OpSubject
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
+from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import LOOKUP, PointwiseSubject
 from autoselect.selection import storage
 from autoselect.selection.candidates import Field
-from autoselect.selection.gate import flat64, tensor_errors
+from autoselect.selection.gate import worst_of
 from autoselect.selection.subject import Formulations, Runner, picks_of
 from autoselect.store.decision import Outcome, Verdict
-from autoselect.tolerance import Tolerance, bound_for
-
-
-@dataclass(frozen=True, eq=False)
-class Region:
-    """`written` is the chain step by step, and `original` runs those very torch calls."""
-
-    written: Node
-    operands: int
-    original: Callable[..., torch.Tensor]
-    spelling: tuple[str, ...]
-    destination: int | None
-    location: str | None
-
-    @functools.cached_property
-    def recognised(self) -> Node:
-        return idioms.recognise(self.written)
-
-    @functools.cached_property
-    def axes(self) -> dict[lowering.Axis, str]:
-        return lowering.axes(self.recognised)
-
-    @functools.cached_property
-    def name(self) -> str:
-        in_place = "" if self.destination is None else f", into x{self.destination}"
-        return lowering.describe(self.recognised, self.operands) + in_place
-
-    @functools.cached_property
-    def _structure(self) -> str:
-        dtypes = [node.dtype for node in tree.walk(self.written)]
-        return digest(lowering.describe(self.written, self.operands), dtypes, self.spelling)
-
-    @property
-    def source_digest(self) -> str:
-        return digest(self._structure, [op.source_digest for op, _ in self.axes])
-
-
-def to_host64(operands: Sequence[Argument]) -> list[Any]:
-    return [x.detach().cpu().double() if isinstance(x, torch.Tensor) else x for x in operands]
+from autoselect.tolerance import Tolerance
 
 
 class RegionSubject(PointwiseSubject):
     kind = "region"
+    table_source = "the original"
+    #: The operands that need a gradient.
+    wanted: Sequence[int] = ()
 
     def __init__(
         self,
@@ -79,14 +43,19 @@ class RegionSubject(PointwiseSubject):
         tolerance: str | Tolerance,
         suffix: str = "",
     ) -> None:
-        name, dtype = region.name + suffix, region.written.dtype
-        super().__init__(name, region.source_digest, dtype, backend, operands, layout, tolerance)
         self.region, self.location, self.destination = region, region.location, region.destination
-        # The original is no more precise than the narrowest of its steps.
-        computed = [n.dtype for n in tree.walk(region.written) if n.args and n.dtype in FLOATS]
-        self.narrowest = max(computed, key=lambda dtype: FLOATS[dtype].epsilon)
-        slack = max(op.atol for op, _ in region.axes)
-        self.bound = bound_for(tolerance, self.narrowest, slack)
+        self.site = Site(region, operands, layout, tolerance, self.wanted)
+        name, dtype, gate = region.name + suffix, region.written.dtype, gate_of(self._ops)
+        super().__init__(
+            name, region.source_digest, gate, dtype, backend, operands, layout, tolerance
+        )
+
+    @property
+    def _ops(self) -> list[Definition]:
+        return [op for op, _ in self.region.axes]
+
+    def conduct(self, operands: Sequence[Argument], layout: Layout) -> Conduct | None:
+        return self.region.rehearsals.conduct(operands, layout.shape, bool(self.wanted))
 
     def _admitted(self, op: Definition, dtype: str) -> tuple[list[str], list[Outcome]]:
         """A variant that fails its own op's gate has no place in a region."""
@@ -106,55 +75,82 @@ class RegionSubject(PointwiseSubject):
             excluded += [replace(outcome, name=f"{label}={outcome.name}") for outcome in refused]
         return Formulations(axes, [LOOKUP] if self.can_look_up else [], excluded)
 
+    def lower(self, root: Node, name: str) -> Node:
+        region, device = self.region, self.backend.device
+        return lowering.lower(root, region.axes, picks_of(name), device, region.rounds_every_step)
+
     def formula(self, name: str) -> Node:
-        return lowering.lower(self.region.recognised, self.region.axes, picks_of(name))
+        return self.lower(self.region.recognised, name)
 
     def incumbent_runner(self) -> Runner:
-        return functools.partial(self.region.original, *self.timed_operands())
+        return self.on_trial_operands(self.region.original)
 
     def reference(self, *operands: Any) -> torch.Tensor:
-        return evaluate(self.region.written, operands, exact=True)
+        return self.region.code.in_float64(operands)
 
-    def compare(
-        self,
-        operands: Sequence[Argument],
-        result: torch.Tensor,
-        original: torch.Tensor,
-        truth: torch.Tensor,
+    def table(self, every_value: torch.Tensor) -> torch.Tensor:
+        return self.region.original(every_value)
+
+    def verdict_name(self, code: str, launch_settings: LaunchSettings | None = None) -> str:
+        """Sites share a key, but each one's own code must vouch for the kernel."""
+        return digest(super().verdict_name(code, launch_settings), self.region.code.digest)
+
+    def expect(self, case: Case, by_value: bool = True) -> Expectation:
+        return Expectation(self.site, case, None, by_value)
+
+    def attempt(self, built: Built, expected: Expectation, settings: LaunchSettings) -> Verdict:
+        result = built.run(expected.case, expected.layout, settings)
+        return UNWRITTEN if result is None else expected.judge(result)
+
+    def _attempt_all(
+        self, built: Built, expectations: Iterable[Expectation], settings: LaunchSettings
     ) -> Verdict:
-        got, theirs, expected = (flat64(x, result.shape) for x in (result, original, truth))
-        errors = tensor_errors(got, expected, self.bound, self.narrowest)
-        if result is not original:
-            agreement = tensor_errors(got, theirs, self.bound, self.narrowest)
-            errors = np.where((errors > 1) & (agreement <= 1), agreement, errors)
-        return hard_inputs.verdict_on(errors, got, expected, operands, result.shape)
+        verdicts = []
+        for expected in expectations:
+            verdicts.append(self.attempt(built, expected, settings))
+            if not verdicts[-1].passed:
+                break
+        return worst_of(verdicts)
 
-    def judge(self, operands: Sequence[Argument], result: torch.Tensor | None) -> Verdict:
-        original = evaluate(self.region.written, operands)
-        truth = self.reference(*to_host64(operands))
-        return self.compare(operands, original if result is None else result, original, truth)
+    def _expect_once(self, name: str, make: Iterator[Expectation]) -> list[Expectation]:
+        if name not in self.scratch:
+            self.scratch[name] = list(make)
+        return self.scratch[name]  # type: ignore[no-any-return]
 
-    def hard_case(self) -> tuple[list[Argument], Layout, torch.Tensor, torch.Tensor]:
-        if "hard" not in self.scratch:
-            operands = hard_inputs.hard_operands(self.operands, self.layout, self.bound)
-            layout = analyse(operands, self.layout.reduces)
-            original = evaluate(self.region.written, operands)
-            self.scratch["hard"] = operands, layout, original, self.reference(*to_host64(operands))
-        return self.scratch["hard"]  # type: ignore[no-any-return]
+    def _on_our_inputs(self) -> Iterator[Expectation]:
+        operands, layout = self.operands, self.layout
+        for case in cases.hard(operands, layout, self.site.bound(self.site.narrowest)):
+            yield self.expect(case, by_value=False)
+        yield from map(self.expect, cases.at_every_scale(cases.noise(operands, layout), layout))
+
+    def _on_callers_inputs(self) -> Iterator[Expectation]:
+        sample = trial_data.Sample(self.trial_layout, self.backend.device, cases.ELEMENTS)
+        case = sample.of_operands(self.timed_part)
+        return map(self.expect, cases.at_every_scale(case, self.layout))
+
+    def vouch(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
+        def judge() -> Verdict:
+            expectations = self._expect_once("ours", self._on_our_inputs())
+            return self._attempt_all(built, expectations, launch_settings)
+
+        operands: Sequence[Any] = self.operands
+        scalars = [
+            repr(x if access == "number" else self.layout.matrix(x, k).item())
+            for k, (x, access) in enumerate(zip(operands, self.layout.accesses, strict=True))
+            if access in ("scalar", "number")
+        ]
+        name = digest(self.verdict_name(built.code, launch_settings), scalars)
+        return storage.verdict(name, judge)
 
     def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
-        def on_hard_inputs() -> Verdict:
-            operands, layout, original, truth = self.hard_case()
-            result = built.run(operands, layout, launch_settings)
-            if result is None:
-                return UNWRITTEN
-            return hard_inputs.stays_finite(result, original, truth, operands)
-
-        verdict = storage.verdict(self.verdict_name(built.code, launch_settings), on_hard_inputs)
+        verdict = self.vouch(built, launch_settings)
         if not verdict.passed:
             return verdict
-        return built.check(self.timed_part, self.trial_layout, launch_settings)
+        expectations = self._expect_once("theirs", self._on_callers_inputs())
+        return worst_of([verdict, self._attempt_all(built, expectations, launch_settings)])
+
+    def judge(self, operands: Sequence[Argument], result: torch.Tensor) -> Verdict:
+        return Expectation(self.site, list(operands)).judge(result)
 
     def incumbent_error(self) -> float | None:
-        sample = trial_data.Sample(self.trial_layout, self.backend.device)
-        return self.judge(sample.of_operands(self.timed_part), None).error
+        return self._expect_once("theirs", self._on_callers_inputs())[0].original_error()

@@ -1,17 +1,32 @@
 """Writing a region's steps as mathematics.
 
 A region is a tree whose nodes have the dtypes that eager torch would give them. A `site` node
-stands for a whole op, for which a variant is chosen later.
+stands for a whole op, for which a variant is chosen later. A `scalar` node marks a number or a
+0-dimensional tensor that meets a 16-bit step, which eager may or may not round to 16 bits first.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
+import torch
+
+from autoselect.dtypes import HALVES
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
 from autoselect.op.callable import registered_ops
 from autoselect.op.definition import Definition
+
+
+#: The `value` of the minimum that ends a clamp with two bounds, whose gradient is its own.
+BOTH_BOUNDS = "both bounds"
+
+
+class ScalarUse(NamedTuple):
+    step: str
+    position: int
+    is_tensor: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +35,24 @@ class Term:
 
     node: Node
     dtype: str
+    scalar: Literal["number", "tensor"] | None = None
+
+    def marked(self, operand: Term | float, step: str, position: int) -> Node:
+        """The operand's node, marked if it is a scalar that a 16-bit step might round."""
+        node = node_of(operand)
+        if self.dtype not in HALVES or node.dtype in (self.dtype, "bool"):
+            return node
+        if isinstance(operand, Term):
+            kind = operand.scalar
+        else:
+            rounded = torch.tensor(node.value, dtype=getattr(torch, self.dtype), device="cpu")
+            kind = None if rounded.item() == node.value else "number"
+        use = ScalarUse(step, position, is_tensor=kind == "tensor")
+        return tree.node("scalar", self.dtype, [node], use) if kind else node
 
     def step(self, op: str, *operands: Term | float, value: object = None) -> Term:
-        args = [node_of(operand) for operand in operands]
+        name = value.name if isinstance(value, Definition) else op
+        args = [self.marked(operand, name, k) for k, operand in enumerate(operands)]
         for position in range(op == "where", len(args)):  # As in `x * (x > 0)`.
             if args[position].dtype == "bool":
                 args[position] = tree.cast(args[position], self.dtype)
@@ -74,6 +104,15 @@ def node_of(operand: Term | float) -> Node:
     if isinstance(operand, Term):
         return operand.node
     return tree.node("const", "float32", value=float(operand))
+
+
+def unmarked(root: Node) -> Node:
+    return tree.without("scalar", root)
+
+
+def function_of(node: Node) -> str:
+    """What a node computes, whether it is a built-in op's site or a plain step."""
+    return str(node.value.name) if node.op == "site" and node.value.built_in else node.op
 
 
 def sites(root: Node) -> list[Node]:

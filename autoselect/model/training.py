@@ -1,39 +1,30 @@
 """A region that needs gradients: forward and backward kernels, raced together against autograd."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from autoselect.backends.layout import Argument, Layout
+from autoselect.backends.layout import Argument, Layout, analyse
 from autoselect.backends.protocol import Backend, Kernel, Launch, LaunchSettings
 from autoselect.digest import digest
 from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
-from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input, Program
-from autoselect.model import hard_inputs, lowering
-from autoselect.model.autograd import Differentiable, backward_of
-from autoselect.model.subject import Region, RegionSubject, to_host64
+from autoselect.model.backward import backward_of, by_kernels
+from autoselect.model.cases import Case
+from autoselect.model.expectation import Expectation
+from autoselect.model.region import Region
+from autoselect.model.subject import RegionSubject
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
+from autoselect.pointwise.differentiable import Differentiable
 from autoselect.pointwise.recognition import AsDispatched, Function
-from autoselect.selection.gate import worst_of
-from autoselect.selection.subject import Runner, picks_of
+from autoselect.pointwise.rehearsal import own_autograd
+from autoselect.selection.subject import Runner
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance
-
-
-@contextmanager
-def _own_autograd(pack: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Iterator[None]:
-    """Hides our trial graphs from the caller's hooks, which activation checkpointing counts."""
-    peek = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
-    hooks = torch.autograd.graph.saved_tensors_hooks(pack or torch.Tensor.detach, lambda x: x)
-    with torch.enable_grad(), hooks if pack or peek(True) else nullcontext():
-        yield
 
 
 class TrainingSubject(RegionSubject):
@@ -48,32 +39,23 @@ class TrainingSubject(RegionSubject):
         tolerance: str | Tolerance,
     ) -> None:
         """Raises UnsupportedError where the gradient must be left to autograd."""
-        wanted = [k for k, x in enumerate(operands) if getattr(x, "requires_grad", False)]
-        suffix = f", with the gradient of {', '.join(f'x{k}' for k in wanted)}"
+        self.wanted = [k for k, x in enumerate(operands) if getattr(x, "requires_grad", False)]
+        suffix = f", with the gradient of {', '.join(f'x{k}' for k in self.wanted)}"
         super().__init__(region, backend, operands, layout, tolerance, suffix)
-        self.backward = backward_of(region, self.inputs, wanted)
+        self.backward = backward_of(region, self.inputs, self.wanted)
 
-    def _leaves(self, operands: Sequence[Any]) -> list[Any]:
-        wanted = self.backward.wanted
+    def trial_leaves(self) -> list[Any]:
+        operands: Sequence[Any] = self.trial_operands
+        wanted = self.wanted
         return [x.detach().requires_grad_() if k in wanted else x for k, x in enumerate(operands)]
 
-    def copied_operands(self) -> list[int]:
-        """Those we keep but eager would not: the caller is free to overwrite them afterwards."""
-        saved: list[torch.Tensor] = []
-        leaves = self._leaves([torch.ones(1, 2, dtype=getattr(torch, d)) for d, _ in self.inputs])
-        with _own_autograd(lambda x: saved.append(x) or x):  # type: ignore[func-returns-value]
-            evaluate(self.region.written, leaves, widen=False)
-        addresses = {x.data_ptr() for x in saved}
-        tensors = [k for k in self.backward.kept if self.inputs[k].access != "number"]
-        return [k for k in tensors if leaves[k].data_ptr() not in addresses]
-
     def round_trip(self, function: Function) -> Runner:
-        leaves = self._leaves(self.trial_operands)
-        wanted = [leaves[k] for k in self.backward.wanted]
+        leaves = self.trial_leaves()
+        wanted = [leaves[k] for k in self.wanted]
         grad = self.incoming(self.trial_layout)
 
         def run() -> object:
-            with _own_autograd():
+            with own_autograd():
                 return torch.autograd.grad(function(*leaves), wanted, grad)
 
         return run
@@ -85,37 +67,24 @@ class TrainingSubject(RegionSubject):
     def incumbent_runner(self) -> Runner:
         return self.round_trip(self.region.original)
 
-    def _autograd(
-        self, operands: Sequence[Any], grad: torch.Tensor, exact: bool
-    ) -> Sequence[torch.Tensor]:
-        """Of the graph as written, with every operand at full shape, so that nothing is summed."""
-        *operands, grad = to_host64([*operands, grad]) if exact else [*operands, grad]
-        leaves = self._leaves(
-            [x.expand(grad.shape) if isinstance(x, torch.Tensor) else x for x in operands]
-        )
-        with _own_autograd():
-            result = evaluate(self.region.written, leaves, exact)
-            return torch.autograd.grad(result, [leaves[k] for k in self.backward.wanted], grad)
+    def expect(self, case: Case, by_value: bool = True) -> Expectation:
+        layout = analyse(case, self.layout.reduces)
+        assert layout is not None
+        grad = self.incoming(layout)
+        return Expectation(self.site, case, grad if by_value else grad.fill_(1), by_value)
 
-    def expected_gradients(
-        self, operands: Sequence[Any], grad: torch.Tensor
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """For each wanted operand, eager's gradient and the true one."""
-        eager, true = (self._autograd(operands, grad, exact) for exact in (False, True))
-        return list(zip(eager, true, strict=True))
+    def attempt(self, built: Built, expected: Expectation, settings: LaunchSettings) -> Verdict:
+        assert isinstance(built, _Trainable) and expected.grad is not None
+        outputs = built.outputs(expected.case, expected.grad, expected.layout, settings)
+        return UNWRITTEN if outputs is None else expected.judge(outputs[0], outputs[1:])
 
     def build(self, names: Sequence[str]) -> Sequence[Built | Exception]:
         results = list(super().build(names))
         inputs = (*(self.inputs[k] for k in self.backward.kept), Input(self.dtype))
         programs = {
             position: [
-                Program(
-                    tree.convert(
-                        lowering.lower(f, self.region.axes, picks_of(built.name)), f.dtype
-                    ),
-                    inputs,
-                )
-                for f in self.backward.formulas
+                Program(tree.convert(self.lower(formula, built.name), formula.dtype), inputs)
+                for formula in self.backward.formulas
             ]
             for position, built in enumerate(results)
             if isinstance(built, Built)
@@ -143,74 +112,55 @@ class _Trainable(Built):
         sources = digest(forward.code, [subject.backend.source(program) for program in programs])
         super().__init__(subject, forward.name, forward.program, sources, forward.kernel)
         self._kernels = kernels
-        self._copied = subject.copied_operands()
 
     def _launches(self, layout: Layout, settings: LaunchSettings) -> list[Launch]:
         backward_layout = self.subject.backward.layout(layout)
         return [kernel.bind(backward_layout, settings) for kernel in self._kernels]
 
-    def _gradients(
+    def outputs(
         self, operands: Sequence[Any], grad: torch.Tensor, layout: Layout, settings: LaunchSettings
     ) -> list[torch.Tensor] | None:
-        """None if part of one was left unwritten."""
-        backward = self.subject.backward
-        results = [layout.empty(dtype, grad.device) for dtype in backward.dtypes]
+        """The result and the unsummed gradients. None if part of one was left unwritten."""
+        backward, result = self.subject.backward, self.run(operands, layout, settings)
+        gradients = [layout.empty(dtype, grad.device) for dtype in backward.dtypes]
         kept = [operands[k] for k in backward.kept]
-        writes = zip(results, self._launches(layout, settings), strict=True)
+        writes = zip(gradients, self._launches(layout, settings), strict=True)
         filled = all(
             trial_data.fills(out, partial(launch, out, *kept, grad)) for out, launch in writes
         )
-        return results if filled else None
+        return [result, *gradients] if filled and result is not None else None
 
-    def _on_hard_inputs(self, settings: LaunchSettings) -> Verdict:
-        subject = self.subject
-        hard, layout, original, _ = subject.hard_case()
-        ones = torch.ones_like(original)
-        if "gradients" not in subject.scratch:
-            subject.scratch["gradients"] = subject.expected_gradients(hard, ones)
-        results = self._gradients(hard, ones, layout, settings)
-        if results is None:
-            return UNWRITTEN
-        cases = zip(results, subject.scratch["gradients"], strict=True)
-        return worst_of(
-            [hard_inputs.stays_finite(got, eager, true, hard) for got, (eager, true) in cases]
-        )
-
-    def _on_callers_inputs(self, settings: LaunchSettings) -> Verdict:
-        subject, layout = self.subject, self.subject.trial_layout
-        grad = subject.incoming(layout)
-        results = self._gradients(subject.timed_part, grad, layout, settings)
-        if results is None:
-            return UNWRITTEN
-        sample = trial_data.Sample(layout, grad.device)
-        operands = sample.of_operands(subject.timed_part)
-        expected = subject.expected_gradients(operands, sample.of_output(grad))
-        cases = zip(map(sample.of_output, results), expected, strict=True)
-        return worst_of(
-            [subject.compare(operands, got, eager, true) for got, (eager, true) in cases]
-        )
-
-    def gate(self, settings: LaunchSettings) -> Verdict:
-        verdict = super().gate(settings)
+    def confirm(self, settings: LaunchSettings) -> Verdict:
+        verdict = super().confirm(settings)
         if not verdict.passed:
             return verdict
-        of_gradients = worst_of([self._on_hard_inputs(settings), self._on_callers_inputs(settings)])
-        if of_gradients.passed:
-            return worst_of([verdict, of_gradients])
-        return replace(of_gradients, reason=f"in its gradient, {of_gradients.reason}")
+        subject, layout = self.subject, self.subject.trial_layout
+        grad = subject.incoming(layout)
+        outputs = self.outputs(subject.timed_part, grad, layout, settings)
+        if outputs is None:
+            return UNWRITTEN
+        sample = trial_data.Sample(layout, grad.device)
+        case = sample.of_operands(subject.timed_part)
+        result, *gradients = map(sample.of_output, outputs)
+        return Expectation(subject.site, case, sample.of_output(grad)).judge(result, gradients)
 
     def plan(
         self, operands: Sequence[Any], layout: Layout, launch_settings: LaunchSettings
     ) -> Function:
-        if any(trial_data.span(operands[k]) != operands[k].numel() for k in self._copied):
-            raise UnsupportedError("a sliced operand would have to be copied for the backward pass")
-        forward = super().plan(operands, layout, launch_settings)
-        launches, subject = self._launches(layout, launch_settings), self.subject
-        can_read = subject.backend.can_read
+        subject, backward = self.subject, self.subject.backward
+        conduct = subject.conduct(operands, layout)
+        if conduct is None:
+            raise UnsupportedError("the original raises on these operands")
+        launches = self._launches(layout, launch_settings)
         return Differentiable(
-            forward, subject.backward, launches, layout, operands, self._copied, can_read
+            super().plan(operands, layout, launch_settings),
+            by_kernels(backward, launches, layout, operands, subject.backend.can_read),
+            backward.kept,
+            subject.region.original,
+            conduct,
+            operands,
         )
 
     def runner(self, settings: LaunchSettings) -> Runner:
-        run = self.plan(self.subject.trial_operands, self.subject.trial_layout, settings)
+        run = self.plan(self.subject.trial_leaves(), self.subject.trial_layout, settings)
         return self.subject.round_trip(AsDispatched(run))

@@ -1,16 +1,21 @@
 """What an op is, apart from how it is called."""
 
+import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from autoselect.backends.layout import row_major_strides
 from autoselect.digest import digest
 from autoselect.formula.fingerprint import callable_digest, jit_digest
 from autoselect.formula.reader import read_or_call
 from autoselect.formula.tree import Node
+from autoselect.pointwise.rehearsal import Conduct, Rehearsals
+from autoselect.selection import probes
+from autoselect.selection.edition import gate_edition
 
 Function = Callable[..., torch.Tensor]
 # Called as backward(grad, *saved), it gives one gradient for each argument.
@@ -65,5 +70,30 @@ class Definition:
             )
         return self._digest
 
+    @functools.cached_property
+    def reference_digest(self) -> str:
+        """Of its values, which reveal a change in anything that the reference reads."""
+        values = self.reference(*(x.double() for x in probes.moderate_operands(self.arity or 1)))
+        return digest([f"{value:.6e}" for value in values.flatten().tolist()])
+
+    @functools.cached_property
+    def _rehearsals(self) -> Rehearsals:
+        return Rehearsals(self.incumbent, may_write=not self.built_in)
+
+    def conduct(
+        self, operands: Sequence[torch.Tensor], shape: Sequence[int], training: bool = False
+    ) -> Conduct | None:
+        """Of the incumbent. The plainest calls need no rehearsal, which would cost a whole op."""
+        is_plain = self.built_in and not training and not torch._C._is_any_autocast_enabled()
+        if is_plain and all(x.stride() == row_major_strides(x.shape) for x in operands):
+            return Conduct(operands[0].dtype)
+        return self._rehearsals.conduct(operands, shape, training)
+
     def __repr__(self) -> str:
         return f"<{self.name} at {id(self):#x}>"
+
+
+def gate_of(ops: Iterable[Definition]) -> dict[str, str]:
+    """The part of a key's toolchain that says what its candidates were judged by."""
+    references = [op.reference_digest for op in ops if not op.built_in and op.variants]
+    return {"gate": digest(gate_edition(), references)}

@@ -1,6 +1,5 @@
 """Which calls of an op are accelerated."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend
 from autoselect.op import gradient
 from autoselect.op.definition import Definition, Function
+from autoselect.op.derivative_check import has_sound_derivative
 from autoselect.op.subject import OpSubject
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher
@@ -27,19 +27,19 @@ class OpDispatcher(Dispatcher):
         self._tolerance, self._location = tolerance, location
         self.op = op
 
-    def _keeps_dtype(self, operands: Sequence[torch.Tensor]) -> bool:
-        """Autocast runs some ops in float32, and a user's reference may promote."""
-        if self.op.built_in and not torch._C._is_any_autocast_enabled():
-            return True
-        return self.incumbent(*(x.new_ones(1, 1) for x in operands)).dtype == operands[0].dtype
-
     def subject(
         self, backend: Backend, operands: Sequence[Any], layout: Layout, training: bool
     ) -> PointwiseSubject | None:
         if len(operands) != self.op.arity or "number" in layout.accesses:
             return None
-        if len({x.dtype for x in operands}) > 1 or not self._keeps_dtype(operands):
+        if len({x.dtype for x in operands}) > 1:
             return None
+        # Autocast runs some ops in float32, and a user's reference may promote or work in place.
+        conduct = self.op.conduct(operands, layout.shape)
+        if not conduct or conduct.dtype != operands[0].dtype or conduct.written or conduct.aliased:
+            return None
+        if training:  # A wrong derivative is worth its warning whoever wins.
+            has_sound_derivative(self.op, operands[0])
         tolerance = self._tolerance or settings.current().tolerance
         subject = OpSubject(self.op, backend, operands, layout, tolerance)
         subject.location = self._location
@@ -49,16 +49,17 @@ class OpDispatcher(Dispatcher):
         self,
         built: Built,
         decision: Decision,
-        operands: Sequence[Any],
+        operands: Sequence[torch.Tensor],  # type: ignore[override]
         layout: Layout,
         training: bool,
-    ) -> Function:
+    ) -> Function | None:
         run = built.plan(operands, layout, decision.settings)
         if not training:
             return run
         times = {outcome.name: outcome.time_us or 0.0 for outcome in decision.candidates}
         saved_us = times.get(decision.incumbent, 0.0) - times[decision.winner]
         # Without a derivative, the backward pass would have to run the reference anyway.
-        if self.op.backward is None or saved_us < gradient.OVERHEAD_US:
-            return self.incumbent
-        return functools.partial(gradient.WithGradient.apply, self.op, run)
+        if saved_us < gradient.OVERHEAD_US or not has_sound_derivative(self.op, operands[0]):
+            return None
+        conduct = self.op.conduct(operands, layout.shape, training=True)
+        return conduct and gradient.differentiable(self.op, run, conduct, operands)

@@ -1,6 +1,5 @@
 """An op on given operands: its variants as formulations, judged value by value."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,10 @@ from autoselect.formula import text, tree
 from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
 from autoselect.op import published
-from autoselect.op.definition import Definition
+from autoselect.op.definition import Definition, gate_of
 from autoselect.pointwise.built import UNWRITTEN, Built
 from autoselect.pointwise.recognition import AsDispatched
+from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import LOOKUP, PointwiseSubject
 from autoselect.selection import probes, storage
 from autoselect.selection.gate import Standard, worst_of
@@ -39,6 +39,7 @@ def variant_formula(op: Definition, name: str, arguments: Sequence[Node]) -> Nod
 
 class OpSubject(PointwiseSubject):
     kind = "op"
+    table_source = "the reference in float64"
 
     def __init__(
         self,
@@ -49,9 +50,12 @@ class OpSubject(PointwiseSubject):
         tolerance: str | Tolerance,
     ) -> None:
         dtype = dtype_name(operands[0].dtype)
-        super().__init__(op.name, op.source_digest, dtype, backend, operands, layout, tolerance)
-        self.op = op
-        self._bound = bound_for(tolerance, dtype, op.atol)
+        self.op, self._bound = op, bound_for(tolerance, dtype, op.atol)
+        source, gate = op.source_digest, gate_of([op])
+        super().__init__(op.name, source, gate, dtype, backend, operands, layout, tolerance)
+
+    def conduct(self, operands: Sequence[Any], layout: Layout) -> Conduct | None:
+        return self.op.conduct(operands, layout.shape)
 
     def formulations(self) -> Formulations:
         names = list(self.op.variants)
@@ -78,14 +82,16 @@ class OpSubject(PointwiseSubject):
         return text.one_line(self.op.read(jit, arguments), code.co_varnames)
 
     def incumbent_runner(self) -> Runner:
-        return functools.partial(self.op.incumbent, *self.trial_operands)
+        return self.on_trial_operands(self.op.incumbent)
 
     def dispatched_incumbent(self) -> Runner:
-        through_op = AsDispatched(self.op.incumbent, is_incumbent=True)
-        return functools.partial(through_op, *self.trial_operands)
+        return self.on_trial_operands(AsDispatched(self.op.incumbent, is_incumbent=True))
 
     def reference(self, *operands: Any) -> torch.Tensor:
         return self.op.reference(*operands)
+
+    def table(self, every_value: torch.Tensor) -> torch.Tensor:
+        return self.reference(every_value.double())
 
     def _standard(self, operands: Sequence[Any]) -> Standard:
         theirs = self.op.incumbent(*(operand.clone() for operand in operands))
@@ -115,7 +121,7 @@ class OpSubject(PointwiseSubject):
 
         return storage.verdict(self.verdict_name(built.code, launch_settings), judge)
 
-    def judge(self, operands: Sequence[Argument], result: torch.Tensor | None) -> Verdict:
+    def judge(self, operands: Sequence[Argument], result: torch.Tensor) -> Verdict:
         return self._standard(operands).judge(result)
 
     def incumbent_error(self) -> float | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +14,7 @@ from autoselect.digest import digest
 from autoselect.formula.program import Program
 from autoselect.native.launch import CLaunch
 from autoselect.pointwise import trial_data
-from autoselect.pointwise.plan import into_new_output, into_operand
+from autoselect.pointwise.plan import into_new_output, into_operand, reordered
 from autoselect.pointwise.recognition import AsDispatched
 from autoselect.selection import probes
 from autoselect.selection.subject import Runner
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 UNWRITTEN = Verdict(None, "it leaves part of its output unwritten")
 
-_tables: dict[tuple[str, str], torch.Tensor] = {}
+_tables: dict[str, torch.Tensor] = {}
 
 
 class Built:
@@ -41,15 +41,15 @@ class Built:
     @property
     def formula(self) -> str:
         if self._looks_up:
-            return "table[x], of all 65,536 results computed in float64"
+            return f"table[x], of all 65,536 results of {self.subject.table_source}"
         return self.subject.describe(self.name, self.program.formula)
 
     def _table(self) -> torch.Tensor:
         subject = self.subject
-        identity = (digest(subject.key.subject, subject.key.source), subject.dtype)
+        identity = subject.verdict_name("table")
         if identity not in _tables:
             every = probes.every_half(subject.dtype)
-            _tables[identity] = subject.reference(every.double()).to(every.dtype).contiguous()
+            _tables[identity] = subject.table(every).to(every.dtype).contiguous()
         return _tables[identity]
 
     def launch(self, layout: Layout, launch_settings: LaunchSettings) -> Launch:
@@ -65,7 +65,10 @@ class Built:
         launch, dtype = self.launch(layout, launch_settings), getattr(torch, self.subject.dtype)
         if self.subject.destination is not None:
             return into_operand(launch, self.subject.destination)
-        return into_new_output(launch, layout, operands, dtype)
+        strides = self.subject.result_strides(operands, layout)
+        if layout.is_ordered_as(strides):
+            return into_new_output(launch, replace(layout, strides=strides), operands, dtype)
+        return reordered(into_new_output(launch, layout, operands, dtype), strides)
 
     def run(
         self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
@@ -96,6 +99,5 @@ class Built:
         return self.check(subject.operands, subject.layout, settings) if verdict.passed else verdict
 
     def runner(self, settings: LaunchSettings) -> Runner:
-        operands = self.subject.timed_operands()
-        run = self.plan(operands, self.subject.trial_layout, settings)
-        return functools.partial(AsDispatched(run), *operands)
+        run = self.plan(self.subject.trial_operands, self.subject.trial_layout, settings)
+        return self.subject.on_trial_operands(AsDispatched(run))

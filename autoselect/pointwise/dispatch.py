@@ -14,10 +14,11 @@ from autoselect.backends.layout import Argument, Layout, analyse
 from autoselect.backends.protocol import Backend
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.native import extension
+from autoselect.notices import warn_once
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.recognition import Function, Plans
 from autoselect.pointwise.subject import PointwiseSubject
-from autoselect.selection import resolution
+from autoselect.selection import resolution, storage, usage
 from autoselect.selection.fallback import Retries, report_fallback
 from autoselect.selection.subject import Choice
 from autoselect.store.decision import Decision
@@ -41,13 +42,17 @@ def undisturbed() -> Iterator[None]:
         yield
 
 
+class _Capturing(Exception):
+    """A graph is being captured, so nothing of ours may run, not even a rehearsal."""
+
+
 class Dispatcher(ABC):
     reduces = False
 
     def __init__(self, name: str, incumbent: Function) -> None:
         self.name, self.incumbent = name, incumbent
         self.plans = Plans(incumbent)
-        self._choices: dict[str, Choice | None] = {}
+        self._choices: dict[tuple[str, bool], Choice | None] = {}
         self._retries = Retries()
         plan_holders.add(self)
 
@@ -65,8 +70,8 @@ class Dispatcher(ABC):
         operands: Sequence[Argument],
         layout: Layout,
         training: bool,
-    ) -> Function:
-        """What runs when a kernel has won."""
+    ) -> Function | None:
+        """What runs when a kernel has won. None if it cannot serve this call after all."""
 
     def forget_plans(self) -> None:
         self.plans.clear()
@@ -91,6 +96,8 @@ class Dispatcher(ABC):
         backend = backend_for(tensors[0].device)
         if not all(map(backend.can_read, tensors)):
             return None
+        if backend.is_capturing():
+            raise _Capturing
         extension.start_loading()
         return self.subject(backend, operands, layout, training)
 
@@ -102,32 +109,45 @@ class Dispatcher(ABC):
                 subject = self.subject_for(operands, training)
                 if subject is None:
                     return self.incumbent
-                key = subject.key.id
-                if subject.backend.is_capturing():
-                    return None
-                if key not in self._choices and self._retries.must_wait():
-                    return None
-                choice = self._choices[key] if key in self._choices else self._resolve(subject)
+                key = (subject.key.id, torch.are_deterministic_algorithms_enabled())
+                if key not in self._choices:
+                    if self._retries.must_wait():
+                        return None
+                    self._choices[key] = self._resolve(subject)
+                choice = self._choices[key]
                 if choice is None or not isinstance(choice.formulation, Built):
                     return self.incumbent
                 run = self.function(
                     choice.formulation, choice.decision, operands, subject.layout, training
                 )
+                if run is None:
+                    return self.incumbent
+                usage.note_kernel()
                 return self._guarded(run, subject.backend)
+        except _Capturing:
+            return None
         except Exception as error:
             return None if self._retries.worthwhile_after(self.name, error) else self.incumbent
 
     def _resolve(self, subject: PointwiseSubject) -> Choice | None:
         try:
             extension.load()
-            choice = self._choices[subject.key.id] = resolution.resolve(subject)
+            choice = resolution.resolve(subject)
+            if choice is None or not isinstance(choice.formulation, Built):
+                return choice
+            verdict = subject.vouch(choice.formulation, choice.decision.settings)
         finally:
             subject.release()
-        return choice
+        if settings.current().mode == "tune":
+            storage.save_verdicts()
+        if not verdict.passed:
+            message = f"{self.name} runs unchanged at {subject.location}: its kernel gives"
+            warn_once(f"site {subject.location}", f"{message} {verdict.reason}")
+        return choice if verdict.passed else None
 
     def _guarded(self, run: Function, backend: Backend) -> Function:
         """On a device, storage formats vary under one signature, and a launch may compile."""
-        if backend.launch_is_certain or run is self.incumbent:
+        if backend.launch_is_certain:
             return run
 
         def guarded(*operands: Any) -> torch.Tensor:

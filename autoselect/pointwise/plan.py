@@ -30,6 +30,16 @@ def into_new_output(
     return run
 
 
+def reordered(run: Callable[..., Tensor], strides: tuple[int, ...]) -> Callable[..., Tensor]:
+    """For an original whose result is not in the order of its operands."""
+
+    def copied(*given: Any) -> Tensor:
+        result = run(*given)
+        return result.new_empty_strided(result.shape, strides).copy_(result)
+
+    return copied
+
+
 def into_operand(launch: Launch, position: int) -> Callable[..., Tensor]:
     def run(*given: Any) -> Tensor:
         out: Tensor = given[position]

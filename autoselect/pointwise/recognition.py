@@ -26,6 +26,7 @@ _function_modes = torch._C._is_torch_function_mode_enabled
 _pre_dispatch_modes: Callable[[], int] = torch._ops._len_torch_dispatch_stack_pre_dispatch
 _forward_level = functools.partial(vars(forward_ad).get, "_current_level")
 _grad_enabled = torch.is_grad_enabled
+_deterministic = torch._C._get_deterministic_algorithms
 _HAS_NAMES = hasattr(Tensor, "has_names")  # Later versions of torch have no named tensors.
 
 
@@ -39,7 +40,7 @@ def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
         return None
     if _function_modes() and _pre_dispatch_modes():
         return None
-    parts: list[Any] = [_threads(), _autocast()]
+    parts: list[Any] = [_threads(), _autocast(), _deterministic()]
     needs_grad = False
     for x in operands:
         kind = type(x)
@@ -105,10 +106,10 @@ class Plans:
         bucket = self.shortcuts.get(count := operands[0].numel(), ())
         if len(bucket) >= MAX_SHORTCUTS_IN_BUCKET:
             return
-        readers: list[Callable[[], object]] = [_threads]
+        readers: list[Callable[[], object]] = [_threads, _deterministic]
         if any(x.requires_grad for x in operands):
             readers.append(_grad_enabled)
-        if plan is not self._incumbent:  # That is right in every mode.
+        if plan is not self._incumbent:  # Torch itself honours modes and tangents.
             readers += [_dispatch_modes, _forward_level]
         modes = tuple((read, read()) for read in readers)
         self.shortcuts[count] = (*bucket, Shortcut(plan, extension.guard_for(operands), modes))

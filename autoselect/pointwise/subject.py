@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import Built
+from autoselect.pointwise.recognition import Function
+from autoselect.pointwise.rehearsal import Conduct
 from autoselect.selection.subject import Formulations, Runner
 from autoselect.store.decision import Key, Kind, Verdict
 from autoselect.store.miss import Miss
@@ -49,11 +52,14 @@ class PointwiseSubject(ABC):
     untimed: str | None = None
     #: The operand that receives the result, for an in-place computation.
     destination: int | None = None
+    #: What fills a lookup table, in words.
+    table_source: str
 
     def __init__(
         self,
         name: str,
         source: str,
+        gate: Mapping[str, str],
         dtype: str,
         backend: Backend,
         operands: Sequence[Argument],
@@ -73,6 +79,10 @@ class PointwiseSubject(ABC):
         self.launch_space = backend.launch_space(layout)
         self.device_identity = backend.identity()
         size = _size(layout, settings.current().shape_key)
+        if self.destination is None and not layout.is_ordered_as(
+            self.result_strides(operands, layout)
+        ):
+            size += ", reordered"
         self.key = Key(
             name,
             self.kind,
@@ -81,8 +91,12 @@ class PointwiseSubject(ABC):
             size,
             str(tolerance),
             source,
-            backend.toolchain(),
+            {**backend.toolchain(), **gate},
         )
+
+    @abstractmethod
+    def conduct(self, operands: Sequence[Argument], layout: Layout) -> Conduct | None:
+        """Of the incumbent."""
 
     @abstractmethod
     def formulations(self) -> Formulations: ...
@@ -99,14 +113,28 @@ class PointwiseSubject(ABC):
         """On float64 CPU tensors."""
 
     @abstractmethod
+    def table(self, every_value: torch.Tensor) -> torch.Tensor:
+        """The results to look up."""
+
+    @abstractmethod
     def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict: ...
 
     @abstractmethod
-    def judge(self, operands: Sequence[Argument], result: torch.Tensor | None) -> Verdict:
-        """Of a result on operands that are few enough for float64; None is the incumbent's."""
+    def judge(self, operands: Sequence[Argument], result: torch.Tensor) -> Verdict:
+        """Of a result on operands that are few enough for float64."""
 
     @abstractmethod
     def incumbent_error(self) -> float | None: ...
+
+    def vouch(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
+        """What is left to check of a winner that was chosen elsewhere under this key."""
+        return Verdict(0.0)
+
+    def result_strides(self, operands: Sequence[Argument], layout: Layout) -> tuple[int, ...]:
+        conduct = self.conduct(operands, layout)
+        if conduct is None:
+            raise UnsupportedError("the original raises on these operands")
+        return conduct.strides_for(layout.shape)
 
     def describe(self, name: str, formula: Node) -> str:
         return text.one_line(formula, [f"x{k}" for k in range(len(self.inputs))])
@@ -130,7 +158,9 @@ class PointwiseSubject(ABC):
             raise PostponedError("there is not enough free memory")
         self.timed_part, self.trial_layout = part, layout
         # Negative values would time the NaN path of a logarithm, or cancel in a sum.
-        negative = [torch.full((1, 2), -0.5, dtype=torch.float64) for _ in part]
+        negative = [
+            torch.full((1, 2), -0.5, dtype=torch.float64) if torch.is_tensor(x) else x for x in part
+        ]
         takes_negatives = not layout.reduces and bool(self.reference(*negative).isfinite().all())
         self.trial_operands = [
             trial_data.noise_like(x, seed, not takes_negatives) for seed, x in enumerate(part)
@@ -161,12 +191,18 @@ class PointwiseSubject(ABC):
                 results[name] = Built(self, name, program, source, kernel)
         return [results[name] for name in names]
 
-    def timed_operands(self) -> list[Any]:
-        """A destination is each runner's own, so that the checks keep their data."""
-        return [
-            x.clone() if k == self.destination and isinstance(x, torch.Tensor) else x
-            for k, x in enumerate(self.trial_operands)
-        ]
+    def on_trial_operands(self, function: Function) -> Runner:
+        if self.destination is None:
+            return functools.partial(function, *self.trial_operands)
+        operands: list[Any] = list(self.trial_operands)
+        fresh = operands[self.destination]
+        target = operands[self.destination] = trial_data.copy_with_strides(fresh)
+
+        def run() -> object:
+            target.copy_(fresh)  # Fed its own results, it would soon time zeros or subnormals.
+            return function(*operands)
+
+        return run
 
     def verdict_name(self, code: str, launch_settings: LaunchSettings | None = None) -> str:
         key, compiled = self.key, launch_settings and self.backend.compile_settings(launch_settings)

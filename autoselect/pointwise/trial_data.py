@@ -21,6 +21,18 @@ def span(tensor: torch.Tensor) -> int:
     return reach + 1 if tensor.numel() else 0
 
 
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the memory from one's first element to its last reaches into the other's."""
+    ends = [x.data_ptr() + span(x) * x.element_size() for x in (a, b)]
+    return a.data_ptr() < ends[1] and b.data_ptr() < ends[0]
+
+
+def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """`clone` would close the gaps of a slice, and spell out a broadcast."""
+    memory = tensor.detach().as_strided((span(tensor),), (1,)).clone()
+    return memory.as_strided(tensor.shape, tensor.stride()).detach()
+
+
 def part_to_time(operands: Sequence[Argument], layout: Layout, limit: int) -> list[Argument]:
     """Views of the operands, cut along their outermost dimensions to about `limit` elements."""
     shape = list(layout.shape)
@@ -60,13 +72,15 @@ def _spread(count: int, wanted: int, device: torch.device) -> torch.Tensor:
 class Sample:
     """Some rows and columns of a layout: few enough to check in float64."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, device: torch.device, elements: int = SAMPLED_ELEMENTS
+    ) -> None:
         self._layout = layout
-        columns = SAMPLED_ELEMENTS // min(layout.rows, 16)
+        columns = elements // min(layout.rows, 16)
         self._columns = _spread(
             layout.columns, layout.columns if layout.reduces else columns, device
         )
-        self._rows = _spread(layout.rows, SAMPLED_ELEMENTS // len(self._columns), device)
+        self._rows = _spread(layout.rows, max(elements // len(self._columns), 2), device)
 
     def _pick(self, matrix: torch.Tensor) -> torch.Tensor:
         rows = self._rows if matrix.shape[0] > 1 else self._rows[:1] * 0

@@ -141,15 +141,18 @@ class Standard:
         return conclude(errors, got, self.expected, self.inputs, names[: len(self.inputs)])
 
 
-def tensor_errors(got: Array, target: Array, bound: Bound, dtype: str) -> Array:
-    """The rule for a whole region or kernel: |got - ref| <= rtol (|ref| + rms(ref))."""
+def tensor_errors(
+    got: Array, target: Array, bound: Bound, dtype: str, noise: Array | float = 0.0
+) -> Array:
+    """The rule for a whole region or kernel: |got - ref| <= rtol (|ref| + rms(ref)) + noise."""
     form = FLOATS[dtype]
     with np.errstate(all="ignore"):
         finite = target[np.abs(target) <= form.largest]
         rms = np.sqrt(np.mean(finite**2)) if finite.size else 0.0
         rtol = max(bound.rtol, bound.ulps * form.epsilon)
         floor = max(bound.atol, form.smallest_subnormal)
-        errors = np.abs(got - target) / np.maximum(rtol * (np.abs(target) + rms), floor)
+        allowed = np.maximum(rtol * (np.abs(target) + rms), floor) + noise
+        errors = np.abs(got - target) / allowed
         overflows = np.isinf(got) & (np.sign(got) * target * (1 + rtol) > form.largest)
     errors[np.isnan(errors)] = np.inf
     errors[same_or_both_nan(got, target) | overflows] = 0

@@ -98,5 +98,20 @@ def operands(dtypes: Sequence[str], accesses: Sequence[str], seed: int = 0) -> l
     return tensors
 
 
+def moderate_operands(count: int) -> list[torch.Tensor]:
+    """A quick sweep: round numbers in every pair, then sizes from 1e-4 to 1e3 with either sign."""
+    random = np.random.default_rng(0)
+    round_numbers = np.array([0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 100, -100])
+    pairs = [
+        np.repeat(round_numbers, len(round_numbers)),
+        np.tile(round_numbers, len(round_numbers)),
+    ]
+    sweeps = 10 ** random.uniform(-4, 3, (count, 4096)) * random.choice([-1, 1], (count, 4096))
+    return [
+        as_tensor(np.concatenate([pairs[k % 2], sweep]), "float32")
+        for k, sweep in enumerate(sweeps)
+    ]
+
+
 def scalar_values(dtype: str) -> Values:
     return np.concatenate([special_values(dtype), _sample(dtype, 16, 0)])

@@ -7,8 +7,9 @@ from typing import Literal
 from autoselect.digest import digest
 
 FORMAT = 1
-#: The parts of a toolchain that say how we built and launched a kernel. A release can change them.
-BUILD_FIELDS = ("build", "launch")
+#: The parts of a toolchain that say how we built, launched and judged a kernel. A release can
+#: change them.
+BUILD_FIELDS = ("build", "launch", "gate")
 
 Kind = Literal["op", "region", "kernel"]
 Status = Literal["won", "slower", "rejected", "failed", "duplicate", "unsupported", "untimed"]

@@ -52,6 +52,15 @@ INLINE int lane_bits(vi mask) {
 INLINE vf choose(vi mask, vf a, vf b) { return (vf)choose_int(mask, (vi)a, (vi)b); }
 #endif
 
+/* The compiler cannot see through this, so a product is rounded before it is added to. */
+#if defined(X86)
+INLINE vf v_fence(vf x) { __asm__("" : "+v"(x)); return x; }
+#elif defined(__aarch64__)
+INLINE vf v_fence(vf x) { __asm__("" : "+w"(x)); return x; }
+#else
+INLINE vf v_fence(vf x) { __asm__("" : "+m"(x)); return x; }
+#endif
+
 /* greater and lesser give b if either is NaN. */
 #ifdef X86
 INLINE vf greater(vf a, vf b) { __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }

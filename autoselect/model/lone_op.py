@@ -1,0 +1,54 @@
+"""Whether a site that reads as one op really is that op, and may use the op's own decision."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autoselect.backends.layout import Layout
+from autoselect.model.region import Region
+from autoselect.op.definition import Definition
+from autoselect.pointwise.recognition import Function
+from autoselect.pointwise.rehearsal import Conduct, own_autograd
+from autoselect.selection import probes
+from autoselect.selection.gate import Array, flat64
+
+
+def _outputs(function: Function, operands: Sequence[Tensor], training: bool) -> list[Array]:
+    with own_autograd():
+        leaves = [x.clone().requires_grad_(training) for x in operands]
+        result = function(*leaves)
+        if not training:
+            return [flat64(result)]
+        found = torch.autograd.grad(result, leaves, torch.ones_like(result), materialize_grads=True)
+    return [flat64(x) for x in (result, *found)]
+
+
+class LoneOp:
+    def __init__(self, region: Region, op: Definition) -> None:
+        self._region, self._op = region, op
+        self._agrees: dict[tuple[torch.device, bool], bool] = {}
+
+    def _gives_the_same_values(self, like: Tensor, training: bool) -> bool:
+        operands = [x.to(like) for x in probes.moderate_operands(self._region.operands)]
+        pairs = zip(
+            _outputs(self._region.original, operands, training),
+            _outputs(self._op.incumbent, operands, training),
+            strict=True,
+        )
+        # `2 ** x` and exp2 are different kernels of torch's, and may differ in the last place.
+        form = torch.finfo(like.dtype)
+        return all(np.allclose(a, b, 2 * form.eps, form.tiny, equal_nan=True) for a, b in pairs)
+
+    def is_the_op(
+        self, operands: Sequence[Tensor], layout: Layout, conduct: Conduct, training: bool
+    ) -> bool:
+        """`x ** 0.5` has sqrt's values, but saves its input where sqrt saves its result."""
+        if not all(map(torch.is_tensor, operands)):
+            return False
+        if conduct != self._op.conduct(operands, layout.shape, training):
+            return False
+        if (case := (operands[0].device, training)) not in self._agrees:
+            self._agrees[case] = self._gives_the_same_values(operands[0], training)
+        return self._agrees[case]

@@ -1,0 +1,69 @@
+"""A region: the user's own calls at one site, and our reading of them."""
+
+import functools
+from dataclasses import dataclass, replace
+
+from autoselect.digest import digest
+from autoselect.formula import tree
+from autoselect.formula.tree import Node
+from autoselect.model import idioms, lowering, terms
+from autoselect.model.site_code import SiteCode
+from autoselect.op.definition import Definition
+from autoselect.pointwise.recognition import Function
+from autoselect.pointwise.rehearsal import Rehearsals
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """`written` is the chain step by step. `destination` is the operand that it writes into."""
+
+    written: Node
+    operands: int
+    code: SiteCode
+    spelling: tuple[str, ...]
+    destination: int | None
+    location: str | None
+    rounds_every_step: bool = False
+
+    @property
+    def original(self) -> Function:
+        return self.code.run
+
+    @functools.cached_property
+    def under_strict(self) -> "Region":
+        return replace(self, rounds_every_step=True)
+
+    @functools.cached_property
+    def recognised(self) -> Node:
+        return self.written if self.rounds_every_step else idioms.recognise(self.written)
+
+    @functools.cached_property
+    def axes(self) -> dict[lowering.Axis, str]:
+        return lowering.axes(self.recognised)
+
+    @functools.cached_property
+    def name(self) -> str:
+        in_place = "" if self.destination is None else f", into x{self.destination}"
+        return lowering.describe(self.recognised, self.operands) + in_place
+
+    @functools.cached_property
+    def lone_op(self) -> Definition | None:
+        """The op, if the region is nothing but one call of it."""
+        root = self.written
+        inputs = tuple(tree.argument(k, root.dtype) for k in range(self.operands))
+        is_lone = root.op == "site" and root.args == inputs and self.destination is None
+        return root.value if is_lone else None
+
+    @functools.cached_property
+    def rehearsals(self) -> Rehearsals:
+        calls_users_code = not all(site.value.built_in for site in terms.sites(self.written))
+        return Rehearsals(self.original, self.destination is not None or calls_users_code)
+
+    @functools.cached_property
+    def _structure(self) -> str:
+        dtypes = [node.dtype for node in tree.walk(terms.unmarked(self.written))]
+        return digest(lowering.describe(self.written, self.operands), dtypes, self.spelling)
+
+    @property
+    def source_digest(self) -> str:
+        return digest(self._structure, [op.source_digest for op, _ in self.axes])

@@ -1,0 +1,66 @@
+"""The torch calls that the user wrote at one call site. They, not our reading, say what is right."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import fx
+
+from autoselect.digest import digest
+from autoselect.dtypes import FLOATS, dtype_name
+from autoselect.model import graph
+
+# A float32 variant is good to a few last places, not to half of one.
+_LEAST_NUDGE = 2 * FLOATS["float32"].epsilon
+
+
+class Nudge(NamedTuple):
+    """Moves one step's result as far as rounding could. The opposite sign mirrors each move."""
+
+    step: int
+    sign: int
+
+
+def _move(result: torch.Tensor, dtype: str, nudge: Nudge) -> None:
+    form, values = FLOATS[dtype], result.detach().numpy()
+    directions = np.random.default_rng(nudge.step).integers(2, size=values.shape) * 2 - 1
+    relative = np.abs(values) * max(form.epsilon / 2, _LEAST_NUDGE)
+    distance = np.where(values == 0, 0, np.maximum(relative, form.smallest_subnormal / 2))
+    # Behind autograd's back, so that a derivative that reads the result sees the moved one.
+    np.add(values, nudge.sign * directions * distance, out=values, where=np.isfinite(values))
+
+
+class SiteCode:
+    def __init__(self, operands: Sequence[fx.Node], steps: Sequence[fx.Node]) -> None:
+        own = fx.Graph()
+        copies = {operand: own.placeholder(f"x{k}") for k, operand in enumerate(operands)}
+        for step in steps:
+            arguments: Any = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
+            copies[step] = own.create_node(step.op, step.target, *arguments)
+        own.output(copies[steps[-1]])
+        module = fx.GraphModule(torch.nn.Module(), own)
+        self.run = module.forward
+        #: Equal only for the same calls with the same arguments.
+        self.digest = digest(module.code)
+        self._operands = [copies[operand] for operand in operands]
+        self._steps = [(copies[step], dtype_name(graph.value(step).dtype)) for step in steps]
+
+    @property
+    def rounding_steps(self) -> list[int]:
+        return [number for number, (_, dtype) in enumerate(self._steps) if dtype in FLOATS]
+
+    def in_float64(self, operands: Sequence[Any], nudge: Nudge | None = None) -> torch.Tensor:
+        """On float64 CPU tensors. A cast still rounds, but what follows it is float64 again."""
+        values = dict(zip(self._operands, operands, strict=True))
+        for number, (step, dtype) in enumerate(self._steps):
+            given: Any = fx.map_arg((step.args, step.kwargs), values.__getitem__)
+            args, keywords = given
+            function: Any = step.target
+            if step.op == "call_method":
+                function = getattr(torch.Tensor, function)
+            result = function(*args, **keywords)
+            values[step] = result.double() if dtype in FLOATS else result
+            if nudge and nudge.step == number:
+                _move(values[step], dtype, nudge)
+        return values[self._steps[-1][0]]  # type: ignore[no-any-return]

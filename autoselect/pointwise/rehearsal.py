@@ -1,0 +1,115 @@
+"""Runs the original to see what it does besides computing values. A kernel must do the same."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoselect.backends.layout import row_major_strides
+from autoselect.pointwise import trial_data
+from autoselect.pointwise.recognition import MAX_PLANS, Function
+
+
+@contextmanager
+def own_autograd(pack: Callable[[Tensor], Any] | None = None) -> Iterator[None]:
+    """Hides our trial graphs from the caller's hooks, which activation checkpointing counts."""
+    peek = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack or Tensor.detach, lambda x: x)
+    with torch.enable_grad(), hooks if pack or peek(True) else nullcontext():
+        yield
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    is_on = torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
+
+
+@dataclass(frozen=True)
+class Conduct:
+    """What one call of the original did. Operands are named by their positions."""
+
+    dtype: torch.dtype
+    #: None if the result is row-major.
+    strides: tuple[int, ...] | None = None
+    #: The operands that it wrote into, and those whose memory the result shares.
+    written: frozenset[int] = frozenset()
+    aliased: frozenset[int] = frozenset()
+    #: What autograd keeps for the backward pass.
+    saved: frozenset[int] = frozenset()
+    saves_result: bool = False
+
+    def strides_for(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return row_major_strides(shape) if self.strides is None else self.strides
+
+
+def _arrangement(x: Tensor) -> tuple[object, ...]:
+    """What torch looks at when it lays out a result: the order of the strides, not their sizes."""
+    steps = sorted({0, *x.stride()})
+    return tuple(n == 1 for n in x.shape), tuple(map(steps.index, x.stride())), x.is_contiguous()
+
+
+def _is_part_of(tensor: Tensor, whole: object) -> bool:
+    return tensor is whole or tensor._base is whole
+
+
+class Rehearsals:
+    """Remembers each conduct. A row-major result is taken to hold for other sizes as well."""
+
+    def __init__(self, original: Function, may_write: bool) -> None:
+        self._original, self._may_write = original, may_write
+        self._known: dict[tuple[object, ...], Conduct] = {}
+
+    def conduct(
+        self, operands: Sequence[Any], shape: Sequence[int], training: bool = False
+    ) -> Conduct | None:
+        """None if the original raises, now or in its backward pass, or gives another shape."""
+        tensors = [x for x in operands if isinstance(x, Tensor)]
+        device = tensors[0].device
+        kinds = tuple((x.dtype, training and x.requires_grad, _arrangement(x)) for x in tensors)
+        any_size = (device, autocast_dtype(device.type), kinds)
+        this_size = (*any_size, *((x.shape, x.stride()) for x in tensors))
+        found = self._known.get(any_size) or self._known.get(this_size)
+        if found is None and (found := self._watch(operands, tuple(shape), training)):
+            if len(self._known) >= MAX_PLANS:
+                self._known.clear()
+            self._known[any_size if found.strides is None else this_size] = found
+        return found
+
+    def _stand_in(self, operand: Any, training: bool) -> Any:
+        if not isinstance(operand, Tensor):
+            return operand
+        own = trial_data.copy_with_strides(operand) if self._may_write else operand.detach()
+        return own.requires_grad_() if training and operand.requires_grad else own
+
+    def _watch(
+        self, operands: Sequence[Any], shape: tuple[int, ...], training: bool
+    ) -> Conduct | None:
+        saved: list[tuple[Tensor, int]] = []
+        recording = own_autograd(lambda x: saved.append((x, x._version)))
+        # Inference tensors do not count their writes.
+        with torch.inference_mode(False), torch.no_grad():
+            given = [self._stand_in(x, training) for x in operands]
+            tensors = {k: x for k, x in enumerate(given) if isinstance(x, Tensor)}
+            versions = {k: x._version for k, x in tensors.items() if self._may_write}
+            try:
+                with recording if training else nullcontext():
+                    result = self._original(*given)
+            except Exception:
+                return None
+        # The graph holds the hook, so what stays in its list would never be freed.
+        kept, saved[:] = list(saved), []
+        if type(result) is not Tensor or result.shape != shape or result.requires_grad != training:
+            return None
+        if any(x._version != version for x, version in kept):
+            return None
+        return Conduct(
+            result.dtype,
+            None if result.stride() == row_major_strides(shape) else result.stride(),
+            written=frozenset(k for k in versions if given[k]._version != versions[k]),
+            aliased=frozenset(k for k, x in tensors.items() if trial_data.overlap(result, x)),
+            saved=frozenset(k for k in tensors if any(_is_part_of(x, given[k]) for x, _ in kept)),
+            saves_result=any(_is_part_of(x, result) for x, _ in kept),
+        )
