@@ -16,6 +16,10 @@ class UnsupportedError(Exception):
     """A formulation cannot be expressed for a backend."""
 
 
+class MisspeltError(UnsupportedError):
+    """A formulation names something that Triton does not have, so no backend can express it."""
+
+
 class CompileError(Exception):
     """One formulation could not be built, or killed the process that ran it."""
 

@@ -1,5 +1,6 @@
 """The `autoselect` command. Exit 0 on success, 1 on a failed job, 2 on bad usage or input."""
 
+import io
 import sys
 import warnings
 
@@ -50,6 +51,8 @@ def main() -> None:
         split = arguments.index("--")
         arguments, program = arguments[:split], arguments[split + 1 :]
     warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As in files, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(arguments, prog_name="autoselect", obj=warm.Invocation(arguments, program))
     except (InputError, ToolchainError) as error:

@@ -1,6 +1,7 @@
 """`autoselect export`, `import` and `clear`."""
 
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 from autoselect import settings
 from autoselect.cli.console import Dtypes, Imports, Ops, import_modules, tell, write_output
 from autoselect.cli.report import Device, filtered
-from autoselect.report.wording import EMPTY
+from autoselect.report.wording import EMPTY, disturbance_note
 from autoselect.store import bundle
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
@@ -19,6 +20,10 @@ File = Annotated[Path, typer.Argument(help="The bundle, a JSON file.")]
 
 def _cache() -> DiskCache:
     return DiskCache(settings.current().cache_dir)
+
+
+def _merit(decision: Decision) -> tuple[bool, datetime]:
+    return not decision.disturbed, bundle.tuning_time(decision)
 
 
 def export_command(
@@ -31,10 +36,12 @@ def export_command(
         raise typer.Exit(1)
     write_output(file, bundle.to_bytes(decisions))
     tell(f"wrote {len(decisions)} decisions to {file}")
+    if note := disturbance_note(decisions):
+        tell(note)
 
 
 def import_command(file: File, imports: Imports = None) -> None:
-    """Merge a bundle into the cache. Of two decisions for one key, the newer stays."""
+    """Merge a bundle into the cache. For each key, the newest undisturbed decision stays."""
     offered = bundle.read(file)
     from autoselect.warming.applicability import ThisMachine
 
@@ -42,9 +49,7 @@ def import_command(file: File, imports: Imports = None) -> None:
     machine = ThisMachine()
     faults = {id(decision): machine.fault(decision) for decision in offered}
     sound = [decision for decision in offered if not faults[id(decision)]]
-    standing = _cache().publish(
-        sound, lambda old, new: bundle.tuning_time(old) >= bundle.tuning_time(new)
-    )
+    standing = _cache().publish(sound, lambda old, new: _merit(old) >= _merit(new))
     added = sum(kept is decision for kept, decision in zip(standing, sound, strict=True))
     print(f"{added} imported, {len(sound) - added} already here or older, of {len(offered)}")
     for fault, count in Counter(filter(None, faults.values())).items():

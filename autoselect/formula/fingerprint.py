@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import sys
+from collections.abc import Iterable
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -58,27 +59,40 @@ def _describe_code(code: CodeType) -> list[object]:
     return [code.co_code.hex(), code.co_names, constants, sys.version_info[:2]]
 
 
-def _describe(value: Any, depth: int) -> object:
+def _describe(value: Any, depth: int, whole: bool) -> object:
+    def parts(values: Iterable[Any]) -> list[object]:
+        return [_describe(part, depth - 1, whole) for part in values]
+
     if _is_constant(value):
         return repr(value)
+    if whole and depth and isinstance(value, dict):
+        return parts(part for item in value.items() for part in item)
+    if whole and depth and isinstance(value, set | frozenset):
+        return sorted(map(str, parts(value)))
+    if whole and depth and isinstance(value, tuple | list):
+        return parts(value)
     if isinstance(value, ModuleType) or depth == 0:
         return getattr(value, "__name__", None)
     if isinstance(value, functools.partial):
-        parts = [value.func, *value.args, *value.keywords.values()]
-        return [list(value.keywords), [_describe(part, depth - 1) for part in parts]]
+        return [list(value.keywords), parts([value.func, *value.args, *value.keywords.values()])]
     if inspect.isfunction(value) and not str(value.__module__).startswith("torch"):
         code, names = value.__code__, visible_names(value)
         used = [names[name] for name in (*code.co_names, *code.co_freevars) if name in names]
-        return [
-            _describe_code(code),
-            [_describe(v, depth - 1) for v in (*used, value.__defaults__)],
-        ]
+        defaults = [value.__defaults__, *([value.__kwdefaults__] if whole else [])]
+        return [_describe_code(code), parts([*used, *defaults])]
     if hasattr(value, "__name__"):
         return value.__name__
     state = getattr(value, "__dict__", {})
-    return [type(value).__name__, {k: repr(v) for k, v in state.items() if _is_constant(v)}]
+    constants = {k: repr(v) for k, v in state.items() if _is_constant(v)}
+    tables = parts(v for v in state.values() if whole and isinstance(v, dict))
+    return [type(value).__name__, constants, *tables]
 
 
 def callable_digest(function: object) -> str:
-    """Covers a Python callable's code, and the constants and functions it names."""
-    return digest(_describe(function, depth=4))
+    """Covers a Python callable's code, and the constants, containers and functions it names."""
+    return digest(_describe(function, depth=6, whole=True))
+
+
+def callable_outline(function: object) -> str:
+    """Looks into no dict or set. Stored decisions are found by it, so its recipe may not change."""
+    return digest(_describe(function, depth=4, whole=False))

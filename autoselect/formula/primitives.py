@@ -1,9 +1,11 @@
 """Calls of Triton's functions, as tree nodes."""
 
+import difflib
+import sys
 from typing import Any
 
 from autoselect.dtypes import FLOATS
-from autoselect.errors import UnsupportedError
+from autoselect.errors import MisspeltError, UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.scope import TritonName
 from autoselect.formula.tree import Node, Operand, apply
@@ -46,6 +48,15 @@ def _clamp(x: object, min: object, max: object, propagate_nan: object = None) ->
     return _extremum("minimum", _extremum("maximum", x, min, propagate_nan), max, propagate_nan)
 
 
+def _refuse_misspelling(function: TritonName) -> None:
+    owner = sys.modules.get(function.path.rpartition(".")[0])
+    # A device's own library stands in for libdevice at compile time, with more names.
+    if owner is not None and not function.in_library and not hasattr(owner, function.leaf):
+        close = difflib.get_close_matches(function.leaf, dir(owner), n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise MisspeltError(f"it calls {function.path}, which does not exist{hint}")
+
+
 def call_primitive(function: TritonName, args: list[Any], keywords: dict[str, Any]) -> object:
     name = function.leaf
     try:
@@ -66,4 +77,5 @@ def call_primitive(function: TritonName, args: list[Any], keywords: dict[str, An
             return apply("library", operand(args[0]), value=name)
     if not keywords and _ARITIES.get(name) == len(args):
         return apply(name, *map(operand, args))
+    _refuse_misspelling(function)
     raise UnsupportedError(f"it calls {function.path}")

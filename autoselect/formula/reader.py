@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from autoselect.errors import UnsupportedError
+from autoselect.errors import MisspeltError, UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.primitives import call_primitive, operand
 from autoselect.formula.scope import UNKNOWN, JitSource, Scope, TritonName, attribute, jit_source
@@ -210,9 +210,11 @@ def read_or_call(jit: Any, arguments: Sequence[Node]) -> Node:
 
 
 def obstacle(call: Node) -> str:
-    """Why the function in a `call` node could not be read."""
+    """Why a `call` node cannot be run without Triton."""
     try:
         read(call.value, call.args)
-    except UnsupportedError as error:
+    except MisspeltError as error:
         return str(error)
+    except UnsupportedError as error:
+        return f"only Triton can run it: {error}"
     return "it changed since it was read"

@@ -1,7 +1,9 @@
 """Calling a function or a module's forward through Dynamo, while it stays what it was."""
 
 import functools
+import inspect
 import itertools
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -115,6 +117,19 @@ class CapturedForward(Captured):
         self.__name__, self.__doc__ = "forward", forward.__doc__
         self._module, self._own_forward = module, own_forward
 
+    def __getattr__(self, name: str) -> Any:
+        """torch.export and TorchScript read these from any `forward`."""
+        if name not in ("__code__", "__globals__", "__closure__"):
+            raise AttributeError(name)
+        return getattr(inspect.unwrap(self.__wrapped__), name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A function to `inspect.getfile` alone, which TorchScript asks and which needs one."""
+        caller = sys._getframe(1).f_back
+        is_for_source = caller is not None and caller.f_code is inspect.getfile.__code__
+        return types.FunctionType if is_for_source else CapturedForward
+
     def __reduce__(self) -> tuple[Any, ...]:
         state = (self.tolerance, self.compiles, self.pinned)
         return CapturedForward, (self._module, self._own_forward, *state)
@@ -124,13 +139,16 @@ def capture_function(function: Callable[..., Any], tolerance: str | Tolerance | 
     """A real function, so that it binds as a method and pickles by name."""
     captured = Captured(function, tolerance)
 
-    def selected(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return captured(*args, **kwargs)
 
     # Under a user's torch.compile, too, each function needs a cache of its own.
-    selected.__code__ = selected.__code__.replace(co_name=_unique_name())
+    code = call.__code__.replace(co_name=_unique_name())
+    # TorchScript reads the wrapped function's source, but looks its names up in the wrapper.
+    names = getattr(function, "__globals__", globals())
+    selected = types.FunctionType(code, names, closure=call.__closure__)
     functools.update_wrapper(selected, function)
-    selected._autoselect = captured  # type: ignore[attr-defined]
+    vars(selected).update(_autoselect=captured, __prepare_scriptable__=lambda: function)
     return selected
 
 

@@ -10,11 +10,40 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from autoselect.pointwise.trial_data import span
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    is_special = x.is_nested or x.is_quantized or x.is_meta or x.layout != torch.strided
+    return type(x) is torch.Tensor and not is_special and x.numel() > 0
+
+
+def _copies_of_views(views: dict[int, torch.Tensor], widen: bool) -> dict[int, torch.Tensor]:
+    """Of one storage, of which only the part that they cover is copied."""
+    start = min(int(x.storage_offset()) for x in views.values())
+    end = max(int(x.storage_offset()) + span(x) for x in views.values())
+    memory = next(iter(views.values())).as_strided((end - start,), (1,), start).clone()
+    memory = widened(memory) if widen else memory
+    return {
+        k: memory.as_strided(x.shape, x.stride(), x.storage_offset() - start)
+        for k, x in views.items()
+    }
+
 
 def fresh_copy(inputs: Any, widen: bool = False) -> Any:
-    """Models write into their inputs and their caches. Aliases of one tensor stay one tensor."""
-    tensors = {id(x): x.detach() for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)}
-    copies = {k: widened(x.clone()) if widen else x.clone() for k, x in tensors.items()}
+    """Models write into their inputs and their caches. Copies keep their strides and aliasing."""
+    copies: dict[int, Any] = {}
+    by_storage: dict[tuple[object, ...], dict[int, torch.Tensor]] = {}
+    for leaf in tree_leaves(inputs):
+        if not isinstance(leaf, torch.Tensor):
+            continue
+        if _is_plain(x := leaf.detach()):
+            storage = (x.device, x.untyped_storage().data_ptr(), x.dtype, x.is_conj(), x.is_neg())
+            by_storage.setdefault(storage, {})[id(leaf)] = x
+        else:
+            copies[id(leaf)] = widened(x.clone()) if widen else x.clone()
+    for views in by_storage.values():
+        copies |= _copies_of_views(views, widen)
     return copy.deepcopy(inputs, copies)
 
 

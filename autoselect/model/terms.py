@@ -18,7 +18,6 @@ from autoselect.formula.tree import Node
 from autoselect.op.callable import registered_ops
 from autoselect.op.definition import Definition
 
-
 #: The `value` of the minimum that ends a clamp with two bounds, whose gradient is its own.
 BOTH_BOUNDS = "both bounds"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -14,10 +15,16 @@ from autoselect.errors import InputError
 from autoselect.model import capture, pins
 from autoselect.model.pins import RegionLabel
 from autoselect.model.snapshot import Snapshot, fresh_copy, widened
+from autoselect.notices import AutoselectWarning
+from autoselect.selection import usage
 from autoselect.settings import configure
 
 FLOAT32_LIMIT = 1e-5
 _HALVES = (torch.float16, torch.bfloat16)
+_NOTHING_SELECTED = (
+    "autoselect: nothing was selected, so verify compared the model with itself. Either it has no "
+    "@autoselect and calls no op, or torch won every race, or this mode has no decisions for it"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +168,10 @@ def verify(
     buffers, inputs, random state and stored decisions are left as they were.
     """
     trial = _Trial(model, inputs, keyword_inputs)
+    kernels_before = usage.kernels_chosen
     result, regions = trial.measure(frozenset())
+    if usage.kernels_chosen == kernels_before:
+        warnings.warn(_NOTHING_SELECTED, AutoselectWarning, stacklevel=2)
     culprits = [] if result.ok else trial.culprits(regions)
     if fix and culprits:
         result = trial.measure(frozenset(culprits))[0]

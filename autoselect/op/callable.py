@@ -22,6 +22,8 @@ Jit = TypeVar("Jit")
 _RESERVED = ("torch", "original", LOOKUP)
 
 registry: dict[str, "Op"] = {}
+# Users' ops that have a built-in's name.
+_namesakes: dict[str, "Op"] = {}
 
 
 def registered_ops() -> dict[str, "Op"]:
@@ -32,6 +34,12 @@ def registered_ops() -> dict[str, "Op"]:
 
 def op_named(name: str) -> "Op":
     return registered_ops()[name]
+
+
+def namesake_of(name: str) -> "Op":
+    if name not in _namesakes:
+        raise InputError(f"this needs your own op {name!r}; import the module that defines it")
+    return _namesakes[name]
 
 
 def _chain_rule(derivative: Callable[..., Any]) -> Callable[..., Sequence[Tensor]]:
@@ -70,8 +78,8 @@ class Op:
         self._adopt(Definition(name, reference, reference, backward, atol=float(atol)))
         self._token = tracing.token_for(self)
         # A built-in keeps its name on the command line.
-        if name not in registered_ops() or not registry[name]._definition.built_in:
-            registry[name] = self
+        is_taken = name in registered_ops() and registry[name]._definition.built_in
+        (_namesakes if is_taken else registry)[name] = self
 
     def _adopt(self, definition: Definition) -> None:
         self.name = definition.name
@@ -124,4 +132,5 @@ class Op:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By name, as functions are pickled."""
-        return op_named, (self.name,)
+        is_namesake = self.name in _namesakes and not self._definition.built_in
+        return namesake_of if is_namesake else op_named, (self.name,)

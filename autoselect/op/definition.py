@@ -10,7 +10,7 @@ import torch
 
 from autoselect.backends.layout import row_major_strides
 from autoselect.digest import digest
-from autoselect.formula.fingerprint import callable_digest, jit_digest
+from autoselect.formula.fingerprint import callable_digest, callable_outline, jit_digest
 from autoselect.formula.reader import read_or_call
 from autoselect.formula.tree import Node
 from autoselect.pointwise.rehearsal import Conduct, Rehearsals
@@ -64,7 +64,7 @@ class Definition:
     def source_digest(self) -> str:
         variants = self.variants
         if self._digest is None:
-            reference = None if self.built_in else callable_digest(self.reference)
+            reference = None if self.built_in else callable_outline(self.reference)
             self._digest = digest(
                 {n: jit_digest(v) for n, v in variants.items()}, reference, self.atol
             )
@@ -72,9 +72,10 @@ class Definition:
 
     @functools.cached_property
     def reference_digest(self) -> str:
-        """Of its values, which reveal a change in anything that the reference reads."""
+        """Its values reveal a change in what it reads by ways that its code does not show."""
         values = self.reference(*(x.double() for x in probes.moderate_operands(self.arity or 1)))
-        return digest([f"{value:.6e}" for value in values.flatten().tolist()])
+        rounded = [f"{value:.6e}" for value in values.flatten().tolist()]
+        return digest(callable_digest(self.reference), rounded)
 
     @functools.cached_property
     def _rehearsals(self) -> Rehearsals:

@@ -41,7 +41,9 @@ def stored_decisions() -> list[Decision]:
 
     current = settings.current()
     found = {decision.id: decision for decision in DiskCache(current.cache_dir).all(Decision)}
-    found |= {name: listed[0] for name, listed in bundle.index(current.bundles).items()}
+    for name, (bundled, *_) in bundle.index(current.bundles).items():
+        if not bundled.disturbed or name not in found:  # Else it may have been raced again.
+            found[name] = bundled
     return list(found.values())
 
 

@@ -22,6 +22,8 @@ def render(decisions: list[Decision]) -> str:
     for title, group in wording.grouped(decisions).items():
         lines += ["", f"## {_text(title)}", "", _row([[heading] for heading in wording.HEADINGS])]
         lines += ["|---" * len(wording.HEADINGS) + "|", *(_row(wording.cells(d)) for d in group)]
+    if note := wording.disturbance_note(decisions):
+        lines += ["", note]
     for decision in (decision for decision in decisions if decision.patch):
         lines += ["", f"## {_text(wording.printable(decision.subject))}, as it won", ""]
         lines += [f"    {wording.printable(line)}" for line in str(decision.patch).splitlines()]

@@ -23,13 +23,15 @@ def render(decisions: list[Decision]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autoselect.report"), autoescape=True, trim_blocks=True
     )
-    gains = [decision.speedup for decision in decisions if decision.speedup]
+    calm = [decision for decision in decisions if not decision.disturbed]
+    gains = [decision.speedup for decision in calm if decision.speedup]
     return environment.get_template("page.html.jinja").render(
-        decisions=sorted(decisions, key=lambda decision: -(decision.speedup or 0)),
+        decisions=sorted(decisions, key=lambda d: (d.disturbed, -(d.speedup or 0))),
         details=_details,
         wording=wording,
         short_name=short_name,
-        faster=sum((decision.speedup or 1) > 1 for decision in decisions),
+        calm=len(calm),
+        faster=sum(gain > 1 for gain in gains),
         mean_gain=statistics.geometric_mean(gains) if gains else None,
         best_gain=max(gains, default=1.0),
         rejected=sum(c.status == "rejected" for d in decisions for c in d.candidates),

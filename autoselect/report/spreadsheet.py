@@ -21,11 +21,11 @@ def _cell(value: object) -> object:
 def render(decisions: list[Decision]) -> str:
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerow([*_OF_DECISION, "speedup", "location", "tuned_at", *_OF_CANDIDATE])
+    writer.writerow([*_OF_DECISION, "speedup", "location", "tuned_at", *_OF_CANDIDATE, "disturbed"])
     for d in decisions:
         shared = [d.subject, d.kind, d.device, d.dtype, wording.shape(d), d.tolerance, d.winner]
         common = [*shared, wording.launch_settings(d), d.speedup, d.location, d.tuned_at]
         for c in d.candidates:
             own = [c.name, c.status, c.time_us, c.error, c.reason, c.published_gain]
-            writer.writerow(map(_cell, [*common, *own]))
+            writer.writerow(map(_cell, [*common, *own, d.disturbed]))
     return output.getvalue()

@@ -39,4 +39,6 @@ def render(decisions: list[Decision]) -> str:
         for d in decisions
         if d.patch
     ]
+    if note := wording.disturbance_note(decisions):
+        sections.append(f"{note}\n")
     return "\n".join(sections) or f"{wording.EMPTY}\n"

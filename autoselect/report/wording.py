@@ -22,7 +22,17 @@ def shape(decision: Decision) -> str:
 
 
 def speedup(decision: Decision) -> str:
-    return "not timed" if decision.speedup is None else f"{decision.speedup:.2f}x"
+    figure = "not timed" if decision.speedup is None else f"{decision.speedup:.2f}x"
+    return f"{figure} (disturbed)" if decision.disturbed else figure
+
+
+def disturbance_note(decisions: list[Decision]) -> str | None:
+    if not (count := sum(decision.disturbed for decision in decisions)):
+        return None
+    return (
+        f"Disturbed: {count} of {len(decisions)} races met a busy machine or failed launches, so "
+        "their times mean little. Warm them again when the machine is quiet."
+    )
 
 
 def launch_settings(decision: Decision) -> str:

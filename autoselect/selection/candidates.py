@@ -71,6 +71,10 @@ class Field:
         status: Status = "unsupported" if isinstance(error, UnsupportedError) else "failed"
         self.record(name, status, summary(error))
 
+    def failures_left_no_race(self) -> bool:
+        statuses = [outcome.status for outcome in self.outcomes.values()][1:]
+        return "failed" in statuses and not {"won", "slower", "untimed"} & set(statuses)
+
     def check(self, name: str, judge: Callable[[], Verdict]) -> bool:
         verdict = self.attempt(name, judge)
         if isinstance(verdict, Exception):

@@ -1,7 +1,7 @@
-"""Decisions that differ from a key only in how their kernels were built, as after an upgrade.
+"""Decisions that differ from a key only in how kernels were built or judged, as after an upgrade.
 
-Their times are stale, so tuning replaces them. A frozen process cannot tune, and would lose every
-gain. It keeps their winners, once today's build of each has passed the gate.
+Their times and verdicts are stale, so tuning replaces them. A frozen process cannot tune, and
+would lose every gain. It keeps their winners, once today's build of each has passed today's gate.
 """
 
 from dataclasses import replace
@@ -14,13 +14,15 @@ from autoselect.store import bundle
 from autoselect.store.decision import Decision, Key
 
 
-def _stored(key: Key) -> list[Decision]:
+def _stored(key: Key, bundles_only: bool) -> list[Decision]:
     """Bundles before the cache, and the cache's newest first."""
     wanted = key.id_across_builds
     if wanted == key.id:
         return []
     bundled = [d for group in bundle.index(settings.current().bundles).values() for d in group]
-    cached = storage.with_cache(lambda cache: cache.all(Decision, mentioning=key.source)) or []
+    cached: list[Decision] = []
+    if not bundles_only:
+        cached = storage.with_cache(lambda cache: cache.all(Decision, mentioning=key.source)) or []
     return [
         decision
         for decision in (*bundled, *sorted(cached, key=bundle.tuning_time, reverse=True))
@@ -39,11 +41,14 @@ def _gated_again(subject: Subject, decision: Decision) -> Choice | None:
     if isinstance(formulation, Exception):
         return None
     subject.prepare()
+    if not subject.formulations().offers(decision.winner):  # A variant in it may fail its own gate.
+        return None
     if not (formulation.gate(launch).passed and formulation.confirm(launch).passed):
         return None
     return Choice(replace(decision, settings=launch), formulation)
 
 
-def carried_over(subject: Subject) -> Choice | None:
+def carried_over(subject: Subject, bundles_only: bool) -> Choice | None:
     """Nothing is timed, and nothing is stored."""
-    return next(filter(None, (_gated_again(subject, d) for d in _stored(subject.key))), None)
+    stored = _stored(subject.key, bundles_only)
+    return next(filter(None, (_gated_again(subject, decision) for decision in stored)), None)

@@ -5,8 +5,9 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from autoselect.selection import disturbance
 from autoselect.selection.subject import Runner
 
 BATCH_S = 3e-4
@@ -44,14 +45,25 @@ class Entrant:
     synchronise: Callable[[], None] = lambda: None
     calls: int = 0
     times: list[float] = field(default_factory=list)
+    #: Its best time for one call, and the length of its latest batch, in any part of the race.
+    fastest: float = math.inf
+    last_batch_s: float = 0.0
+    #: How many of `times` were spent waiting for a core.
+    held_up: int = 0
 
     @property
     def median(self) -> float:
         return statistics.median(self.times) if self.times else math.inf
 
+    @property
+    def is_disturbed(self) -> bool:
+        """Whether most of its times are spoilt. The median stands up to fewer."""
+        slowed = disturbance.has_slowed_down(self.times, self.fastest, self.calls)
+        return slowed or self.held_up > len(self.times) / 2
+
     def fresh(self) -> "Entrant":
         """Without the times that got it here, which are biased by having been the best."""
-        return Entrant(self.name, self.run, self.synchronise, self.calls)
+        return replace(self, times=[], held_up=0)
 
 
 # The seconds that a number of back-to-back calls takes; inf if they fail.
@@ -60,6 +72,9 @@ Clock = Callable[[Entrant, int], float]
 
 def wall_clock(entrant: Entrant, calls: int) -> float:
     run = entrant.run
+    # Asking takes time, so only those whose batches are long enough to have lost a core ask.
+    is_watched = entrant.last_batch_s > disturbance.TIME_SLICE_S
+    waits = disturbance.waits_for_a_core() if is_watched else None
     if calls > 1:
         run()  # Untimed: the entrant before has left the processor's caches to its own liking.
     entrant.synchronise()
@@ -67,7 +82,10 @@ def wall_clock(entrant: Entrant, calls: int) -> float:
     for _ in range(calls):
         run()
     entrant.synchronise()
-    return time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    if waits and disturbance.was_held_up(seconds, waits):
+        entrant.held_up += 1
+    return seconds
 
 
 class Race:
@@ -76,18 +94,24 @@ class Race:
         # A generator of our own leaves the user's `random` state alone.
         self._shuffle = random.Random(0).shuffle
 
+    def _time(self, entrant: Entrant, calls: int) -> float:
+        entrant.last_batch_s = seconds = self._clock(entrant, calls)
+        if seconds > 0:
+            entrant.fastest = min(entrant.fastest, seconds / calls)
+        return seconds
+
     def _calibrate(self, entrant: Entrant) -> None:
         self._clock(entrant, 1)  # The first call pays for loading.
         calls = 1
         while calls < MAX_CALLS:
-            elapsed = self._clock(entrant, calls)
+            elapsed = self._time(entrant, calls)
             # One disturbed timing would leave it shorter batches than its rivals, for good.
             if BATCH_S <= elapsed < DISTURBANCE_S:
-                elapsed = min(elapsed, self._clock(entrant, calls))
+                elapsed = min(elapsed, self._time(entrant, calls))
             if elapsed >= BATCH_S:
                 break
             calls = min(MAX_CALLS, math.ceil(calls * 1.2 * BATCH_S / max(elapsed, BATCH_S / 50)))
-        entrant.calls = calls
+        entrant.calls, entrant.held_up = calls, 0
 
     def round(self, entrants: Sequence[Entrant]) -> None:
         order = list(entrants)
@@ -95,7 +119,7 @@ class Race:
         for entrant in order:
             if not entrant.calls:
                 self._calibrate(entrant)
-            seconds = self._clock(entrant, entrant.calls) / entrant.calls
+            seconds = self._time(entrant, entrant.calls) / entrant.calls
             entrant.times.append(seconds if seconds > 0 else math.inf)
 
     def heat(self, entrants: Sequence[Entrant], deadline: float = math.inf) -> list[Entrant]:

@@ -1,16 +1,23 @@
 """From a key to what runs: memory, the job's other ranks, bundles, the disk cache, then tuning."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
 
 from autoselect import settings
 from autoselect.backends.protocol import fits
+from autoselect.errors import PostponedError
 from autoselect.notices import warn_once
-from autoselect.selection import exclusion, other_builds, storage
+from autoselect.selection import exclusion, other_builds, storage, watch
 from autoselect.selection.selector import select
 from autoselect.selection.subject import Choice, Subject
 from autoselect.store import bundle, ranks
 from autoselect.store.decision import Decision
+
+# On a machine that is always busy, the last of this many disturbed races stands.
+MAX_RACES = 3
 
 _used: dict[str, Decision] = {}
 _in_memory: dict[tuple[object, ...], Decision] = {}
@@ -40,22 +47,38 @@ def _usable(subject: Subject, decision: Decision | None) -> Choice | None:
     return Choice(decision, formulation)
 
 
-def _stored(subject: Subject) -> Iterator[Decision | None]:
-    yield ranks.adopted(subject.key)
-    yield from bundle.index(settings.current().bundles).get(subject.key.id, [])
-    yield storage.with_cache(lambda cache: cache.get(Decision, subject.key.id))
+def _first_usable(subject: Subject, found: Iterable[Decision | None]) -> Choice | None:
+    return next(filter(None, (_usable(subject, decision) for decision in found)), None)
 
 
-def _find(subject: Subject) -> Choice | None:
-    return next(filter(None, (_usable(subject, d) for d in _stored(subject))), None)
+def _bundled(subject: Subject) -> list[Decision]:
+    return bundle.index(settings.current().bundles).get(subject.key.id, [])
+
+
+def _stored(subject: Subject) -> Iterator[Decision]:
+    yield from _bundled(subject)
+    if cached := storage.with_cache(lambda cache: cache.get(Decision, subject.key.id)):
+        yield cached
+
+
+def _stands(decision: Decision, warming: bool) -> bool:
+    """Whether it needs no other race."""
+    if not decision.disturbed:
+        return True
+    if watch.is_supervised():
+        return False
+    if any(watch.was_fatal(outcome.reason) for outcome in decision.candidates):
+        return True  # Only a supervised process would survive that candidate.
+    return not warming and decision.races >= MAX_RACES
 
 
 def is_worth_storing(decision: Decision) -> bool:
     """When every candidate fails, the machine is more likely at fault than the code."""
-    return {outcome.status for outcome in decision.candidates[1:]} != {"failed"}
+    return {outcome.status for outcome in decision.candidates[1:]} - {"duplicate"} != {"failed"}
 
 
-def _tune(subject: Subject) -> Choice | None:
+def _tune(subject: Subject, earlier: list[Decision]) -> Choice | None:
+    """`earlier` are the stored decisions that did not stand."""
     collecting = gc.isenabled()
     gc.disable()  # A collection inside a batch would be charged to a candidate.
     try:
@@ -65,13 +88,33 @@ def _tune(subject: Subject) -> Choice | None:
             gc.enable()
         storage.save_verdicts()
     if not is_worth_storing(decision):
-        reason = decision.candidates[1].reason
+        reason = next(c.reason for c in decision.candidates if c.status == "failed")
         warn_once(f"failed {reason}", f"no candidate for {decision.subject} could run: {reason}")
         return Choice(decision, None)
-    standing = storage.with_cache(
-        lambda cache: cache.publish([decision], lambda old, _: bool(_usable(subject, old)))
-    )
+    decision = replace(decision, races=1 + sum(d.races for d in earlier[-1:] if d.disturbed))
+
+    def outranks(stored: Decision, _: Decision) -> bool:
+        return not stored.disturbed and bool(_usable(subject, stored))
+
+    standing = storage.with_cache(lambda cache: cache.publish([decision], outranks))
     return _usable(subject, standing[0] if standing else decision)
+
+
+def _find_or_tune(subject: Subject, warming: bool) -> Choice | None:
+    standing = (decision for decision in _stored(subject) if _stands(decision, warming))
+    if choice := _first_usable(subject, standing):
+        return choice
+    earlier = list(_stored(subject))
+    try:
+        with exclusion.one_process(subject.device_identity):
+            # Another process may have raced while this one waited.
+            new = (d for d in _stored(subject) if d not in earlier or _stands(d, warming))
+            choice = _usable(subject, ranks.adopted(subject.key)) or _first_usable(subject, new)
+            return choice or _tune(subject, earlier)
+    except PostponedError:
+        if warming or not (choice := _first_usable(subject, earlier)):
+            raise
+        return choice
 
 
 def _record_miss(subject: Subject) -> None:
@@ -81,25 +124,44 @@ def _record_miss(subject: Subject) -> None:
         storage.with_cache(lambda cache: cache.put({miss.key_id: miss}))
 
 
-def _remembered(subject: Subject) -> Choice | None:
-    return _usable(subject, _in_memory.get(_place(subject)))
+def _without_tuning(subject: Subject, bundles_only: bool) -> Choice | None:
+    choice = _first_usable(subject, _bundled(subject) if bundles_only else _stored(subject))
+    choice = choice or other_builds.carried_over(subject, bundles_only)
+    if choice is None and settings.current().mode == "frozen":
+        _record_miss(subject)
+    return choice
 
 
-def resolve(subject: Subject) -> Choice | None:
-    """None is a miss in frozen mode. Raises PostponedError if tuning has to wait."""
-    if choice := _remembered(subject):
+def _remembered(subject: Subject, warming: bool) -> Choice | None:
+    decision = _in_memory.get(_place(subject))
+    return None if warming and decision and decision.disturbed else _usable(subject, decision)
+
+
+def _agreed(subject: Subject, warming: bool) -> Choice | None:
+    """The decision for this process, and for every other rank of its job."""
+    choice = _usable(subject, ranks.adopted(subject.key))
+    if choice is None and settings.current().mode == "frozen":
+        choice = _without_tuning(subject, bundles_only=False)
+    elif choice is None:
+        choice = _find_or_tune(subject, warming)
+    if choice is not None and choice.decision.id == subject.key.id:  # Not one of another build.
+        choice = _usable(subject, ranks.offer(choice.decision)) or choice
+        _in_memory[_place(subject)] = choice.decision
+    return choice
+
+
+def resolve(subject: Subject, warming: bool = False) -> Choice | None:
+    """None is a miss, where nothing may be tuned. Raises PostponedError if tuning has to wait."""
+    is_offline = warming or watch.is_supervised()
+    # What a race found, now or in the past, would make the bits depend on the clock.
+    bundles_only = torch.are_deterministic_algorithms_enabled() and not is_offline
+    if not bundles_only and (choice := _remembered(subject, warming)):
         return choice
     with exclusion.one_thread():
-        choice = _remembered(subject) or _find(subject)
-        if choice is None and settings.current().mode == "frozen":
-            if carried := other_builds.carried_over(subject):
-                _used[subject.key.id] = carried.decision
-                return carried
-            _record_miss(subject)
-        elif choice is None:
-            with exclusion.one_process(subject.device_identity):
-                choice = _find(subject) or _tune(subject)
+        if bundles_only:
+            choice = _without_tuning(subject, bundles_only)
+        else:
+            choice = _remembered(subject, warming) or _agreed(subject, warming)
         if choice is not None:
-            choice = _usable(subject, ranks.offer(choice.decision)) or choice
-            _in_memory[_place(subject)] = _used[subject.key.id] = choice.decision
+            _used[subject.key.id] = choice.decision
         return choice

@@ -34,6 +34,7 @@ class _Selection:
         self.race = Race(self._time)
         self.settings: dict[Entrant, LaunchSettings] = {}
         self.errors: dict[str, Exception] = {}
+        self.disturbed = False
         self.incumbent = "original" if subject.key.kind == "kernel" else "torch"
 
     def _time(self, entrant: Entrant, calls: int) -> float:
@@ -141,6 +142,7 @@ class _Selection:
             name, settings = finalist.name, self.settings[finalist]
             challenger, defender = finalist.fresh(), incumbent.fresh()
             outright = self.race.beats(challenger, defender)
+            self.disturbed |= challenger.is_disturbed or defender.is_disturbed
             won = outright or self._beats_dispatched(finalist, incumbent)
             if won:
                 built = self.field.built[name]
@@ -164,6 +166,7 @@ class _Selection:
         ranking = self.race.heat([incumbent, *entrants], deadline)
         if incumbent not in ranking:
             raise self.errors.get(incumbent.name) or PostponedError("the clock gave no finite time")
+        self.disturbed |= sum(entrant.is_disturbed for entrant in ranking) > len(ranking) / 2
         self.field.record_time(incumbent)
         self._record_heat(names, entrants)
         leaders = [entrant for entrant in ranking if entrant is not incumbent]
@@ -210,6 +213,7 @@ class _Selection:
             formula=built.formula if built else None,
             location=subject.location,
             patch=built.patch if built else None,
+            disturbed=self.disturbed or field.failures_left_no_race(),
         )
 
 

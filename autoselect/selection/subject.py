@@ -40,6 +40,12 @@ class Formulations:
         names = (self.name(dict(zip(self.axes, picks, strict=True))) for picks in combinations)
         return [name for name in names if name]
 
+    def offers(self, name: str) -> bool:
+        if name in self.extras:
+            return True
+        picks = picks_of(name) if self.labelled else dict.fromkeys(self.axes, name)
+        return all(pick in self.axes.get(axis, ()) for axis, pick in picks.items())
+
     def single_changes(self) -> list[str]:
         """Those that differ from the first formulation on one axis."""
         first = {axis: picks[0] for axis, picks in self.axes.items()}

@@ -13,6 +13,8 @@ from pathlib import Path
 VARIABLE = "AUTOSELECT_SUPERVISOR"
 FATAL_FILE = "fatal.json"
 RUNNING_SUFFIX = ".running"
+# How the reason for a fatal candidate begins.
+CRASHED, HUNG = "it crashed", "it hung"
 
 
 def is_supervised() -> bool:
@@ -28,6 +30,10 @@ def fatal_reason(key_id: str, candidate: str) -> str | None:
         return None
     fatal: dict[str, str] = json.loads(Path(os.environ[VARIABLE], FATAL_FILE).read_text())
     return fatal.get(label(key_id, candidate))
+
+
+def was_fatal(reason: str | None) -> bool:
+    return reason is not None and reason.startswith((CRASHED, HUNG))
 
 
 @contextmanager

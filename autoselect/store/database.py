@@ -106,6 +106,8 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
                     if not self._prepared:
                         connection.text_factory = lambda data: data.decode(errors="replace")
                         connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
+                        # So that a full temporary folder is no fault of the cache.
+                        connection.execute("PRAGMA temp_store = MEMORY")
                         self._prepared = True
                     return connection.execute(statement, *args)
                 except sqlite3.OperationalError as error:

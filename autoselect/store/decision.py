@@ -82,6 +82,9 @@ class Decision(Key):
 
     `shape` is the shape that was timed. `code` digests the winner's generated code: a decision
     is stale once the same name gives other code. The first candidate is the incumbent.
+
+    A `disturbed` race met a busy machine, or had no candidate that would launch. `races` counts
+    this one and the disturbed ones that it replaced.
     """
 
     shape: tuple[int, ...]
@@ -94,6 +97,8 @@ class Decision(Key):
     formula: str | None = field(default=None, repr=False)
     location: str | None = None
     patch: str | None = field(default=None, repr=False)
+    disturbed: bool = False
+    races: int = field(default=1, repr=False)
 
     @property
     def incumbent(self) -> str:

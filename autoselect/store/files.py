@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from autoselect.errors import InputError
@@ -18,17 +19,20 @@ def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
     if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
         path.write_bytes(content)
         return
-    path = path.resolve()
-    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    target = path.resolve()
+    draft = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
             file.write(content)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        draft.replace(path)
+        draft.replace(target)
+    except OSError as error:  # It would name the draft, which the caller has never heard of.
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def read_limited(path: Path, limit: int) -> bytes:

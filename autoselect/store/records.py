@@ -40,6 +40,7 @@ def _is_text(value: Any) -> bool:
 
 _SCALARS: dict[Any, Reader] = {
     str: _checked(_is_text, "text"),
+    bool: _checked(lambda v: type(v) is bool, "true or false"),
     int: _checked(lambda v: type(v) is int and 0 <= v < 2**63, "a whole number"),
     float: _checked(
         lambda v: (type(v) is float and 0 <= v < math.inf) or (type(v) is int and 0 <= v < 2**63),

@@ -10,6 +10,7 @@ from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend, fits
 from autoselect.errors import ToolchainError
 from autoselect.op.callable import registered_ops
+from autoselect.op.definition import gate_of
 from autoselect.op.subject import IN_HALF
 from autoselect.pointwise.subject import LOOKUP
 from autoselect.store.decision import BUILD_FIELDS, Decision
@@ -32,15 +33,17 @@ class ThisMachine:
         for name, ours in backend.toolchain().items():
             if name not in BUILD_FIELDS and (theirs := decision.toolchain.get(name)) != ours:
                 return f"tuned with {name} {theirs}, and here it is {ours}"
+        toolchain = {**backend.toolchain(), **gate_of([])}
         if decision.kind == "op":
             op = registered_ops().get(decision.subject)
             if op is None:
                 return f"no op is named {decision.subject}; name its module with --import"
             if op._definition.source_digest != decision.source:
                 return f"the variants of {decision.subject} have changed"
+            toolchain |= gate_of([op._definition])
         if decision.tolerance != (ours := str(settings.current().tolerance)):
             return f"tuned for the tolerance {decision.tolerance}, and here it is {ours}"
-        if decision.toolchain != backend.toolchain():
+        if decision.toolchain != toolchain:
             return "tuned with another build of the kernels, so only frozen mode uses them here"
         return None
 

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from autoselect.backends import backend_for
 from autoselect.errors import ToolchainError, summary
 from autoselect.notices import AutoselectWarning
-from autoselect.pointwise.dispatch import undisturbed
+from autoselect.pointwise.dispatch import forget_all_plans, undisturbed
 from autoselect.report.wording import printable
 from autoselect.selection import resolution, storage
 from autoselect.settings import configure
@@ -69,7 +69,7 @@ def _warm(job: Job, device: torch.device, peer_deadline: float | None) -> Decisi
             if peer_deadline is None:
                 return None
             _await_peer(subject.key, peer_deadline)
-        choice = resolution.resolve(subject)
+        choice = resolution.resolve(subject, warming=True)
         assert choice is not None
         _keep(choice.decision, job)
         return choice.decision
@@ -100,5 +100,6 @@ def run(jobs: list[Job], device: torch.device, show_progress: bool) -> Result:
                     result.failures.append(f"{job}: {summary(error)}")
                 progress.advance(task)
         progress.update(task, description="warmed", refresh=True)
+    forget_all_plans()  # Some may follow a disturbed decision that has now been replaced.
     result.decisions = list({d.id: d for job in jobs if (d := decided[job])}.values())
     return result

@@ -43,13 +43,14 @@ def _wait(worker: subprocess.Popen[bytes], folder: Path, limit_s: float) -> dict
             return hung
         for process, label, seconds in _running(folder):
             if seconds > limit_s and label not in hung:
-                hung[label] = f"it hung, and was stopped after {limit_s:g} s"
+                hung[label] = f"{watch.HUNG}, and was stopped after {limit_s:g} s"
                 with suppress(ProcessLookupError):
                     os.kill(process, signal.SIGKILL)
 
 
 def _cause(status: int) -> str:
-    return f"it crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
+    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return f"{watch.CRASHED} ({how})"
 
 
 def supervise(command: Sequence[str], environment: Mapping[str, str], budget_s: float) -> int:

@@ -75,7 +75,7 @@ def _unrounded(node: Node, args: list[str]) -> str:
         case "library":
             return f"v_{node.value}({args[0]})"
         case "call":
-            raise UnsupportedError(f"only Triton can run it: {obstacle(node)}")
+            raise UnsupportedError(obstacle(node))
     if node.op in tree.INFIX:
         return f"{args[0]} {tree.INFIX[node.op]} {args[1]}"
     if node.op in tree.EXTREMA:
