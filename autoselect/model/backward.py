@@ -73,7 +73,9 @@ def by_kernels(
     can_read: Callable[[torch.Tensor], bool],
 ) -> Gradients:
     dtypes, count = backward.dtypes, len(operands)
-    strides = [getattr(operands[k], "stride", tuple)() for k in backward.kept]
+    strides: list[tuple[int, ...]] = [
+        getattr(operands[k], "stride", tuple)() for k in backward.kept
+    ]
 
     def gradients(grad: torch.Tensor, saved: list[Any], result: object) -> list[Any] | None:
         # A gradient that is itself differentiated, or batched, is left to the original.

@@ -127,7 +127,7 @@ class CapturedForward(Captured):
     def __class__(self) -> type:
         """A function to `inspect.getfile` alone, which TorchScript asks and which needs one."""
         caller = sys._getframe(1).f_back
-        is_for_source = caller is not None and caller.f_code is inspect.getfile.__code__
+        is_for_source = caller is not None and caller.f_code.co_name == "getfile"
         return types.FunctionType if is_for_source else CapturedForward
 
     def __reduce__(self) -> tuple[Any, ...]:

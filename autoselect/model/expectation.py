@@ -103,7 +103,7 @@ class Expectation:
 
     @functools.cached_property
     def _rounding_noise(self) -> list[Array]:
-        """How far the steps' roundings alone can move each element: the sum of each one's effect."""
+        """How far the steps' roundings alone can move each element, their effects added up."""
         totals = [np.zeros_like(truth) for truth in self._truth]
         for step in self._site.region.code.rounding_steps:
             down, up = (self._in_float64(Nudge(step, sign)) for sign in (-1, 1))

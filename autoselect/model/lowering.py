@@ -58,7 +58,8 @@ def _only_scaled(root: Node) -> set[Node]:
     Their extra bits change the result's last place at most. Anywhere else they could show: in a
     difference that cancels, or on the other side of a comparison.
     """
-    found, rounded = set(), set()
+    found: set[Node] = set()
+    rounded: set[Node] = set()
     for node in reversed(tree.walk(root)):
         if node not in rounded and node.dtype == root.dtype:
             found.add(node)

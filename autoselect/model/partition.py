@@ -115,7 +115,7 @@ class _Partition:
         return step.dtype != "bool" and keeps_shape and not restores_last_dimension(root)
 
     def _is_read_meanwhile(self, write: fx.Node, members: list[fx.Node]) -> bool:
-        """A region runs where its last step stood, so the nodes before that would miss the write."""
+        """A region runs where its last step stood, so nodes before that would miss the write."""
         node = write
         while node is not members[-1]:
             node = node.next

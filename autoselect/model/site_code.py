@@ -1,4 +1,4 @@
-"""The torch calls that the user wrote at one call site. They, not our reading, say what is right."""
+"""The torch calls that the user wrote at one site. They, not our reading, say what is right."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

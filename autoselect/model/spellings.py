@@ -234,10 +234,11 @@ def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
     dtype = "float32" if is_comparison else dtype_name(graph.value(node).dtype)
 
     def as_term(arg: fx.Node) -> Any:
+        term = term_of(arg)  # It refuses what is neither a tensor nor a number.
         scalar: Literal["number", "tensor"] | None = "number"
         if not graph.is_number(arg):
             scalar = None if graph.shape(arg) else "tensor"
-        return Term(term_of(arg), dtype, scalar)
+        return Term(term, dtype, scalar)
 
     given: Any = fx.map_arg((node.args, node.kwargs), as_term)
     args, keywords = given

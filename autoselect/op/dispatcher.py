@@ -62,4 +62,6 @@ class OpDispatcher(Dispatcher):
         if saved_us < gradient.OVERHEAD_US or not has_sound_derivative(self.op, operands[0]):
             return None
         conduct = self.op.conduct(operands, layout.shape, training=True)
-        return conduct and gradient.differentiable(self.op, run, conduct, operands)
+        if conduct is None:
+            return None
+        return gradient.differentiable(self.op, run, conduct, operands)

@@ -1,0 +1,127 @@
+"""Whether a call differs from eager's by more than the precision contract explains.
+
+Eager is run again and again, with the result of every inexact step moved at random by as much as
+the contract allows that step. A value must lie near the range that this gives, or be nearer to the
+float64 result than eager is. Each element is judged alone, so a large one cannot hide a small one.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autoselect import configure
+from tests.differential.observation import observe
+
+# The range is widened by this factor, since few draws reach its ends.
+_WIDENING = 4
+_DRAWS = (0, 6, 60)
+_RELATIVE = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
+_ABSOLUTE = {torch.float32: 1e-30, torch.float16: 2.0**-24, torch.bfloat16: 1e-30}
+_OWN_SLACK = {"tanh": 1e-6, "erf": 1e-6, "gelu": 1e-6}
+_SUMS = {"sum", "mean"}
+_INEXACT = {
+    *("exp", "exp2", "sigmoid", "tanh", "sqrt", "rsqrt", "log", "log2", "erf", "silu", "gelu"),
+    *("div", "reciprocal", "pow", "linalg_vector_norm", "norm", "_fused_rms_norm", *_SUMS),
+}
+# Forward, these must round as eager does. Gradients are computed in another order, and wider.
+_ROUNDED_ALIKE = {"add", "sub", "rsub", "mul", "_to_copy"}
+
+
+class _Moved(TorchDispatchMode):
+    def __init__(self, seed):
+        super().__init__()
+        self._generator, self._is_backward = torch.Generator().manual_seed(seed), False
+
+    def start_backward(self):
+        self._is_backward = True
+
+    def _may_move(self, name, dtype, keywords):
+        if name in _INEXACT or "alpha" in keywords:
+            return True
+        if self._is_backward:
+            return name in _ROUNDED_ALIKE or name in _SLOPES
+        return name == "mul" and dtype != torch.float32  # A last product keeps more bits.
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name, keywords = function.overloadpacket.__name__.rstrip("_"), kwargs or {}
+        first = args[0].abs() if args and getattr(args[0], "dtype", None) in _RELATIVE else None
+        result = function(*args, **keywords)
+        dtype = getattr(result, "dtype", None)
+        if dtype not in _RELATIVE or not self._may_move(name, dtype, keywords):
+            return result
+        size = result.abs().double()
+        if name in _SUMS and first is not None:  # Its terms may cancel.
+            size = function(first.double(), *args[1:], **{**keywords, "dtype": None})
+        elif name in _SLOPES or "alpha" in keywords:
+            size = size + (0 if first is None else first)
+        slack = max(_ABSOLUTE[dtype], _OWN_SLACK.get(name, 0))
+        is_zero = (result == 0) & (first == 0 if first is not None and name not in _SUMS else True)
+        distance = _RELATIVE[dtype] * size + slack * ~is_zero
+        direction = torch.randint(-1, 2, result.shape, generator=self._generator)
+        moved = result.double() + direction * distance
+        return result.copy_(torch.where(distance.isfinite() & (distance > 0), moved, result))
+
+
+_SLOPES = {f"{name}_backward" for name in ("tanh", "sigmoid", "silu", "gelu")}
+
+
+class _Wide(TorchDispatchMode):
+    """A cast changes nothing, so that everything stays in float64."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._to_copy.default and kwargs.get("dtype") in _RELATIVE:
+            kwargs = {**kwargs, "dtype": torch.float64}
+        return function(*args, **(kwargs or {}))
+
+
+def _unexplained(ours, eager, exact, moved):
+    rounding = 2 * _RELATIVE.get(ours.dtype, 1e-15)
+    floor, largest = _ABSOLUTE.get(ours.dtype, 0), torch.finfo(ours.dtype).max
+    ours, eager = ours.double(), eager.double()
+    draws = torch.stack([eager, *(x.double() for x in moved)])
+
+    def same(a, b):
+        return (a == b) | (a.isnan() & b.isnan())
+
+    # Where a rounding decides between a number and inf or NaN, nothing can be expected.
+    is_unstable = (~same(draws, eager) & ~(draws.isfinite() & eager.isfinite())).any(0)
+    allowed = _WIDENING * (draws - eager).abs().amax(0) + rounding * eager.abs() + floor
+    explained = (
+        same(ours, eager) | is_unstable | ((ours - eager).abs() <= allowed) & eager.isfinite()
+    )
+    if exact is not None:
+        eagers_error = (eager - exact).abs().nan_to_num(largest, largest)
+        explained |= (ours - exact).abs() <= eagers_error + rounding * exact.abs().clamp(
+            max=largest
+        )
+    return ~explained
+
+
+def differences(ours, function, arguments, order):
+    """Between the observation `ours` and the undecorated `function`, in words."""
+    with configure(mode="off"):
+        eager = observe(function, arguments, order)
+        if names := [
+            n for n in eager.facts | ours.facts if ours.facts.get(n) != eager.facts.get(n)
+        ]:
+            return [f"{n}: {ours.facts.get(n)}, and eager has {eager.facts.get(n)}" for n in names]
+        exact, moved = {}, []
+        for draws in _DRAWS:
+            for seed in range(len(moved), draws):
+                with _Moved(seed) as mode:
+                    moved.append(observe(function, arguments, order, False, mode.start_backward))
+            found = []
+            for name, value in ours.values.items():
+                others = [observation.values[name] for observation in moved]
+                wrong = _unexplained(value, eager.values[name], exact.get(name), others)
+                if wrong.any():
+                    at = tuple(wrong.nonzero()[0].tolist())
+                    found.append(
+                        f"{name}: {int(wrong.sum())} of {wrong.numel()} differ, such as "
+                        f"{value[at].item()} at {at}, where eager has {eager.values[name][at].item()}"
+                    )
+            if not found:
+                break
+            if not exact:
+                with _Wide():
+                    exact = observe(function, arguments, order, widen=True).values
+        return found

@@ -1,0 +1,109 @@
+"""Everything that a region can hold, in every spelling, and the things that cut one.
+
+`{a}`, `{b}` and `{c}` are tensors, `{n}` and `{m}` numbers, and `{dtype}` a float dtype.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import nn
+
+from autoselect import Op, ops
+
+softsign = Op("differential softsign", F.softsign)
+
+
+@softsign.variant
+@triton.jit
+def by_division(x):
+    return x / (1 + tl.abs(x))
+
+
+NAMES = {"math": math, "torch": torch, "F": F, "ops": ops, "softsign": softsign} | {
+    "modules": [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), nn.SiLU(), nn.GELU(), nn.GELU("tanh")]
+}
+
+_FUNCTIONS = "exp exp2 relu sigmoid tanh abs sqrt rsqrt log log2 neg erf square reciprocal"
+_OPS = "exp exp2 relu sigmoid tanh abs sqrt rsqrt log log2 silu gelu gelu_tanh"
+_PAIRS = "add sub mul div multiply divide true_divide maximum minimum max min"
+
+UNARY = [
+    *(f"torch.{f}({{a}})" for f in _FUNCTIONS.split()),
+    *(f"{{a}}.{f}()" for f in [*_FUNCTIONS.split(), "absolute", "negative"]),
+    *(f"ops.{f}({{a}})" for f in _OPS.split()),
+    *(f"F.{f}({{a}})" for f in ("relu", "sigmoid", "tanh", "silu", "gelu")),
+    *(f"torch.special.{f}({{a}})" for f in ("expit", "exp2", "erf")),
+    *(f"modules[{k}]({{a}})" for k in range(6)),
+    *(f"{{a}} ** {exponent}" for exponent in (2, 3, 4, -1, -2, 0.5, -0.5, 2.0)),
+    *("abs({a})", "-{a}", "2 ** {a}", "torch.pow({a}, 3.0)", "{a}.pow(2)", "torch.pow(2, {a})"),
+    *("F.gelu({a}, approximate='tanh')", "torch.tanh(input={a})", "softsign({a})"),
+    *("({a}.abs() + 0.5).log()", "({a} * {a} + {n}).sqrt()", "torch.rsqrt({a}.abs() + 1e-3)"),
+]
+ARITHMETIC = [
+    *(f"{x} {sign} {y}" for sign in "+-*/" for x, y in [("{a}", "{b}")] * 3),
+    *(f"{x} {sign} {y}" for sign in "+-*/" for x, y in [("{a}", "{n}"), ("{n}", "{a}")]),
+    *(f"torch.{f}({{a}}, {{b}})" for f in _PAIRS.split()),
+    *(f"{{a}}.{f}({{b}})" for f in _PAIRS.split()),
+    *(f"ops.{f}({{a}}, {{b}})" for f in ("div", "maximum", "minimum", "normalise")),
+    *("torch.add({a}, {b}, alpha={n})", "{a}.sub({b}, alpha={n})", "{a}.add({m}, alpha={n})"),
+    *("torch.mul({a}, other={b})", "torch.div({n}, {a})", "{a} * {b} - {a} * {b}"),
+    *("{a} * {b} + {c}", "{a} / {a}.shape[-1]"),
+]
+KINKS = [
+    *("{a}.clamp({n}, {m})", "torch.clamp({a}, min={n})", "{a}.clip(max={n})"),
+    *("{a}.clamp_min({n})", "torch.clamp_max({a}, {n})", "{a}.clamp({b}, {c})"),
+    *("{a}.clamp(min={b})", "({a} * {n}).clamp(max={n})", "torch.relu({a} * {n} - {n})"),
+    *(f"torch.where({{a}} {sign} {{n}}, {{b}}, {{c}})" for sign in ("<", "<=", ">", ">=", "==")),
+    *("torch.where({a} != {b}, {a}, {n})", "{a}.where({b}.gt({n}), {c})", "{b} * ({a} > 0)"),
+    *("torch.where(torch.le({a}, {b}), {n}, {c})", "torch.where({a} > 0, {a}, {a}.exp() - 1)"),
+]
+IDIOMS = [
+    *("1 / (1 + torch.exp(-{a}))", "{a} / (1 + (-{a}).exp())", "{a} * torch.sigmoid({a})"),
+    *("1 / torch.sqrt({a})", "{a} * 0.5 * (1 + torch.erf({a} / math.sqrt(2)))"),
+    "0.5 * {a} * (1 + torch.tanh(math.sqrt(2 / math.pi) * ({a} + 0.044715 * {a} ** 3)))",
+    "0.5 * {a} * (1 + torch.tanh({a} * 0.7978845608 * (1 + 0.044715 * {a} * {a})))",
+    *("F.silu({a}) * {b}", "{a} * torch.sigmoid(1.702 * {a})", "30 * torch.tanh({a} / 30)"),
+]
+ROWS = [
+    *("{a} / {a}.sum(-1, keepdim=True)", "{a} - {a}.mean(dim=-1, keepdim=True)"),
+    *("{b} / {a}.abs().sum(-1)[..., None]", "{a} * torch.mean({b}, [-1]).unsqueeze(-1)"),
+    *("{a} / {a}.norm(dim=-1, keepdim=True)", "F.normalize({a}, dim=-1)", "F.normalize({a})"),
+    *("{a} / torch.linalg.vector_norm({a}, 2, -1, True)", "F.normalize({a}, dim=-1, eps=0.1)"),
+    *("F.rms_norm({a}, {a}.shape[-1:], eps=1e-6)", "F.rms_norm({a}, {a}.shape[-1:])"),
+    *("F.rms_norm({a}, {a}.shape[-1:], {b}, 1e-5)", "{a} / {a}.sum({a}.dim() - 1, True)"),
+    "{b} * ({a}.float() * torch.rsqrt({a}.float().pow(2).mean(-1, True) + 1e-6)).to({a}.dtype)",
+]
+CASTS = [
+    *("{a}.float()", "{a}.half()", "{a}.bfloat16()", "{a}.to({dtype})", "{a}.type_as({b})"),
+    *("{a}.to(dtype={dtype})", "{a}.to({b})", "{a}.type({dtype})", "{a}.to({dtype}, copy=True)"),
+]
+VIEWS = [
+    *("{a}", "{a}.view({a}.shape)", "{a}.view(-1).view({a}.shape)", "{a}[0]", "{a}[..., :1]"),
+    *("{a}[:1]", "{a}.transpose(0, -1)", "{a}.mT.contiguous().mT", "{a}[..., ::2]", "{a}[None]"),
+    *("{a}.expand_as({b})", "{a}.contiguous()", "{a}.detach()", "{a}.chunk(2, -1)[-1]"),
+    *("{a}.flatten()[0]", "{a}.reshape({a}.shape)"),
+]
+WRITES = [
+    *(f"{{a}}.{f}_()" for f in _FUNCTIONS.split()),
+    *(f"{{a}}.{f}_({x})" for f in ("add", "sub", "mul", "div") for x in ("{b}", "{n}")),
+    *(f"{{a}} {sign}= {x}" for sign in "+-*/" for x in ("{b}", "{n}")),
+    *("F.relu({a}, inplace=True)", "F.silu({a}, True)", "torch.relu_({a})", "{a} **= 2"),
+    *("{a}.clamp_({n}, {m})", "{a}.clamp_min_({n})", "{a}.add_({b}).relu_()", "{a}.pow_(3)"),
+    *("{a}.mul_({b}).tanh_()", "{a}.add_({b}.sigmoid(), alpha={n})"),
+]
+UNFUSED = [
+    *("{a}.clone()", "{a}.flip(-1)", "{a}.sin()", "{a}.sum(0, keepdim=True)", "{a}.double()"),
+    *("{a}.amax(-1, keepdim=True)", "{a}.copy_({b})", "{a}[..., 0] = {n}", "{a}.fill_({n})"),
+    *("torch.exp({b}, out={a})", "{a} * ({b} > 0).long()", "{a}.masked_fill({b} < 0, {n})"),
+]
+
+# Each kind of step, and how often it is drawn.
+KINDS = [
+    *((UNARY, 9), (ARITHMETIC, 8), (KINKS, 3), (IDIOMS, 2), (ROWS, 2)),
+    *((CASTS, 2), (VIEWS, 3), (WRITES, 4), (UNFUSED, 1)),
+]
+NUMBERS = ["0", "1", "2", "(-1)", "0.5", "0.1", "(-0.3)", "3.0", "1e-3", "100.0", "s", "s"]
+DTYPES = ["torch.float32", "torch.float16", "torch.bfloat16"]

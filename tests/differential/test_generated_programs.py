@@ -1,0 +1,112 @@
+"""Generated programs do under `@autoselect` what they do in eager torch.
+
+`make test-programs` runs many more. PROGRAMS=1234:1235 repeats the program with that seed.
+"""
+
+import os
+import zlib
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+
+from autoselect import autoselect, decisions, notices
+from autoselect.model import spellings
+from autoselect.model.subject import RegionSubject
+from autoselect.pointwise.built import Built
+from autoselect.selection import race
+from tests.differential import oracle, programs, steps
+from tests.differential.arguments import Arguments
+from tests.differential.observation import observe
+
+SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:80").split(":")))
+# The programs of a batch share a process and a cache, as the layers of a model do.
+BATCH = 40
+
+
+class Races:
+    """Any formulation may win, and for one program in four torch does. Counts kernel calls."""
+
+    def __init__(self, monkeypatch):
+        self.seed, self.kernel_calls = 0, 0
+        formulations, plan = RegionSubject.formulations, Built.plan
+
+        def two_formulations(subject):
+            """Compiling them all would take most of the time."""
+            offered, random = formulations(subject), Random(self.seed)
+            varied = random.choice(list(offered.axes))
+            axes = {
+                axis: random.sample(picks, min(len(picks), 2 if axis == varied else 1))
+                for axis, picks in offered.axes.items()
+            }
+            return replace(offered, axes=axes)
+
+        def counted_plan(*arguments):
+            run = plan(*arguments)
+
+            def counted(*operands):
+                self.kernel_calls += 1
+                return run(*operands)
+
+            return counted
+
+        monkeypatch.setattr(RegionSubject, "formulations", two_formulations)
+        monkeypatch.setattr(Built, "plan", counted_plan)
+        monkeypatch.setattr(race, "wall_clock", self._seconds)
+
+    def _seconds(self, entrant, calls):
+        if entrant.name == "torch":
+            return calls * (1e-3 if self.seed % 4 == 3 else 8e-3)
+        return calls * (2 + zlib.crc32(f"{self.seed} {entrant.name}".encode()) % 5) * 1e-3
+
+
+def calls_of(random, tuned_on):
+    """Arguments, with the order of the derivatives to take. The first call tunes."""
+    first = int(any(tuned_on.needs_grad))
+    number = random.choice([1.5, 1.5, 0.0, -2.0, 0.1, 1e5])
+    yield tuned_on, first
+    for data in ("wide", "special", "small"):
+        yield replace(tuned_on, data=data), first
+    if first:
+        yield tuned_on, 2
+    changed = random.choice([tuned_on, tuned_on.laid_out(random), tuned_on.resized(random)])
+    yield replace(changed, data="wide", number=number), first
+
+
+def differences_in(seed):
+    random = Random(seed)
+    tuned_on = Arguments.drawn(random)
+    source = programs.generate(random, tuned_on)
+    function = programs.function_of(source)
+    selected = autoselect(programs.function_of(source))
+    calls = list(calls_of(random, tuned_on))
+    observed = [observe(selected, arguments, order) for arguments, order in calls]
+    for ours, (arguments, order) in zip(observed, calls, strict=True):
+        if found := oracle.differences(ours, function, arguments, order):
+            return "\n".join([f"seed {seed}, order {order}, {arguments}", source, *found])
+    return None
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.parametrize("start", SEEDS[::BATCH])
+def test_generated_programs_do_what_eager_does(start, monkeypatch, record_property):
+    torch.compiler.reset()
+    races, found, with_kernels = Races(monkeypatch), [], 0
+    seeds = range(start, min(start + BATCH, SEEDS.stop))
+    for seed in seeds:
+        races.seed, races.kernel_calls = seed, 0
+        found += filter(None, [differences_in(seed)])
+        with_kernels += races.kernel_calls > 0
+    record_property("programs that ran a kernel", with_kernels)
+    assert not found, "\n\n".join(found)
+    assert not notices.given, "Dynamo swallows the error that such a warning is turned into"
+    if len(seeds) == BATCH:
+        assert with_kernels >= BATCH // 4
+        assert any(decision.winner == "torch" and decision.speedup for decision in decisions())
+
+
+def test_every_spelling_that_is_read_is_also_generated():
+    text = " ".join(template for kind, _ in steps.KINDS for template in kind)
+    operators = {"truediv", "getitem", "lt", "ge", "eq", "ne"}
+    assert [name for name in spellings._READERS.keys() - operators if name not in text] == []
