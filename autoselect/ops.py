@@ -102,7 +102,8 @@ sigmoid = _of_result("sigmoid", torch.sigmoid, lambda g, y: _aten.sigmoid_backwa
 tanh = _of_result("tanh", torch.tanh, lambda g, y: _aten.tanh_backward(g, y), _CANCELLATION_ATOL)
 sqrt = _of_result("sqrt", torch.sqrt, lambda g, y: g / (2 * y))
 rsqrt = _of_result("rsqrt", torch.rsqrt, lambda g, y: -0.5 * g * y**3)
-abs = _of_input("abs", torch.abs, lambda g, x: g * x.sgn())
+# People rely on its sign, as in `exp(-1 / abs(x))`, which -0 would turn from 0 into inf.
+abs = UnaryOp(Definition("abs", torch.abs, torch.abs, lambda g, x: [g * x.sgn()], signs_zero=True))
 log = _of_input("log", torch.log, lambda g, x: g / x)
 log2 = _of_input("log2", torch.log2, lambda g, x: g / (x * _LN2))
 silu = _of_input("silu", F.silu, _silu_backward)

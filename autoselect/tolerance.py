@@ -40,13 +40,14 @@ class Bound:
     strict: bool = False
     may_flush_subnormals: bool = False
     probes_nan: bool = True
+    signs_zero: bool = False
 
 
 def bound_for(tolerance: str | Tolerance, dtype: str, op_atol: float = 0.0) -> Bound:
     if isinstance(tolerance, Tolerance):
         return Bound(tolerance.rtol, max(tolerance.atol, op_atol))
     if tolerance == "strict":
-        return Bound(0.0, 0.0, ulps=4 if dtype == "float32" else 1, strict=True)
+        return Bound(0.0, 0.0, ulps=4 if dtype == "float32" else 1, strict=True, signs_zero=True)
     rtol, atol = _DEFAULT[dtype] if tolerance == "default" else (_LOOSE[dtype], _LOOSE[dtype])
     return Bound(
         rtol,

@@ -13,7 +13,7 @@ from autoselect.op.subject import variant_formula
 from autoselect.selection import probes
 from autoselect.selection.gate import Standard
 from autoselect.store.decision import Verdict
-from autoselect.tolerance import Tolerance, bound_for
+from autoselect.tolerance import Tolerance
 
 # Computes a formula on CPU tensors: through a device's compiler, or else by emulation.
 Compute = Callable[[Node, Sequence[torch.Tensor]], torch.Tensor]
@@ -50,7 +50,7 @@ class SiteGate:
     ) -> None:
         self._op, self._written, self._compute = op, written, compute
         self._dtypes, self._result = dtypes, result
-        self._bound = bound_for(tolerance, result, op.atol)
+        self._bound = op.bound(tolerance, result)
 
     @functools.cached_property
     def _probes(self) -> list[torch.Tensor]:

@@ -16,7 +16,14 @@ from autoselect.model.cases import Case
 from autoselect.model.region import Region
 from autoselect.model.site_code import Nudge
 from autoselect.pointwise.rehearsal import own_autograd
-from autoselect.selection.gate import Array, conclude, flat64, tensor_errors, worst_of
+from autoselect.selection.gate import (
+    Array,
+    conclude,
+    flat64,
+    same_or_both_nan,
+    tensor_errors,
+    worst_of,
+)
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Bound, Tolerance, bound_for
 
@@ -119,6 +126,9 @@ class Expectation:
         is_finite = (np.abs(theirs) < limit) & ~(np.abs(truth) > limit)
         is_not_finite = ~np.isfinite(theirs) & ~np.isfinite(truth)
         errors = np.where(np.where(np.isfinite(got), is_not_finite, is_finite), np.inf, 0.0)
+        if index == 0:  # Later steps tell inf from -inf and from NaN.
+            is_certain = is_not_finite & same_or_both_nan(theirs, truth)
+            errors[is_certain & ~same_or_both_nan(got, truth)] = np.inf
         if not self._by_value or errors.any():
             return errors
         dtype = narrowest([dtype, self._site.narrowest])

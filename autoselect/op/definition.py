@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from autoselect.formula.tree import Node
 from autoselect.pointwise.rehearsal import Conduct, Rehearsals
 from autoselect.selection import probes
 from autoselect.selection.edition import gate_edition
+from autoselect.tolerance import Bound, Tolerance, bound_for
 
 Function = Callable[..., torch.Tensor]
 # Called as backward(grad, *saved), it gives one gradient for each argument.
@@ -35,6 +36,8 @@ class Definition:
     #: The op's own slack, which `strict` ignores: an atol, and inputs that are not checked.
     atol: float = 0.0
     is_exempt: Callable[..., Any] | None = None
+    #: Whether the sign of a zero counts under every tolerance.
+    signs_zero: bool = False
     built_in: bool = False
     registered: dict[str, Any] = field(default_factory=dict)
     _digest: str | None = None
@@ -50,6 +53,10 @@ class Definition:
     def arity(self) -> int | None:
         first = next(iter(self.variants.values()), None)
         return None if first is None else int(first.fn.__code__.co_argcount)
+
+    def bound(self, tolerance: str | Tolerance, dtype: str) -> Bound:
+        bound = bound_for(tolerance, dtype, self.atol)
+        return replace(bound, signs_zero=bound.signs_zero or self.signs_zero)
 
     def register(self, jit: Any) -> None:
         self.registered[jit.fn.__name__] = jit

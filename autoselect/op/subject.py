@@ -22,7 +22,7 @@ from autoselect.selection import probes, storage
 from autoselect.selection.gate import Standard, worst_of
 from autoselect.selection.subject import Formulations, Runner
 from autoselect.store.decision import Verdict
-from autoselect.tolerance import Tolerance, bound_for
+from autoselect.tolerance import Tolerance
 
 # Marks a candidate that computes in its 16-bit input's dtype instead of widening it.
 IN_HALF = ":half"
@@ -50,7 +50,7 @@ class OpSubject(PointwiseSubject):
         tolerance: str | Tolerance,
     ) -> None:
         dtype = dtype_name(operands[0].dtype)
-        self.op, self._bound = op, bound_for(tolerance, dtype, op.atol)
+        self.op, self._bound = op, op.bound(tolerance, dtype)
         source, gate = op.source_digest, gate_of([op])
         super().__init__(op.name, source, gate, dtype, backend, operands, layout, tolerance)
 

@@ -107,7 +107,7 @@ class Standard:
         # Within the allowance of the largest number, rounding may go to inf.
         overflows = np.isinf(g) & (np.sign(g) * t + allowed[odd] > self._form.largest)
         errors[odd] = np.where(same_or_both_nan(g, t) | overflows, 0.0, np.inf)
-        if self._bound.strict:
+        if self._bound.signs_zero:
             errors[(got == 0) & (target == 0) & (np.signbit(got) != np.signbit(target))] = np.inf
         return errors
 

@@ -18,12 +18,18 @@ _RELATIVE = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**
 _ABSOLUTE = {torch.float32: 1e-30, torch.float16: 2.0**-24, torch.bfloat16: 1e-30}
 _OWN_SLACK = {"tanh": 1e-6, "erf": 1e-6, "gelu": 1e-6}
 _SUMS = {"sum", "mean"}
+_SLOPES = {f"{name}_backward" for name in ("tanh", "sigmoid", "silu", "gelu")}
+_NORMS = {"linalg_vector_norm", "norm"}
 _INEXACT = {
     *("exp", "exp2", "sigmoid", "tanh", "sqrt", "rsqrt", "log", "log2", "erf", "silu", "gelu"),
-    *("div", "reciprocal", "pow", "linalg_vector_norm", "norm", "_fused_rms_norm", *_SUMS),
+    *("div", "reciprocal", "pow", *_SUMS, *_NORMS),
 }
 # Forward, these must round as eager does. Gradients are computed in another order, and wider.
 _ROUNDED_ALIKE = {"add", "sub", "rsub", "mul", "_to_copy"}
+
+
+def _has_values(x):
+    return isinstance(x, torch.Tensor) and x.dtype in _RELATIVE and not x._is_zerotensor()
 
 
 class _Moved(TorchDispatchMode):
@@ -41,27 +47,34 @@ class _Moved(TorchDispatchMode):
             return name in _ROUNDED_ALIKE or name in _SLOPES
         return name == "mul" and dtype != torch.float32  # A last product keeps more bits.
 
+    def _maybe_flushed(self, x):
+        """The contract lets an op read a subnormal as 0, except in float16."""
+        if not _has_values(x) or x.dtype == torch.float16 or not self._draw(2, ()):
+            return x
+        return x * ~(x.abs() < torch.finfo(x.dtype).tiny)
+
+    def _draw(self, choices, shape):
+        return torch.randint(choices, shape, generator=self._generator)
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name, keywords = function.overloadpacket.__name__.rstrip("_"), kwargs or {}
-        first = args[0].abs() if args and getattr(args[0], "dtype", None) in _RELATIVE else None
+        if name in _INEXACT:
+            kept = int(function._schema.is_mutable)
+            args = (*args[:kept], *map(self._maybe_flushed, args[kept:]))
+        first = args[0].abs().double() if args and _has_values(args[0]) else None
         result = function(*args, **keywords)
-        dtype = getattr(result, "dtype", None)
-        if dtype not in _RELATIVE or not self._may_move(name, dtype, keywords):
+        if not _has_values(result) or not self._may_move(name, result.dtype, keywords):
             return result
-        size = result.abs().double()
-        if name in _SUMS and first is not None:  # Its terms may cancel.
-            size = function(first.double(), *args[1:], **{**keywords, "dtype": None})
-        elif name in _SLOPES or "alpha" in keywords:
-            size = size + (0 if first is None else first)
-        slack = max(_ABSOLUTE[dtype], _OWN_SLACK.get(name, 0))
-        is_zero = (result == 0) & (first == 0 if first is not None and name not in _SUMS else True)
-        distance = _RELATIVE[dtype] * size + slack * ~is_zero
-        direction = torch.randint(-1, 2, result.shape, generator=self._generator)
-        moved = result.double() + direction * distance
+        size, is_exactly_zero = result.abs().double(), result == 0
+        if first is not None and name in _SUMS | _NORMS:  # Its terms may cancel.
+            size = function(first, *args[1:], **keywords)
+        elif first is not None:
+            is_exactly_zero &= first == 0
+            size += first if name in _SLOPES or "alpha" in keywords else 0
+        slack = max(_ABSOLUTE[result.dtype], _OWN_SLACK.get(name, 0))
+        distance = _RELATIVE[result.dtype] * size + slack * ~is_exactly_zero
+        moved = result.double() + (self._draw(3, result.shape) - 1) * distance
         return result.copy_(torch.where(distance.isfinite() & (distance > 0), moved, result))
-
-
-_SLOPES = {f"{name}_backward" for name in ("tanh", "sigmoid", "silu", "gelu")}
 
 
 class _Wide(TorchDispatchMode):
@@ -76,7 +89,7 @@ class _Wide(TorchDispatchMode):
 def _unexplained(ours, eager, exact, moved):
     rounding = 2 * _RELATIVE.get(ours.dtype, 1e-15)
     floor, largest = _ABSOLUTE.get(ours.dtype, 0), torch.finfo(ours.dtype).max
-    ours, eager = ours.double(), eager.double()
+    dtype, ours, eager = ours.dtype, ours.double(), eager.double()
     draws = torch.stack([eager, *(x.double() for x in moved)])
 
     def same(a, b):
@@ -93,6 +106,7 @@ def _unexplained(ours, eager, exact, moved):
         explained |= (ours - exact).abs() <= eagers_error + rounding * exact.abs().clamp(
             max=largest
         )
+        explained |= same(ours, exact.to(dtype))
     return ~explained
 
 
@@ -111,8 +125,10 @@ def differences(ours, function, arguments, order):
                     moved.append(observe(function, arguments, order, False, mode.start_backward))
             found = []
             for name, value in ours.values.items():
-                others = [observation.values[name] for observation in moved]
+                others = [o.values[name] for o in moved if name in o.values]
                 wrong = _unexplained(value, eager.values[name], exact.get(name), others)
+                if name.startswith(("gradient", "second")):  # It may be inf where eager's is NaN.
+                    wrong &= value.isfinite() | eager.values[name].isfinite()
                 if wrong.any():
                     at = tuple(wrong.nonzero()[0].tolist())
                     found.append(

@@ -97,7 +97,11 @@ WRITES = [
 UNFUSED = [
     *("{a}.clone()", "{a}.flip(-1)", "{a}.sin()", "{a}.sum(0, keepdim=True)", "{a}.double()"),
     *("{a}.amax(-1, keepdim=True)", "{a}.copy_({b})", "{a}[..., 0] = {n}", "{a}.fill_({n})"),
-    *("torch.exp({b}, out={a})", "{a} * ({b} > 0).long()", "{a}.masked_fill({b} < 0, {n})"),
+    *(
+        "torch.exp({b}.expand_as({a}), out={a})",
+        "{a} * ({b} > 0).long()",
+        "{a}.masked_fill({b} < 0, {n})",
+    ),
 ]
 
 # Each kind of step, and how often it is drawn.

@@ -88,7 +88,7 @@ def differences_in(seed):
     return None
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::autoselect.AutoselectWarning")
 @pytest.mark.parametrize("start", SEEDS[::BATCH])
 def test_generated_programs_do_what_eager_does(start, monkeypatch, record_property):
     torch.compiler.reset()
