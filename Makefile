@@ -9,7 +9,7 @@ TORCH_27_ENV := .venv-torch2.7
 # An Ascend host keeps its own torch and triton-ascend: stock Triton would overwrite the latter.
 ON_ASCEND := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch_npu') and 'yes' or '')")
 
-.PHONY: run test lint test-ascend test-torch2.7 bench
+.PHONY: run test test-programs lint test-ascend test-torch2.7 bench
 
 run: export AUTOSELECT_CACHE_DIR ?= $(CURDIR)/cache/store
 run: $(VENV)/.installed
@@ -19,6 +19,11 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.test-tools
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# The long run of the comparison with eager torch. PROGRAMS is a range of seeds.
+test-programs: export PROGRAMS ?= 0:2000
+test-programs: $(VENV)/.test-tools
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) tests/differential
 
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .

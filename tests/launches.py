@@ -10,6 +10,7 @@ from autoselect.backends.layout import analyse
 from autoselect.backends.protocol import default_settings
 from autoselect.model import backend as dynamo_backend
 from autoselect.model import partition
+from autoselect.model.subject import RegionSubject
 from autoselect.model.training import TrainingSubject
 from tests.processes import ROOT
 
@@ -42,7 +43,8 @@ def region_operands(name, dtype, requires_grad=False):
     return [x.requires_grad_(requires_grad) for x in made]
 
 
-def training_subject(backend, name, dtype):
+def region_of(function, given):
+    """The one region in a function, and its operands."""
     found = []
 
     def capture(module, inputs):
@@ -55,10 +57,20 @@ def training_subject(backend, name, dtype):
         return module.forward
 
     torch.compiler.reset()
-    torch.compile(REGIONS[name][0], backend=capture, dynamic=False)(
-        *region_operands(name, dtype, True)
-    )
-    [(region, operands)] = found
+    torch.compile(function, backend=capture, dynamic=False)(*given)
+    [only] = found
+    return only
+
+
+def compiled_product_and_sum(backend):
+    region, operands = region_of(lambda a, b, c: (a * b + c).abs(), torch.randn(3, 4096).unbind())
+    subject = RegionSubject(region, backend, operands, analyse(operands), "default")
+    [built] = subject.build(["abs=builtin"])
+    return built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
+
+
+def training_subject(backend, name, dtype):
+    region, operands = region_of(REGIONS[name][0], region_operands(name, dtype, True))
     reduces = name in ("rms_norm", "normalize")
     return TrainingSubject(region, backend, operands, analyse(operands, reduces), "default")
 

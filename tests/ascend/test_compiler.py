@@ -118,3 +118,8 @@ def test_advise_adds_instructions_and_says_when_two_forms_are_one_program():
     lines = cli("advise", launches.ATTENTION, "--target", "a3").stdout.splitlines()
     assert any("exp_ln2" in line and "the same program as written" in line for line in lines)
     assert any("reciprocal" in line and "vmul" in line for line in lines)
+
+
+def test_users_product_is_not_contracted_into_their_next_step(npu):
+    program = a3.read_hivm(launches.compiled_product_and_sum(npu).kernel.decode())
+    assert {"vmul", "vadd"} <= {name.split("_")[0] for name in program.instructions}

@@ -69,3 +69,7 @@ def test_fused_regions_and_their_gradients_compile_and_launch(cuda, region):
 def test_rewritten_attention_kernels_compile(cuda):
     codes = launches.compile_attention_candidates(cuda)
     assert len(set(codes)) == len(codes) == 6
+
+
+def test_users_product_is_not_contracted_into_their_next_step(cuda):
+    assert "fma.rn.f32" not in launches.compiled_product_and_sum(cuda).asm["ptx"]

@@ -127,3 +127,16 @@ def test_page_does_not_count_a_kernel_that_won_a_tie_as_faster(tmp_path):
     made = [replace(decision(n), speedup=speedup) for n, speedup in enumerate([0.98, 1.0, 1.5])]
     export_report(tmp_path / "r.html", made)
     assert "<b>1 of 3</b>decisions found something faster" in (tmp_path / "r.html").read_text()
+
+
+def test_report_into_a_missing_folder_names_the_file_that_was_asked_for(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"missing/report\.html'$"):
+        export_report(tmp_path / "missing" / "report.html", [decision()])
+
+
+@pytest.mark.parametrize("format", ["csv", "table", "md"])
+def test_name_outside_ascii_is_printed_in_an_ascii_locale(format, cache_dir):
+    named = replace(decision(), subject="激活")
+    DiskCache(cache_dir).put({named.id: named})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "激活" in cli("report", "--format", format, env=ascii_only, encoding="utf-8").stdout

@@ -1,5 +1,6 @@
 """The arguments of a generated program: views, of many layouts, that may share memory."""
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,12 @@ import torch
 COUNT = 3
 _SHAPES = [(5, 33), (4, 70), (17, 17), (2, 3, 40), (2, 4, 3, 9), (1, 48), (131,), (9, 1), (3, 0)]
 _FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+_MODES = {
+    "plain": contextlib.nullcontext,
+    "no_grad": torch.no_grad,
+    "inference": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+}
 _TIES = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 0.1, -0.3, 3.0, 100.0]
 _SPECIALS = [math.inf, -math.inf, math.nan, 88.8, -88.8, -104.0, 2418.0, -2418.0, 6e4, -1e30, 3e38]
 
@@ -70,6 +77,7 @@ class Arguments:
     number: float
     data: str
     seed: int
+    mode: str = "plain"
 
     @classmethod
     def drawn(cls, random):
@@ -81,7 +89,11 @@ class Arguments:
         shapes = [full, _shape(random, full), _shape(random, full)]
         views = tuple(View(k, shape, (), 0) for k, shape in enumerate(shapes))
         made = cls(views, tuple(dtypes), tuple(needs_grad), 1.5, "ordinary", random.getrandbits(32))
-        return made.laid_out(random)
+        mode = random.choices(list(_MODES), [7, 1, 1, 1])[0]
+        return replace(made, mode=mode).laid_out(random)
+
+    def context(self):
+        return _MODES[self.mode]()
 
     def laid_out(self, random):
         """The same shapes, with other strides and other aliases."""

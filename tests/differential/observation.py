@@ -46,7 +46,8 @@ def observe(function, arguments, order, widen=False, before_backward=lambda: Non
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     seen, stage = Observation(), "forward"
     try:
-        results = function(*given)
+        with arguments.context():
+            results = function(*given)
         seen.record("result", results)
         seen.facts["strides"] = [x.stride() for x in results if x.numel()]
         seen.facts["requires_grad"] = [x.requires_grad for x in results]

@@ -131,9 +131,10 @@ def differences(ours, function, arguments, order):
                     wrong &= value.isfinite() | eager.values[name].isfinite()
                 if wrong.any():
                     at = tuple(wrong.nonzero()[0].tolist())
+                    got, wanted = value[at].item(), eager.values[name][at].item()
                     found.append(
                         f"{name}: {int(wrong.sum())} of {wrong.numel()} differ, such as "
-                        f"{value[at].item()} at {at}, where eager has {eager.values[name][at].item()}"
+                        f"{got} at {at}, where eager has {wanted}"
                     )
             if not found:
                 break

@@ -19,6 +19,8 @@ def _draw(random, names):
     kinds, weights = zip(*steps.KINDS, strict=True)
     template = random.choice(random.choices(kinds, weights)[0])
     a = recent() if len(names) > COUNT else names[0]
+    if template in steps.WRITES + steps.VIEWS and random.random() < 0.4:
+        a = random.choice(names)
     n, m = random.choices(steps.NUMBERS, k=2)
     b, c = random.choices(names, k=2)
     text = template.format(a=a, b=b, c=c, n=n, m=m, dtype=random.choice(steps.DTYPES))

@@ -107,7 +107,7 @@ UNFUSED = [
 # Each kind of step, and how often it is drawn.
 KINDS = [
     *((UNARY, 9), (ARITHMETIC, 8), (KINKS, 3), (IDIOMS, 2), (ROWS, 2)),
-    *((CASTS, 2), (VIEWS, 3), (WRITES, 4), (UNFUSED, 1)),
+    *((CASTS, 2), (VIEWS, 4), (WRITES, 6), (UNFUSED, 1)),
 ]
 NUMBERS = ["0", "1", "2", "(-1)", "0.5", "0.1", "(-0.3)", "3.0", "1e-3", "100.0", "s", "s"]
 DTYPES = ["torch.float32", "torch.float16", "torch.bfloat16"]

@@ -79,12 +79,15 @@ def differences_in(seed):
     tuned_on = Arguments.drawn(random)
     source = programs.generate(random, tuned_on)
     function = programs.function_of(source)
-    selected = autoselect(programs.function_of(source))
+    tolerance = "strict" if random.random() < 0.1 else None
+    selected = autoselect(programs.function_of(source), tolerance=tolerance)
     calls = list(calls_of(random, tuned_on))
     observed = [observe(selected, arguments, order) for arguments, order in calls]
     for ours, (arguments, order) in zip(observed, calls, strict=True):
         if found := oracle.differences(ours, function, arguments, order):
-            return "\n".join([f"seed {seed}, order {order}, {arguments}", source, *found])
+            return "\n".join(
+                [f"seed {seed}, {tolerance}, order {order}, {arguments}", source, *found]
+            )
     return None
 
 

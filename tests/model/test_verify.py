@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from autoselect import autoselect, verify
+from autoselect import AutoselectWarning, autoselect, ops, verify
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
 
@@ -103,3 +103,24 @@ def test_half_model_is_held_to_twice_its_own_rounding():
 def test_model_with_no_tensor_output_is_refused():
     with pytest.raises(ValueError, match="at least one tensor"):
         verify(autoselect(lambda x: None), torch.ones(1))
+
+
+def test_inputs_keep_their_strides_and_aliasing():
+    memory, seen = torch.randn(64, 64), []
+
+    def model(x, y):
+        x.add_(1)
+        seen.append((x.stride(), y.stride(), torch.equal(x[:, 0], y[0])))
+        return ops.tanh(x.clone())
+
+    before = memory.clone()
+    assert verify(model, memory[8:40, 2::2], memory.T[2:5, 8:40])
+    assert set(seen) == {((64, 2), (1, 64), True)}
+    assert torch.equal(memory, before)
+
+
+@pytest.mark.parametrize("decorated", [False, True], ids=["undecorated", "torch wins"])
+def test_model_with_nothing_selected_gets_a_warning(decorated, favour):
+    favour("torch")
+    with pytest.warns(AutoselectWarning, match="nothing was selected"):
+        assert verify(autoselect(nn.Tanh()) if decorated else nn.Tanh(), torch.randn(99))

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch.testing import assert_close
 
-from autoselect import Op, decisions, ops
+from autoselect import AutoselectWarning, Op, decisions, ops
+from autoselect.formula.fingerprint import callable_digest
 from tests.catalogue import outcome
 
 
@@ -92,7 +93,7 @@ def test_variant_added_to_a_warm_built_in_op_enters_the_next_call(favour, monkey
     @ops.abs.variant
     @triton.jit
     def by_sign(x):
-        return tl.where(x < 0, -x, x)
+        return tl.where(x > 0, x, 0.0 - x)
 
     assert torch.equal(ops.abs(x), x.abs())
     assert decisions()[1].winner == "by_sign"
@@ -132,3 +133,52 @@ def test_ops_copy_and_pickle_as_themselves():
     softsign = op_with("softsign", F.softsign, by_division)
     assert pickle.loads(pickle.dumps([ops.tanh, softsign])) == [ops.tanh, softsign]
     assert copy.deepcopy(softsign) is softsign
+
+
+def test_op_with_a_built_ins_name_unpickles_as_itself():
+    own = op_with("tanh", F.softsign, by_division)
+    assert pickle.loads(pickle.dumps([own, ops.tanh])) == [own, ops.tanh]
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [lambda x: 1 / (1 + x.abs()), lambda x: (1 + x) ** -2, lambda x: x.no_such_method()],
+    ids=["wrong", "wrong below zero", "raises"],
+)
+def test_wrong_derivative_gets_a_warning_and_is_not_used(derivative, kernels_win):
+    softsign = op_with("softsign", F.softsign, by_division, derivative=derivative)
+    x = torch.randn(1000, requires_grad=True)
+    with pytest.warns(AutoselectWarning, match="the derivative of softsign is not used"):
+        assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (softsign, F.softsign)))
+
+
+def test_misspelt_triton_function_is_called_a_misspelling(kernels_win):
+    @triton.jit
+    def misspelt(x):
+        return x / (1 + tl.abz(x))
+
+    op_with("softsign", F.softsign, by_division, misspelt)(torch.randn(99))
+    assert outcome(decisions()[0], "misspelt").reason == (
+        "it calls triton.language.abz, which does not exist; did you mean abs?"
+    )
+
+
+@pytest.mark.parametrize(
+    "table", [lambda v: {"k": v}, lambda v: {"k": {v}}, lambda v: [{"k": (v, abs)}]]
+)
+def test_constant_in_a_container_is_part_of_a_references_digest(table):
+    def reference_reading(constants):
+        return lambda x: x * len(constants)
+
+    digests = [callable_digest(reference_reading(table(value))) for value in (1.0, 1.0, 2.0)]
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_changed_constant_in_a_dict_makes_the_decision_stale(kernels_win):
+    def scaled_by(constants):
+        return op_with("softsign", lambda x: F.softsign(x) * constants["scale"], by_division)
+
+    x = torch.randn(99)
+    for scale in (1.0, 2.0):
+        assert_close(scaled_by({"scale": scale})(x), scale * F.softsign(x))
+    assert [decision.winner for decision in decisions()] == ["by_division", "torch"]

@@ -7,19 +7,23 @@ import torch
 from torch.testing import assert_close
 
 from autoselect import autoselect, configure, decisions, ops, warm
+from autoselect.op import definition
+from autoselect.op.definition import Definition
 from autoselect.selection import race, resolution
 from autoselect.store import bundle
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
 from autoselect.store.miss import Miss
+from autoselect.tolerance import Bound
 from tests import scripted
+from tests.catalogue import outcome
 from tests.processes import cli
 
 
 def as_first_released(decision, **changes):
-    """Those had other C code, no `launch` in their toolchain, and no `streaming` setting."""
+    """Those had other C code, no `launch` or `gate` in the toolchain, and no `streaming`."""
     toolchain = {**decision.toolchain, "build": "0" * 32}
-    del toolchain["launch"]
+    del toolchain["launch"], toolchain["gate"]
     settings = {name: v for name, v in decision.settings.items() if name != "streaming"}
     return replace(decision, toolchain=toolchain, settings=settings, code="1" * 32, **changes)
 
@@ -83,3 +87,23 @@ def test_import_says_where_an_old_decision_is_used(tmp_path, kernels_win):
     (tmp_path / "old.json").write_text(bundle.to_text([as_first_released(tuned)]))
     done = cli("import", tmp_path / "old.json")
     assert done.stdout.startswith("1 imported") and "only frozen mode uses them" in done.stderr
+
+
+def test_changed_gate_makes_verdicts_stale_and_a_frozen_process_judges_again(favour, monkeypatch):
+    favour("one_minus_ratio")
+    x = torch.full((99,), 1e-8)
+    assert not ops.tanh(x).any()
+    monkeypatch.setattr(definition, "gate_edition", lambda: "mended")
+    monkeypatch.setattr(Definition, "bound", lambda *_: Bound(1e-5, 1e-30))
+    with configure(mode="frozen"):
+        assert torch.equal(ops.tanh(x), x.tanh())
+    assert_close(ops.tanh(x), x.tanh(), rtol=1e-5, atol=0)
+    assert outcome(decisions()[-1], "one_minus_ratio").status == "rejected"
+
+
+def test_old_region_winner_with_a_variant_that_fails_its_own_gate_is_a_miss(upgraded, kernels_win):
+    selected, x = autoselect(lambda v: torch.tanh(v.clamp(-1, 1)) * 2), torch.randn(99)
+    selected(x)
+    upgraded([as_first_released(decisions()[0], winner="tanh=exp_ratio")])
+    assert torch.equal(selected(x), torch.tanh(x.clamp(-1, 1)) * 2)
+    assert decisions() == []
