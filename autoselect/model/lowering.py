@@ -12,7 +12,7 @@ from autoselect.dtypes import HALVES, short_name
 from autoselect.errors import UnsupportedError
 from autoselect.formula import text, tree
 from autoselect.formula.tree import Node
-from autoselect.model.terms import ScalarUse, function_of, sites, unmarked
+from autoselect.model.terms import PART_OF_SUM, ScalarUse, function_of, sites, unmarked
 from autoselect.op.definition import Definition
 from autoselect.op.subject import IN_HALF, variant_formula
 
@@ -101,7 +101,7 @@ def lower(
             result = tree.node(node.op, node.dtype, args, node.value)
         else:
             result = tree.node(node.op, "float32", args, node.value)
-        if node not in unrounded and node.op != "scalar":
+        if node not in unrounded and node.op != "scalar" and node.value != PART_OF_SUM:
             if node.dtype in HALVES:
                 result = tree.convert(result, node.dtype)
             elif node.op in ("site", "mul", "div", "erf"):

@@ -12,7 +12,7 @@ from torch import fx
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.formula import tree
 from autoselect.model import graph
-from autoselect.model.terms import BOTH_BOUNDS, Term, node_of
+from autoselect.model.terms import BOTH_BOUNDS, PART_OF_SUM, Term, node_of
 from autoselect.op import tracing
 
 Value = Term | float
@@ -44,11 +44,12 @@ class Call:
 
 
 def _scaled(call: Call, term: Value, alpha: Value) -> Value:
-    """`alpha` belongs to the addition, so the product is not rounded to 16 bits."""
+    """`alpha` belongs to the addition, so the product is not rounded."""
     if alpha == 1:
         return term
     factors = [call.result.marked(factor, "add", 1) for factor in (alpha, term)]
-    return call.result.widened().step("mul", *(Term(node, "float32") for node in factors))
+    wide = [Term(node, "float32") for node in factors]
+    return call.result.widened().step("mul", *wide, value=PART_OF_SUM)
 
 
 def _divide(call: Call, input: Value, other: Value, rounding_mode: None = None) -> Term:

@@ -20,6 +20,8 @@ from autoselect.op.definition import Definition
 
 #: The `value` of the minimum that ends a clamp with two bounds, whose gradient is its own.
 BOTH_BOUNDS = "both bounds"
+#: The `value` of the product in `add(x, y, alpha=a)`, which eager does as one multiply-add.
+PART_OF_SUM = "part of a sum"
 
 
 class ScalarUse(NamedTuple):
