@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 @dataclass
@@ -42,7 +43,8 @@ def _gradients(results, leaves, create_graph):
 
 def observe(function, arguments, order, widen=False, before_backward=lambda: None):
     """With derivatives up to `order`."""
-    leaves, memory, given = arguments.make(widen)
+    with _disable_current_modes():  # The oracle's modes change the program, and not its inputs.
+        leaves, memory, given = arguments.make(widen)
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     seen, stage = Observation(), "forward"
     try:

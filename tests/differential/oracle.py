@@ -74,6 +74,8 @@ class _Moved(TorchDispatchMode):
         slack = max(_ABSOLUTE[result.dtype], _OWN_SLACK.get(name, 0))
         distance = _RELATIVE[result.dtype] * size + slack * ~is_exactly_zero
         moved = result.double() + (self._draw(3, result.shape) - 1) * distance
+        if name in _OWN_SLACK:  # Such an op may give 0 for a result within its slack.
+            moved *= (size > slack) | self._draw(4, result.shape).bool()
         return result.copy_(torch.where(distance.isfinite() & (distance > 0), moved, result))
 
 
@@ -86,7 +88,7 @@ class _Wide(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def _unexplained(ours, eager, exact, moved):
+def _unexplained(ours, eager, exact, moved, is_second_derivative):
     rounding = 2 * _RELATIVE.get(ours.dtype, 1e-15)
     floor, largest = _ABSOLUTE.get(ours.dtype, 0), torch.finfo(ours.dtype).max
     dtype, ours, eager = ours.dtype, ours.double(), eager.double()
@@ -98,6 +100,9 @@ def _unexplained(ours, eager, exact, moved):
     # Where a rounding decides between a number and inf or NaN, nothing can be expected.
     is_unstable = (~same(draws, eager) & ~(draws.isfinite() & eager.isfinite())).any(0)
     allowed = _WIDENING * (draws - eager).abs().amax(0) + rounding * eager.abs() + floor
+    if is_second_derivative and dtype != torch.float32 and eager.isfinite().any():
+        # It reaches an operand by two paths, which are narrowed to 16 bits before they are added.
+        allowed += rounding * eager[eager.isfinite()].square().mean().sqrt()
     explained = (
         same(ours, eager) | is_unstable | ((ours - eager).abs() <= allowed) & eager.isfinite()
     )
@@ -126,7 +131,8 @@ def differences(ours, function, arguments, order):
             found = []
             for name, value in ours.values.items():
                 others = [o.values[name] for o in moved if name in o.values]
-                wrong = _unexplained(value, eager.values[name], exact.get(name), others)
+                is_second = name.startswith("second")
+                wrong = _unexplained(value, eager.values[name], exact.get(name), others, is_second)
                 if name.startswith(("gradient", "second")):  # It may be inf where eager's is NaN.
                     wrong &= value.isfinite() | eager.values[name].isfinite()
                 if wrong.any():

@@ -38,7 +38,7 @@ def _source(statements, results):
 def function_of(source):
     file = f"<program {hash(source)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    names = {"__name__": __name__, **steps.NAMES}
+    names = dict(steps.NAMES)
     exec(compile(source, file, "exec"), names)
     return names["program"]
 
