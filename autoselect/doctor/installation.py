@@ -8,8 +8,17 @@ from dataclasses import dataclass
 from importlib import metadata
 
 PACKAGES = ("torch", "triton", "triton-ascend", "torch-npu", "ascendnpu-ir", "pybind11", "numpy")
-# triton-ascend release: the torch and the CANN that it was built for.
-PAIRINGS = {"3.2.0": ("2.7.1", "8.5.0")}
+# torch_npu and triton-ascend each pair with a CANN release, and not with each other. Sources:
+# torch_npu's COMPATIBILITY.md and vllm-ascend's versioning policy, August 2026.
+BUILT_FOR_CANN = {
+    "triton-ascend": {"8.5": ["3.2.0"], "9.0": ["3.2.1"], "9.1": ["3.2.2"]},
+    "torch-npu": {
+        "8.3": ["2.7.1", "2.8.0"],
+        "8.5": ["2.7.1.post2", "2.8.0.post2", "2.9.0"],
+        "9.0": ["2.7.1.post4", "2.8.0.post4", "2.9.0.post2", "2.10.0"],
+        "9.1": ["2.7.1.post8", "2.9.0.post6", "2.10.0.post4", "2.11.0", "2.12.0"],
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ def _triton_problems(found: dict[str, str]) -> list[Problem]:
     ascend = found.get("triton-ascend")
     if ascend is None:
         if "torch-npu" in found:
-            fix = "pip uninstall -y triton; pip install triton-ascend pybind11"
+            fix = "pip uninstall -y triton; install pybind11, and the triton-ascend for your CANN"
             return [Problem("torch_npu is installed, but triton-ascend is not", fix)]
         return (
             [] if "triton" in found else [Problem("Triton is not installed", "pip install triton")]
@@ -70,20 +79,25 @@ def package_problems(found: dict[str, str]) -> list[Problem]:
     torch, npu = found["torch"], found.get("torch-npu")
     if release(torch) < (2, 7):
         problems.append(Problem(f"torch {torch} is older than 2.7", "pip install 'torch>=2.7'"))
-    paired = PAIRINGS.get(found.get("triton-ascend", ""))
     if npu and release(npu) != release(torch):
-        wanted = paired[0] if paired else ".".join(map(str, release(npu)))
-        fix = f"pip install torch=={wanted} torch-npu=={wanted}"
+        fix = f"pip install torch=={'.'.join(map(str, release(npu)))}"
         problems.append(Problem(f"torch_npu {npu} does not match torch {torch}", fix))
-    elif npu and paired and release(npu) != release(paired[0]):
-        what = f"triton-ascend {found['triton-ascend']} pairs with torch_npu {paired[0]}, not {npu}"
-        problems.append(Problem(what, f"pip install torch=={paired[0]} torch-npu=={paired[0]}"))
     return problems
 
 
 def cann_problems(found: dict[str, str], cann: str | None) -> list[Problem]:
-    paired = PAIRINGS.get(found.get("triton-ascend", ""))
-    if cann and paired and release(cann)[:2] != release(paired[1])[:2]:
-        what = f"triton-ascend {found['triton-ascend']} pairs with CANN {paired[1]}, not {cann}"
-        return [Problem(what, f"install CANN {paired[1]}, or the triton-ascend built for {cann}")]
-    return []
+    """Only of releases that are listed, so that a newer stack is never told to go back."""
+    here = ".".join(map(str, release(cann or "")[:2]))
+    problems = []
+    for package, by_cann in BUILT_FOR_CANN.items():
+        version = found.get(package, "").partition("+")[0]
+        needed = next((name for name, versions in by_cann.items() if version in versions), here)
+        if here and needed != here:
+            # The same torch if it can be, since the rest of the host was built against it.
+            others = by_cann.get(here, [])
+            fitting = [other for other in others if release(other) == release(version)] or others
+            fix = (
+                f"install CANN {needed}, or {package} {' or '.join(fitting) or f'for CANN {here}'}"
+            )
+            problems.append(Problem(f"{package} {version} is for CANN {needed}, not {cann}", fix))
+    return problems

@@ -1,6 +1,7 @@
 import base64
 import hashlib
 import json
+from importlib import metadata
 
 import pytest
 
@@ -59,19 +60,45 @@ def test_triton_overwriting_triton_ascend_is_recognised(tmp_path, monkeypatch):
     assert problem.fix == "pip uninstall -y triton triton-ascend; pip install triton-ascend==3.2.0"
 
 
-def test_mismatched_versions_are_named(monkeypatch):
+def ascend_problems(monkeypatch, cann, torch, torch_npu, triton_ascend):
     monkeypatch.setattr(installation, "_files_are_intact", lambda package: True)
-    good = {
-        "torch": "2.7.1+cpu",
-        "torch-npu": "2.7.1.post2",
-        "triton-ascend": "3.2.0",
-        "pybind11": "3",
-    }
-    assert installation.package_problems(good) + installation.cann_problems(good, "8.5.0") == []
-    for change in ({"torch": "2.13.0"}, {"torch": "2.13.0", "torch-npu": "2.13.0"}):
-        [problem] = installation.package_problems(good | change)
-        assert problem.fix == "pip install torch==2.7.1 torch-npu==2.7.1"
-    assert "pairs with CANN 8.5.0" in installation.cann_problems(good, "8.2.RC1")[0].what
+    found = {"torch": torch, "torch-npu": torch_npu, "triton-ascend": triton_ascend}
+    found["pybind11"] = "3"
+    problems = installation.package_problems(found) + installation.cann_problems(found, cann)
+    return [problem.fix for problem in problems]
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        ("8.5.0", "2.7.1+cpu", "2.7.1.post2", "3.2.0"),
+        ("8.5.1", "2.9.0+cpu", "2.9.0", "3.2.0"),
+        ("9.0.0", "2.10.0", "2.10.0", "3.2.1"),
+        ("9.1.0", "2.10.0+cpu", "2.10.0.post4", "3.2.2"),
+        ("10.0.0", "2.15.0", "2.15.0", "3.6.0"),
+    ],
+    ids=" ".join,
+)
+def test_stacks_that_a3_users_run_and_newer_ones_have_no_problem(stack, monkeypatch):
+    assert ascend_problems(monkeypatch, *stack) == []
+
+
+@pytest.mark.parametrize(
+    ("stack", "fix"),
+    [
+        (("9.0.0", "2.13.0", "2.10.0", "3.2.1"), "pip install torch==2.10.0"),
+        (("9.0.0", "2.10.0", "2.10.0", "3.2.0"), "install CANN 8.5, or triton-ascend 3.2.1"),
+        (("8.5.0", "2.7.1", "2.7.1", "3.2.0"), "install CANN 8.3, or torch-npu 2.7.1.post2"),
+        (("8.3.RC1", "2.7.1", "2.7.1", "3.2.0"), "install CANN 8.5, or triton-ascend for CANN 8.3"),
+    ],
+)
+def test_mismatched_version_is_named_with_the_one_that_fits(stack, fix, monkeypatch):
+    assert ascend_problems(monkeypatch, *stack) == [fix]
+
+
+def test_npu_extra_installs_nothing_that_must_match_cann():
+    extra = [r for r in metadata.requires("autoselect") if r.endswith('extra == "npu"')]
+    assert extra == ['pybind11; extra == "npu"']
 
 
 def test_missing_compiler_and_bad_setting_are_problems_with_fixes():
