@@ -117,6 +117,8 @@ gelu_tanh = _of_input(
     _gelu_tanh_reference,
     _CANCELLATION_ATOL,
 )
+# torch_npu's gelu is the tanh form whatever `approximate` says, and the two differ by up to 5e-4.
+gelu._definition.lookalike = gelu_tanh._definition
 div = BinaryOp(_quotient("div"))
 normalise = RowOp(_quotient("normalise"))
 minimum = BinaryOp(

@@ -59,11 +59,15 @@ def cache_dir(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def kernels_win(monkeypatch):
-    """A scripted clock under which any candidate that passes the gate beats the incumbent."""
-    monkeypatch.setattr(race, "wall_clock", scripted.clock())
+def favour(monkeypatch):
+    def script(*names):
+        for clock in ("wall_clock", "device_clock"):
+            monkeypatch.setattr(race, clock, scripted.clock(*names))
+
+    return script
 
 
 @pytest.fixture
-def favour(monkeypatch):
-    return lambda *names: monkeypatch.setattr(race, "wall_clock", scripted.clock(*names))
+def kernels_win(favour):
+    """A scripted clock under which any candidate that passes the gate beats the incumbent."""
+    favour()

@@ -16,11 +16,11 @@ def clock(*favoured):
 
 
 def install(*favoured):
-    race.wall_clock = clock(*favoured)
+    race.wall_clock = race.device_clock = clock(*favoured)
 
 
 def forbid_timing():
     def refuse(entrant, calls):
         raise SystemExit(f"{entrant.name} was timed")
 
-    race.wall_clock = refuse
+    race.wall_clock = race.device_clock = refuse

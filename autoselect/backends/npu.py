@@ -19,8 +19,8 @@ from autoselect.formula.program import Program
 UNIFIED_BUFFER_KIB = 192
 # 4096 fits the Unified Buffer for every published formulation; the limit lies between these.
 BLOCKS = (4096, 1024, 2048, 8192, 16384, 32768)
-# NCHW and ND. The others, such as FRACTAL_NZ, are private layouts that strides do not describe.
-_PLAIN_FORMATS = (0, 2)
+# NCHW, ND and NCDHW. Others, such as FRACTAL_NZ, are private layouts that strides do not describe.
+_PLAIN_FORMATS = (0, 2, 30)
 # `extra.libdevice` holds empty stubs here, and newer releases rename `ascend` to `cann`.
 _LIBRARIES = ("extra.cann.libdevice", "extra.ascend.libdevice", "math")
 

@@ -1,6 +1,7 @@
 """What a backend provides. `contract.py` checks an implementation against it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -13,6 +14,8 @@ LaunchSettings = Mapping[str, int]
 LaunchSpace = Mapping[str, Sequence[int]]
 # Called as launch(output, *operands).
 Launch = Callable[..., object]
+# Runs a call once, with a cold cache, and gives the seconds that it kept the device busy.
+Stopwatch = Callable[[Callable[[], object]], float]
 
 
 def default_settings(space: LaunchSpace) -> dict[str, int]:
@@ -39,6 +42,8 @@ class Backend(Protocol):
     has_lookup: bool
     #: Whether a bound kernel suits every tensor of the same shape, strides and dtype.
     launch_is_certain: bool
+    #: None where the host does the work, so that wall time is all there is.
+    stopwatch: Stopwatch | None
 
     def model(self) -> str:
         """The kind of device. Decisions are shared between devices of one model."""
@@ -65,6 +70,9 @@ class Backend(Protocol):
         """False for storage that a raw pointer would misread."""
 
     def free_bytes(self) -> int: ...
+
+    def as_current(self) -> AbstractContextManager[object]:
+        """Inside it, a launch pays for no switch of device."""
 
     def synchronise(self) -> None: ...
 

@@ -1,16 +1,21 @@
 """What the CUDA and NPU backends share: building and launching generated Triton kernels."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from importlib import metadata
 from typing import Any, ClassVar
 
 import torch
 import triton
 import triton.language as tl
 
+from autoselect import budget
 from autoselect.backends import triton_source
 from autoselect.backends.layout import Layout
-from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace
+from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace, Stopwatch
+from autoselect.backends.stopwatch import EventStopwatch
 from autoselect.backends.triton_source import Tile
 from autoselect.digest import digest
 from autoselect.errors import CompileError, summary
@@ -20,6 +25,15 @@ from autoselect.formula.scope import is_interpreted
 
 # Triton specialises a kernel on whether each pointer is a multiple of this.
 _ALIGNMENT = 16
+
+
+@functools.cache
+def triton_release() -> str:
+    """The distribution's, since `triton.__version__` is still 3.2.0 in triton-ascend 3.2.1."""
+    distribution = "triton-ascend" if "ascend" in triton.backends.backends else "triton"
+    with suppress(metadata.PackageNotFoundError):  # A fork, under a name of its own.
+        return metadata.version(distribution)
+    return str(triton.__version__)
 
 
 def jit_kernel(program: Program, tile: Tile, library_function: Callable[[str], Any]) -> Any:
@@ -55,7 +69,7 @@ class TritonKernel:
         ]
         sizes, options = triton_source.size_arguments(layout), self._options(settings)
         try:
-            with self._backend.api.device(self._backend.device):
+            with self._backend.as_current(), budget.compiling():
                 return function.warmup(*operands, *sizes, grid=(1,), **options)
         except Exception as error:
             raise CompileError(self._backend.explain(error)) from error
@@ -70,7 +84,7 @@ class TritonKernel:
         through_jit, compiled = self.function(tile)[grid], self.compiled(layout, settings)
         options = {} if compiled is None else options  # The interpreter has no use for them.
         api, index = backend.api, backend.device.index
-        with api.device(backend.device):
+        with backend.as_current(), budget.compiling():  # Triton builds a launcher in C.
             direct = None if compiled is None else compiled[grid]
         has_numbers = "number" in layout.accesses
 
@@ -105,6 +119,7 @@ class TritonBackend(ABC):
         self.api = api
         index = api.current_device() if device.index is None else device.index
         self.device = torch.device(device.type, index)
+        self.stopwatch: Stopwatch | None = EventStopwatch(api, self.device)
 
     @abstractmethod
     def identity(self) -> str: ...
@@ -136,7 +151,7 @@ class TritonBackend(ABC):
         return str(self.api.get_device_name(self.device.index))
 
     def toolchain(self) -> dict[str, str]:
-        return {"torch": str(torch.__version__), "triton": triton.__version__}
+        return {"torch": str(torch.__version__), "triton": triton_release()}
 
     def source(self, program: Program) -> str:
         for name in triton_source.library_names(program):
@@ -159,6 +174,10 @@ class TritonBackend(ABC):
         free, _ = self.api.mem_get_info(self.device.index)
         held = self.api.memory_reserved(self.device) - self.api.memory_allocated(self.device)
         return int(free + held)
+
+    def as_current(self) -> AbstractContextManager[object]:
+        current: AbstractContextManager[object] = self.api.device(self.device)
+        return current
 
     def synchronise(self) -> None:
         self.api.synchronize(self.device)

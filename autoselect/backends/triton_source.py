@@ -57,11 +57,12 @@ def size_arguments(layout: Layout) -> tuple[int, ...]:
 
 def _indices(tile: Tile) -> tuple[str, list[str]]:
     step = "tl.cast(step, tl.int64)" if tile.wide_offsets else "step"
-    across = f"((columns + {tile.columns - 1}) // {tile.columns})"
+    # Rounding up by adding a tile first would overflow int32 just below 2^31.
+    across = f"((columns - 1) // {tile.columns} + 1)"
     if tile.rows is None:
         column = f"column = {step} * {tile.columns} + tl.arange(0, {tile.columns})"
         return across, [column, "inside = column < columns"]
-    return f"(rows + {tile.rows - 1}) // {tile.rows} * {across}", [
+    return f"((rows - 1) // {tile.rows} + 1) * {across}", [
         f"row = {step} // {across} * {tile.rows} + tl.arange(0, {tile.rows})",
         f"column = {step} % {across} * {tile.columns} + tl.arange(0, {tile.columns})",
         "inside = (row < rows)[:, None] & (column < columns)[None, :]",

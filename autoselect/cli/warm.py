@@ -106,7 +106,7 @@ def command(
     if workload:
         wanted += _workload_jobs(workload, items(ops), items(dtypes))
     elif ops or dtypes or shapes or not misses:
-        wanted += jobs.combinations(items(ops), items(dtypes), items(shapes))
+        wanted += jobs.combinations(items(ops), items(dtypes), items(shapes), chosen_device)
     cache.put({})  # Warming into a cache that cannot keep it is a failed job.
     ranks.join_launched_job()
     is_first_rank = os.environ.get("RANK", "0") == "0"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -87,6 +88,22 @@ def _typed(operand: Operand, dtype: str) -> Node:
     return node("const", dtype, value=operand + 0 if isinstance(operand, bool) else operand)
 
 
+@functools.cache
+def _extrema_widen() -> bool:
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
+
+
+def _computing_dtype(op: str, operands: Sequence[Operand]) -> str:
+    dtype = _common_dtype(operands)
+    # Before Triton 3.9, and so on Ascend, a maximum takes a Python float or a bfloat16 as float32.
+    is_wide = dtype == "bfloat16" or any(isinstance(operand, float) for operand in operands)
+    return (
+        "float32" if op in DIVISIONS or (op in EXTREMA and is_wide and _extrema_widen()) else dtype
+    )
+
+
 def apply(op: str, *operands: Operand, value: Any = None) -> Node:
     """Build an operation. Python numbers take the type of the values beside them."""
     if op == "where":
@@ -97,7 +114,7 @@ def apply(op: str, *operands: Operand, value: Any = None) -> Node:
         return node(op, dtype, [condition, *(_typed(branch, dtype) for branch in branches)])
     if not any(isinstance(operand, Node) for operand in operands):
         raise UnsupportedError(f"{op} is applied to constants alone")
-    dtype = "float32" if op in DIVISIONS else _common_dtype(operands)
+    dtype = _computing_dtype(op, operands)
     if op in BITWISE or op == "not":
         allowed = dtype == "int32" or (dtype == "bool" and op not in ("shl", "shr"))
     elif op in FUNCTIONS or op in ("library", "fma"):

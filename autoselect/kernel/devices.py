@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 
+from autoselect import budget
 from autoselect.backends import backend_for
 from autoselect.backends.cpu import host
 from autoselect.backends.layout import analyse
-from autoselect.backends.protocol import default_settings
-from autoselect.backends.triton_backend import TritonBackend
+from autoselect.backends.protocol import Stopwatch, default_settings
+from autoselect.backends.triton_backend import TritonBackend, triton_release
 from autoselect.digest import digest
 from autoselect.dtypes import dtype_name
 from autoselect.errors import CompileError, UnsupportedError
@@ -39,16 +39,19 @@ class Device:
         self.toolchain, self.free_bytes = backend.toolchain, backend.free_bytes
         self.synchronise, self.is_capturing = backend.synchronise, backend.is_capturing
         self.library_function, self.can_read = backend.library_function, backend.can_read
-        self.computes_in_half = backend.computes_in_half
+        self.computes_in_half, self.stopwatch = backend.computes_in_half, backend.stopwatch
 
     def trace(self, kernel: Any, launch: Launch) -> None:
         """Show a kernel its dtypes, refusing one that reaches memory beyond its arguments."""
-        if "tt.int_to_ptr" in launch(kernel, True).asm["ttir"]:
+        with budget.compiling():
+            compiled = launch(kernel, True)
+        if "tt.int_to_ptr" in compiled.asm["ttir"]:
             raise UnsupportedError(_POINTER_TABLE)
 
     def machine_code(self, kernel: Any, launch: Launch, source: str) -> str:
         try:
-            return self._backend.machine_code(launch(kernel, True))
+            with budget.compiling():
+                return self._backend.machine_code(launch(kernel, True))
         except Exception as error:
             raise CompileError(self._backend.explain(error)) from error
 
@@ -67,6 +70,7 @@ class Interpreter:
     """Its model is in the key, so what is decided here is never used on a device."""
 
     untimed: str | None = "the interpreter's times say nothing about a device"
+    stopwatch: Stopwatch | None = None
     type = identity = "cpu"
     model = "Triton interpreter"
     free_bytes = staticmethod(host.free_bytes)
@@ -74,7 +78,7 @@ class Interpreter:
     compute = staticmethod(evaluate)
 
     def toolchain(self) -> dict[str, str]:
-        return {"torch": str(torch.__version__), "triton": triton.__version__}
+        return {"torch": str(torch.__version__), "triton": triton_release()}
 
     def synchronise(self) -> None:
         """It runs in the calling thread."""

@@ -23,6 +23,12 @@ _JIT_OPTIONS = (
 )
 
 
+def compiler_flags(jit: Any) -> dict[str, Any]:
+    """Those for Huawei's compiler, as the keyword that triton-ascend's `jit` takes them in."""
+    flags = getattr(jit, "bishengir_option", None)
+    return {"options": flags} if flags else {}
+
+
 def _scope(function: Function | JitSource) -> LiveScope:
     assert isinstance(function.scope, LiveScope)
     return function.scope
@@ -92,7 +98,7 @@ def _copy(
     copy = define(f"{ast.unparse(definition)}\n", definition.name, names)
     copy.__annotations__ = original.fn.__annotations__
     options = {name: value for name in _JIT_OPTIONS if (value := getattr(original, name, None))}
-    return triton.jit(**options)(copy)
+    return triton.jit(**options, **compiler_flags(original))(copy)
 
 
 def build(

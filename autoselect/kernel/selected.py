@@ -4,11 +4,13 @@ import copy
 import functools
 import inspect
 import sys
+import traceback
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from triton.runtime.jit import KernelInterface
+from triton.runtime import Heuristics
 
 from autoselect import settings
 from autoselect.formula.scope import is_jit
@@ -17,6 +19,7 @@ from autoselect.kernel.devices import device_for
 from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.sites import Function
 from autoselect.kernel.subject import KernelSubject
+from autoselect.notices import warn_once
 from autoselect.pointwise.dispatch import plan_holders, undisturbed
 from autoselect.pointwise.recognition import MAX_PLANS
 from autoselect.selection import resolution, usage
@@ -24,21 +27,31 @@ from autoselect.selection.fallback import Retries
 from autoselect.tolerance import Tolerance
 
 
+def _callers() -> Iterator[types.CodeType]:
+    return (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def _is_being_autotuned() -> bool:
     """Triton's autotuner tries every config. Only the one it settles on is worth a search."""
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None:
-        if "bench" in frame.f_code.co_name and "autotuner" in frame.f_code.co_filename:
-            return True
-        frame = frame.f_back
-    return False
+    return any("bench" in code.co_name and "autotuner" in code.co_filename for code in _callers())
 
 
-class SelectedKernel(KernelInterface):  # type: ignore[misc]
-    """Launches like the jit function in `fn`, whose other attributes it also answers for."""
+def _is_under_libentry() -> bool:
+    """It keeps the first compiled kernel that it is given, for every size and every mode."""
+    return any(
+        code.co_name == "run" and code.co_filename.endswith("libentry.py") for code in _callers()
+    )
+
+
+class SelectedKernel(Heuristics):  # type: ignore[misc]
+    """Launches like the jit function in `fn`, whose other attributes it also answers for.
+
+    It is a Heuristics with no values, because `libentry` raises on any other kind of wrapper.
+    """
 
     def __init__(self, jit: Any, tolerance: str | Tolerance | None) -> None:
-        self.fn, self._tolerance = jit, tolerance
+        super().__init__(jit, jit.arg_names, {})
+        self._tolerance = tolerance
         self.__name__, self.__doc__ = jit.fn.__name__, jit.fn.__doc__
         parameters = inspect.signature(jit.fn).parameters
         self._names = list(parameters)
@@ -111,6 +124,9 @@ class SelectedKernel(KernelInterface):  # type: ignore[misc]
         grid: Any,
     ) -> Any:
         """The kernel to launch, or None if the original runs only this time."""
+        if _is_under_libentry():
+            warn_once(f"libentry {self.__name__}", f"{self.__name__} runs unchanged under libentry")
+            return None
         if _is_being_autotuned() or self._retries.must_wait():
             return None
         if any(

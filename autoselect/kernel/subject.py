@@ -19,7 +19,7 @@ from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Program
 from autoselect.formula.scope import is_jit
-from autoselect.kernel import replacement, signatures
+from autoselect.kernel import live, replacement, signatures
 from autoselect.kernel.devices import Device, Interpreter
 from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.sandbox import Sandbox
@@ -77,6 +77,7 @@ class KernelSubject:
             device.identity,
             device.synchronise,
         )
+        self.stopwatch = device.stopwatch
         self.location: str | None = f"{functions[0].document.path}:{functions[0].definition.lineno}"
         self.sites = _labelled(
             find_sites(functions, [n for n, v in given.items() if _holds_integers(v)])
@@ -100,6 +101,7 @@ class KernelSubject:
                 name: jit_digest(given[name]) if is_jit(given[name]) else repr(trait)
                 for name, trait in traits.items()
             },
+            *map(repr, live.compiler_flags(jit).values()),
         )
         dtype = dtype_name(largest.dtype)
         self.key = Key(

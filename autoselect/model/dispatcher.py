@@ -1,6 +1,5 @@
 """What stands in a rewritten graph in the place of a region."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,17 +10,15 @@ import torch
 from autoselect import settings
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend
-from autoselect.dtypes import FLOATS, dtype_name
+from autoselect.dtypes import dtype_name
 from autoselect.errors import UnsupportedError
-from autoselect.formula import tree
 from autoselect.formula.program import Program
-from autoselect.model import pins, terms
+from autoselect.model import pins
 from autoselect.model.lone_op import LoneOp
 from autoselect.model.region import Region
 from autoselect.model.subject import RegionSubject
 from autoselect.model.training import TrainingSubject
 from autoselect.op.dispatcher import OpDispatcher
-from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.pointwise.recognition import Function
@@ -33,41 +30,12 @@ from autoselect.tolerance import Tolerance
 MAX_SUMMED_ROW = 2**20
 
 
-def _unless_write_is_unsafe(run: Function, original: Function, destination: int) -> Function:
-    """An alias would see the destination half written, and eager refuses an inference tensor."""
-
-    def checked(*given: Any) -> torch.Tensor:
-        target = given[destination]
-        others = (x for k, x in enumerate(given) if k != destination and torch.is_tensor(x))
-        is_refused = target.is_inference() and not torch.is_inference_mode_enabled()
-        is_unsafe = is_refused or any(trial_data.overlap(target, x) for x in others)
-        return (original if is_unsafe else run)(*given)
-
-    return checked
-
-
-def _unless_number_overflows(run: Function, region: Region, operands: Sequence[Any]) -> Function:
-    """Eager refuses a bound or a branch that its dtype cannot hold."""
-    limits = [
-        (arg.value, FLOATS[node.dtype].largest)
-        for node in tree.walk(terms.unmarked(region.written))
-        if node.op in ("where", *tree.EXTREMA)
-        for arg in node.args
-        if arg.op == "input" and not torch.is_tensor(operands[arg.value])
-    ]
-
-    def checked(*given: Any) -> torch.Tensor:
-        overflows = any(limit < abs(given[k]) < math.inf for k, limit in limits)
-        return (region.original if overflows else run)(*given)
-
-    return checked if limits else run
-
-
 class RegionDispatcher(Dispatcher):
     def __init__(self, region: Region, tolerance: str | Tolerance | None) -> None:
         super().__init__(region.name, region.original)
         self.region, self.tolerance = region, tolerance
         self.reduces = Program(region.written, ()).reduces
+        self._followed: dict[tuple[Region, torch.device], Region] = {}
         if op := region.lone_op:
             self._lone_op = LoneOp(region, op)
             self._as_op = OpDispatcher(op, tolerance, region.location)
@@ -90,6 +58,9 @@ class RegionDispatcher(Dispatcher):
         # A lone op shares its decisions with `ops`.
         if region.lone_op and self._lone_op.is_the_op(operands, layout, conduct, training):
             return self._as_op.subject(backend, operands, layout, training)
+        if (region, backend.device) not in self._followed:
+            self._followed[region, backend.device] = region.as_torch_has_it(backend.device)
+        region = self._followed[region, backend.device]
         if not training:
             return RegionSubject(region, backend, operands, layout, tolerance)
         with suppress(UnsupportedError):
@@ -107,12 +78,9 @@ class RegionDispatcher(Dispatcher):
         if decision.kind == "op":
             return self._as_op.function(built, decision, operands, layout, training)
         try:
-            run = built.plan(operands, layout, decision.settings)
+            return built.plan(operands, layout, decision.settings)
         except UnsupportedError:
             return None
-        if self.region.destination is not None:
-            run = _unless_write_is_unsafe(run, self.incumbent, self.region.destination)
-        return _unless_number_overflows(run, self.region, operands)
 
 
 _shared: "weakref.WeakValueDictionary[tuple[object, ...], Dispatcher]" = (

@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass, replace
 
+import torch
+
 from autoselect.digest import digest
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
@@ -32,6 +34,18 @@ class Region:
     @functools.cached_property
     def under_strict(self) -> "Region":
         return replace(self, rounds_every_step=True)
+
+    def as_torch_has_it(self, device: torch.device) -> "Region":
+        """With each op that this device's torch computes as another replaced by that one."""
+
+        def followed(node: Node) -> Node:
+            if node.op != "site" or node.value.lookalike is None:
+                return node
+            op = node.value.as_torch_has_it(device, getattr(torch, node.dtype))
+            return tree.node("site", node.dtype, node.args, op)
+
+        written = tree.transform(self.written, followed)
+        return self if written is self.written else replace(self, written=written)
 
     @functools.cached_property
     def recognised(self) -> Node:

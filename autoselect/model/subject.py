@@ -10,7 +10,7 @@ from autoselect.backends.layout import Argument, Layout, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings
 from autoselect.digest import digest
 from autoselect.formula.tree import Node
-from autoselect.model import cases, lowering
+from autoselect.model import cases, lowering, refusals
 from autoselect.model.cases import Case
 from autoselect.model.expectation import Expectation, Site
 from autoselect.model.region import Region
@@ -18,12 +18,13 @@ from autoselect.op.definition import Definition, gate_of
 from autoselect.op.subject import OpSubject
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
+from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import LOOKUP, PointwiseSubject
 from autoselect.selection import storage
 from autoselect.selection.candidates import Field
 from autoselect.selection.gate import worst_of
-from autoselect.selection.subject import Formulations, Runner, picks_of
+from autoselect.selection.subject import Formulations, picks_of
 from autoselect.store.decision import Outcome, Verdict
 from autoselect.tolerance import Tolerance
 
@@ -44,6 +45,7 @@ class RegionSubject(PointwiseSubject):
         suffix: str = "",
     ) -> None:
         self.region, self.location, self.destination = region, region.location, region.destination
+        self.incumbent = region.original
         self.site = Site(region, operands, layout, tolerance, self.wanted)
         name, dtype, gate = region.name + suffix, region.written.dtype, gate_of(self._ops)
         super().__init__(
@@ -82,8 +84,10 @@ class RegionSubject(PointwiseSubject):
     def formula(self, name: str) -> Node:
         return self.lower(self.region.recognised, name)
 
-    def incumbent_runner(self) -> Runner:
-        return self.on_trial_operands(self.region.original)
+    def where_safe(self, run: Function, operands: Sequence[Argument]) -> Function:
+        if self.destination is not None:
+            run = refusals.unless_write_is_unsafe(run, self.incumbent, self.destination)
+        return refusals.unless_number_overflows(run, self.region, operands)
 
     def reference(self, *operands: Any) -> torch.Tensor:
         return self.region.code.in_float64(operands)

@@ -20,7 +20,7 @@ from autoselect.model.subject import RegionSubject
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
 from autoselect.pointwise.differentiable import Differentiable
-from autoselect.pointwise.recognition import AsDispatched, Function
+from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import own_autograd
 from autoselect.selection.subject import Runner
 from autoselect.store.decision import Verdict
@@ -44,13 +44,12 @@ class TrainingSubject(RegionSubject):
         super().__init__(region, backend, operands, layout, tolerance, suffix)
         self.backward = backward_of(region, self.inputs, self.wanted)
 
-    def trial_leaves(self) -> list[Any]:
-        operands: Sequence[Any] = self.trial_operands
+    def leaves(self, operands: Sequence[Any]) -> list[Any]:
         wanted = self.wanted
         return [x.detach().requires_grad_() if k in wanted else x for k, x in enumerate(operands)]
 
     def round_trip(self, function: Function) -> Runner:
-        leaves = self.trial_leaves()
+        leaves = self.leaves(self.trial_operands)
         wanted = [leaves[k] for k in self.wanted]
         grad = self.incoming(self.trial_layout)
 
@@ -142,9 +141,28 @@ class _Trainable(Built):
         sample = trial_data.Sample(layout, grad.device)
         case = sample.of_operands(subject.timed_part)
         result, *gradients = map(sample.of_output, outputs)
-        return Expectation(subject.site, case, sample.of_output(grad)).judge(result, gradients)
+        verdict = Expectation(subject.site, case, sample.of_output(grad)).judge(result, gradients)
+        return self._served_gradients(grad, outputs[1:], settings) if verdict.passed else verdict
 
-    def plan(
+    def _served_gradients(
+        self, grad: torch.Tensor, terms: Sequence[torch.Tensor], settings: LaunchSettings
+    ) -> Verdict:
+        """Whether autograd, given our function, ends with what the kernels were seen to write."""
+        subject = self.subject
+        leaves = subject.leaves(subject.timed_part)
+        wanted = [leaves[k] for k in subject.wanted]
+        with own_autograd():
+            result = self.as_served(leaves, subject.trial_layout, settings)(*leaves)
+        served = torch.autograd.grad(result, wanted, grad)
+        for got, unsummed in zip(served, terms, strict=True):
+            expected = unsummed.sum_to_size(got.shape).to(got.dtype)
+            # Loose, since a device may sum in another order each time.
+            slack = 0.02 * float(expected.nan_to_num(0, 0, 0).abs().max())
+            if not torch.allclose(got, expected, rtol=0, atol=slack, equal_nan=True):
+                return Verdict(None, "through autograd, it gives other gradients than its kernels")
+        return Verdict(0.0)
+
+    def _unchecked_plan(
         self, operands: Sequence[Any], layout: Layout, launch_settings: LaunchSettings
     ) -> Function:
         subject, backward = self.subject, self.subject.backward
@@ -153,7 +171,7 @@ class _Trainable(Built):
             raise UnsupportedError("the original raises on these operands")
         launches = self._launches(layout, launch_settings)
         return Differentiable(
-            super().plan(operands, layout, launch_settings),
+            super()._unchecked_plan(operands, layout, launch_settings),
             by_kernels(backward, launches, layout, operands, subject.backend.can_read),
             backward.kept,
             subject.region.original,
@@ -162,5 +180,6 @@ class _Trainable(Built):
         )
 
     def runner(self, settings: LaunchSettings) -> Runner:
-        run = self.plan(self.subject.trial_leaves(), self.subject.trial_layout, settings)
-        return self.subject.round_trip(AsDispatched(run))
+        subject = self.subject
+        run = self.as_served(subject.leaves(subject.trial_operands), subject.trial_layout, settings)
+        return subject.round_trip(run)

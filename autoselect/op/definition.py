@@ -38,6 +38,8 @@ class Definition:
     is_exempt: Callable[..., Any] | None = None
     #: Whether the sign of a zero counts under every tolerance.
     signs_zero: bool = False
+    #: Another op, which some devices compute when they are asked for this one.
+    lookalike: "Definition | None" = None
     built_in: bool = False
     registered: dict[str, Any] = field(default_factory=dict)
     _digest: str | None = None
@@ -97,8 +99,25 @@ class Definition:
             return Conduct(operands[0].dtype)
         return self._rehearsals.conduct(operands, shape, training)
 
+    def as_torch_has_it(self, device: torch.device, dtype: torch.dtype) -> "Definition":
+        """The op that the incumbent really computes there."""
+        return self if self.lookalike is None else _nearer(self, device, dtype)
+
     def __repr__(self) -> str:
         return f"<{self.name} at {id(self):#x}>"
+
+
+@functools.cache
+def _nearer(op: Definition, device: torch.device, dtype: torch.dtype) -> Definition:
+    assert op.lookalike is not None
+    probe = torch.linspace(-4, 4, 257, dtype=torch.float32, device="cpu").to(dtype)
+    theirs = op.incumbent(probe.to(device)).cpu().double()
+
+    def distance(meaning: Definition) -> float:
+        truth = meaning.reference(probe.double())
+        return float(((theirs - truth).abs() / (truth.abs() + 1e-3)).sum())
+
+    return min(op, op.lookalike, key=distance)
 
 
 def gate_of(ops: Iterable[Definition]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from autoselect.op import gradient
 from autoselect.op.definition import Definition, Function
 from autoselect.op.derivative_check import has_sound_derivative
 from autoselect.op.subject import OpSubject
+from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.pointwise.subject import PointwiseSubject
@@ -41,7 +42,8 @@ class OpDispatcher(Dispatcher):
         if training:  # A wrong derivative is worth its warning whoever wins.
             has_sound_derivative(self.op, operands[0])
         tolerance = self._tolerance or settings.current().tolerance
-        subject = OpSubject(self.op, backend, operands, layout, tolerance)
+        op = self.op.as_torch_has_it(backend.device, operands[0].dtype)
+        subject = OpSubject(op, backend, operands, layout, tolerance)
         subject.location = self._location
         return subject
 
@@ -58,10 +60,13 @@ class OpDispatcher(Dispatcher):
             return run
         times = {outcome.name: outcome.time_us or 0.0 for outcome in decision.candidates}
         saved_us = times.get(decision.incumbent, 0.0) - times[decision.winner]
+        pays, backend = saved_us >= gradient.OVERHEAD_US, built.subject.backend
         # Without a derivative, the backward pass would have to run the reference anyway.
-        if saved_us < gradient.OVERHEAD_US or not has_sound_derivative(self.op, operands[0]):
+        if not (pays or backend.stopwatch) or not has_sound_derivative(self.op, operands[0]):
             return None
         conduct = self.op.conduct(operands, layout.shape, training=True)
         if conduct is None:
             return None
-        return gradient.differentiable(self.op, run, conduct, operands)
+        run = gradient.differentiable(self.op, run, conduct, operands)
+        # A graph replays no Python, so there the autograd function costs nothing.
+        return run if pays else guards.by_capture(self.incumbent, run, backend)

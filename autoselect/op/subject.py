@@ -51,6 +51,7 @@ class OpSubject(PointwiseSubject):
     ) -> None:
         dtype = dtype_name(operands[0].dtype)
         self.op, self._bound = op, op.bound(tolerance, dtype)
+        self.incumbent = op.incumbent
         source, gate = op.source_digest, gate_of([op])
         super().__init__(op.name, source, gate, dtype, backend, operands, layout, tolerance)
 
@@ -80,9 +81,6 @@ class OpSubject(PointwiseSubject):
         code = jit.fn.__code__
         arguments = tuple(tree.argument(k, "float32") for k in range(code.co_argcount))
         return text.one_line(self.op.read(jit, arguments), code.co_varnames)
-
-    def incumbent_runner(self) -> Runner:
-        return self.on_trial_operands(self.op.incumbent)
 
     def dispatched_incumbent(self) -> Runner:
         return self.on_trial_operands(AsDispatched(self.op.incumbent, is_incumbent=True))

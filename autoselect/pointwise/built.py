@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -13,9 +13,9 @@ from autoselect.backends.protocol import Kernel, Launch, LaunchSettings
 from autoselect.digest import digest
 from autoselect.formula.program import Program
 from autoselect.native.launch import CLaunch
-from autoselect.pointwise import trial_data
+from autoselect.pointwise import guards, trial_data
 from autoselect.pointwise.plan import into_new_output, into_operand, reordered
-from autoselect.pointwise.recognition import AsDispatched
+from autoselect.pointwise.recognition import AsDispatched, Function
 from autoselect.selection import probes
 from autoselect.selection.subject import Runner
 from autoselect.store.decision import Verdict
@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 UNWRITTEN = Verdict(None, "it leaves part of its output unwritten")
 
 _tables: dict[str, torch.Tensor] = {}
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 class Built:
@@ -59,9 +63,9 @@ class Built:
         assert isinstance(launch, CLaunch)
         return launch.reading(self._table())
 
-    def plan(
+    def _unchecked_plan(
         self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
-    ) -> Callable[..., torch.Tensor]:
+    ) -> Function:
         launch, dtype = self.launch(layout, launch_settings), getattr(torch, self.subject.dtype)
         if self.subject.destination is not None:
             return into_operand(launch, self.subject.destination)
@@ -69,6 +73,19 @@ class Built:
         if layout.is_ordered_as(strides):
             return into_new_output(launch, replace(layout, strides=strides), operands, dtype)
         return reordered(into_new_output(launch, layout, operands, dtype), strides)
+
+    def plan(
+        self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
+    ) -> Function:
+        run = self._unchecked_plan(operands, layout, launch_settings)
+        return self.subject.where_safe(run, operands)
+
+    def as_served(
+        self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
+    ) -> Function:
+        """All that a user's call goes through, except that a failure is raised."""
+        run, subject = self.plan(operands, layout, launch_settings), self.subject
+        return AsDispatched(guards.guarded(run, subject.incumbent, subject.backend, _raise))
 
     def run(
         self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
@@ -84,20 +101,33 @@ class Built:
     def gate(self, settings: LaunchSettings) -> Verdict:
         return self.subject.gate(self, settings)
 
-    def check(
-        self, operands: Sequence[Argument], layout: Layout, settings: LaunchSettings
+    def _judge(
+        self, operands: Sequence[Argument], layout: Layout, result: torch.Tensor | None
     ) -> Verdict:
-        out = self.run(operands, layout, settings)
-        if out is None:
+        if result is None:
             return UNWRITTEN
-        sample = trial_data.Sample(layout, out.device)
-        return self.subject.judge(sample.of_operands(operands), sample.of_output(out))
+        sample = trial_data.Sample(layout, result.device)
+        return self.subject.judge(sample.of_operands(operands), sample.of_output(result))
+
+    def _serve_once(self, settings: LaunchSettings) -> torch.Tensor:
+        subject = self.subject
+        given: list[Any] = list(subject.operands)
+        if subject.destination is not None:
+            given[subject.destination] = trial_data.copy_with_strides(given[subject.destination])
+        return self.as_served(given, subject.layout, settings)(*given)
 
     def confirm(self, settings: LaunchSettings) -> Verdict:
         subject = self.subject
-        verdict = self.check(subject.trial_operands, subject.trial_layout, settings)
-        return self.check(subject.operands, subject.layout, settings) if verdict.passed else verdict
+        trial = subject.trial_operands, subject.trial_layout
+        verdict = self._judge(*trial, self.run(*trial, settings))
+        if not verdict.passed:
+            return verdict
+        # A served output may be memory that a rival has just filled with the right values.
+        if self.run(subject.operands, subject.layout, settings) is None:
+            return UNWRITTEN
+        return self._judge(subject.operands, subject.layout, self._serve_once(settings))
 
     def runner(self, settings: LaunchSettings) -> Runner:
-        run = self.plan(self.subject.trial_operands, self.subject.trial_layout, settings)
-        return self.subject.on_trial_operands(AsDispatched(run))
+        subject = self.subject
+        run = self.as_served(subject.trial_operands, subject.trial_layout, settings)
+        return subject.on_trial_operands(run)

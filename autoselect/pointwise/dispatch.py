@@ -1,5 +1,6 @@
 """Chooses, once per kind of call, between a kernel and the incumbent."""
 
+import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from autoselect.backends.protocol import Backend
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.native import extension
 from autoselect.notices import warn_once
+from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.recognition import Function, Plans
 from autoselect.pointwise.subject import PointwiseSubject
@@ -122,8 +124,9 @@ class Dispatcher(ABC):
                 )
                 if run is None:
                     return self.incumbent
-                usage.note_kernel()
-                return self._guarded(run, subject.backend)
+                if not choice.decision.keeps_incumbent:
+                    usage.note_kernel()
+                return self._served(run, choice.decision, subject.backend)
         except _Capturing:
             return None
         except Exception as error:
@@ -145,17 +148,11 @@ class Dispatcher(ABC):
             warn_once(f"site {subject.location}", f"{message} {verdict.reason}")
         return choice if verdict.passed else None
 
-    def _guarded(self, run: Function, backend: Backend) -> Function:
-        """On a device, storage formats vary under one signature, and a launch may compile."""
-        if backend.launch_is_certain:
+    def _served(self, run: Function, decision: Decision, backend: Backend) -> Function:
+        on_failure = functools.partial(report_fallback, self.name)
+        run = guards.guarded(run, self.incumbent, backend, on_failure)
+        if decision.captured_winner is None:
             return run
-
-        def guarded(*operands: Any) -> torch.Tensor:
-            if all(backend.can_read(x) for x in operands if isinstance(x, torch.Tensor)):
-                try:
-                    return run(*operands)
-                except Exception as error:
-                    report_fallback(self.name, error)
-            return self.incumbent(*operands)
-
-        return guarded
+        if decision.keeps_incumbent:
+            return guards.by_capture(self.incumbent, run, backend)
+        return guards.by_capture(run, self.incumbent, backend)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoselect.backends.layout import Argument, Layout
+from autoselect.backends.layout import Argument, Layout, row_major_strides
 from autoselect.backends.protocol import Launch
 from autoselect.native.launch import CLaunch
 
@@ -21,6 +21,9 @@ def into_new_output(
     tensors = {k: x for k, x in enumerate(operands) if isinstance(x, Tensor)}
     device, wanted = next(iter(tensors.values())).device, (layout.shape, layout.strides, dtype)
     alike = next((k for k, x in tensors.items() if (x.shape, x.stride(), x.dtype) == wanted), None)
+    # `empty_like` is quicker, but torch_npu's is row-major whatever it is given.
+    if layout.strides != row_major_strides(layout.shape):
+        alike = None
 
     def run(*given: Any) -> Tensor:
         out = layout.empty(dtype, device) if alike is None else torch.empty_like(given[alike])

@@ -54,6 +54,7 @@ class PointwiseSubject(ABC):
     destination: int | None = None
     #: What fills a lookup table, in words.
     table_source: str
+    incumbent: Function
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class PointwiseSubject(ABC):
             for operand, access in zip(operands, layout.accesses, strict=True)
         )
         self.launch_space = backend.launch_space(layout)
-        self.device_identity = backend.identity()
+        self.device_identity, self.stopwatch = backend.identity(), backend.stopwatch
         size = _size(layout, settings.current().shape_key)
         if self.destination is None and not layout.is_ordered_as(
             self.result_strides(operands, layout)
@@ -106,9 +107,6 @@ class PointwiseSubject(ABC):
         """Raises UnsupportedError for a name that is not one of ours."""
 
     @abstractmethod
-    def incumbent_runner(self) -> Runner: ...
-
-    @abstractmethod
     def reference(self, *operands: Any) -> torch.Tensor:
         """On float64 CPU tensors."""
 
@@ -125,6 +123,13 @@ class PointwiseSubject(ABC):
 
     @abstractmethod
     def incumbent_error(self) -> float | None: ...
+
+    def incumbent_runner(self) -> Runner:
+        return self.on_trial_operands(self.incumbent)
+
+    def where_safe(self, run: Function, operands: Sequence[Argument]) -> Function:
+        """`run`, with any check that each call must pass first."""
+        return run
 
     def vouch(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
         """What is left to check of a winner that was chosen elsewhere under this key."""

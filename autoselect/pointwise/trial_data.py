@@ -94,8 +94,11 @@ class Sample:
         ]
 
     def of_output(self, output: torch.Tensor) -> torch.Tensor:
-        rows, columns = self._layout.rows, self._layout.columns
-        return self._pick(output.as_strided((rows, columns), (columns, 1)))
+        """Read by its own strides, as its user will read it."""
+        layout = self._layout
+        if not layout.is_of(output):
+            output = layout.empty(output.dtype, output.device).copy_(output)
+        return self._pick(output.as_strided((layout.rows, layout.columns), (layout.columns, 1)))
 
 
 def fills(output: torch.Tensor, write: Callable[[], object]) -> bool:

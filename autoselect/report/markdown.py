@@ -22,7 +22,7 @@ def render(decisions: list[Decision]) -> str:
     for title, group in wording.grouped(decisions).items():
         lines += ["", f"## {_text(title)}", "", _row([[heading] for heading in wording.HEADINGS])]
         lines += ["|---" * len(wording.HEADINGS) + "|", *(_row(wording.cells(d)) for d in group)]
-    if note := wording.disturbance_note(decisions):
+    for note in wording.notes(decisions):
         lines += ["", note]
     for decision in (decision for decision in decisions if decision.patch):
         lines += ["", f"## {_text(wording.printable(decision.subject))}, as it won", ""]

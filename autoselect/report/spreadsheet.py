@@ -8,6 +8,8 @@ from autoselect.store.decision import Decision
 
 _OF_DECISION = ("subject", "kind", "device", "dtype", "shape", "tolerance", "winner", "settings")
 _OF_CANDIDATE = ("candidate", "status", "time_us", "error", "reason", "published_gain")
+# New columns go here, since programs may read the others by position.
+_LAST = ("disturbed", "device_time_us", "launch_bound", "captured_winner")
 
 
 def _cell(value: object) -> object:
@@ -21,11 +23,12 @@ def _cell(value: object) -> object:
 def render(decisions: list[Decision]) -> str:
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerow([*_OF_DECISION, "speedup", "location", "tuned_at", *_OF_CANDIDATE, "disturbed"])
+    writer.writerow([*_OF_DECISION, "speedup", "location", "tuned_at", *_OF_CANDIDATE, *_LAST])
     for d in decisions:
         shared = [d.subject, d.kind, d.device, d.dtype, wording.shape(d), d.tolerance, d.winner]
         common = [*shared, wording.launch_settings(d), d.speedup, d.location, d.tuned_at]
         for c in d.candidates:
             own = [c.name, c.status, c.time_us, c.error, c.reason, c.published_gain]
-            writer.writerow(map(_cell, [*common, *own, d.disturbed]))
+            last = [d.disturbed, c.device_time_us, d.launch_bound, d.captured_winner]
+            writer.writerow(map(_cell, [*common, *own, *last]))
     return output.getvalue()

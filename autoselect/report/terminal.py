@@ -39,6 +39,5 @@ def render(decisions: list[Decision]) -> str:
         for d in decisions
         if d.patch
     ]
-    if note := wording.disturbance_note(decisions):
-        sections.append(f"{note}\n")
+    sections += [f"{note}\n" for note in wording.notes(decisions)]
     return "\n".join(sections) or f"{wording.EMPTY}\n"

@@ -21,9 +21,50 @@ def shape(decision: Decision) -> str:
     return "x".join(map(str, decision.shape)) or "scalar"
 
 
-def speedup(decision: Decision) -> str:
+def _comparisons(decision: Decision) -> list[str]:
+    """Where a device's own time was measured: both times, of the incumbent and its best rival."""
+    before = decision.outcome(decision.incumbent)
+    rivals = [c for c in decision.candidates[1:] if c.status == "slower" and c.device_time_us]
+    after = decision.outcome(decision.replacement or "") or min(
+        rivals, key=lambda c: c.device_time_us or 0, default=None
+    )
+    if before is None or after is None or not before.device_time_us:
+        return []
+    times = {
+        "device": (after.device_time_us, before.device_time_us),
+        "eager": (after.time_us, before.time_us),
+    }
+    return [
+        f"{clock}: {ours:g} us, {decision.incumbent} {theirs:g} us"
+        for clock, (ours, theirs) in times.items()
+        if ours and theirs
+    ]
+
+
+def winner(decision: Decision) -> list[str]:
+    in_graphs = [f"in a graph: {decision.captured_winner}"] if decision.captured_winner else []
+    return [printable(line) for line in (decision.winner, *in_graphs)]
+
+
+def speedup(decision: Decision) -> list[str]:
     figure = "not timed" if decision.speedup is None else f"{decision.speedup:.2f}x"
-    return f"{figure} (disturbed)" if decision.disturbed else figure
+    marks = {"launch-bound": decision.launch_bound, "disturbed": decision.disturbed}
+    marked = " ".join([figure, *(f"({mark})" for mark, applies in marks.items() if applies)])
+    return [marked, *_comparisons(decision)]
+
+
+def notes(decisions: list[Decision]) -> list[str]:
+    return list(filter(None, [launch_note(decisions), disturbance_note(decisions)]))
+
+
+def launch_note(decisions: list[Decision]) -> str | None:
+    if not (count := sum(decision.launch_bound for decision in decisions)):
+        return None
+    return (
+        f"Launch-bound: in {count} of {len(decisions)} decisions a kernel is faster than torch's, "
+        "but saves less than its launch costs. Eager calls go to torch, and captured graphs run "
+        "the kernel."
+    )
 
 
 def disturbance_note(decisions: list[Decision]) -> str | None:
@@ -55,8 +96,8 @@ def circumstances(decision: Decision) -> str:
 def cells(decision: Decision) -> list[list[str]]:
     """The lines of each cell under HEADINGS."""
     named = [decision.subject, *([f"at {decision.location}"] if decision.location else [])]
-    plain = [short_name(decision.dtype), shape(decision), decision.winner, speedup(decision)]
-    return [list(map(printable, named)), *([printable(text)] for text in plain), refusals(decision)]
+    what = [list(map(printable, named)), [printable(short_name(decision.dtype))], [shape(decision)]]
+    return [*what, winner(decision), speedup(decision), refusals(decision)]
 
 
 def grouped(decisions: list[Decision]) -> dict[str, list[Decision]]:

@@ -47,10 +47,13 @@ class Field:
 
     def record_time(self, entrant: Entrant) -> None:
         times = [seconds * 1e6 for seconds in entrant.times if seconds < math.inf]
-        if entrant.median < math.inf:
-            quartiles = statistics.quantiles(times * 2, method="inclusive")
-            low, middle, high = map(significant, quartiles)
-            known = self.outcomes[entrant.name]
+        if entrant.median == math.inf:
+            return
+        low, middle, high = map(significant, statistics.quantiles(times * 2, method="inclusive"))
+        known = self.outcomes[entrant.name]
+        if entrant.stopwatch:
+            self.outcomes[entrant.name] = replace(known, device_time_us=middle)
+        else:
             self.outcomes[entrant.name] = replace(known, time_us=middle, spread_us=(low, high))
 
     def attempt(self, name: str, action: Callable[[], Result]) -> Result | Exception:

@@ -33,15 +33,16 @@ def _stored(key: Key, bundles_only: bool) -> list[Decision]:
 
 
 def _gated_again(subject: Subject, decision: Decision) -> Choice | None:
-    if decision.keeps_incumbent:
+    name = decision.replacement
+    if name is None:
         return Choice(decision, None)
     kept = {n: v for n, v in decision.settings.items() if v in subject.launch_space.get(n, ())}
     launch = default_settings(subject.launch_space) | kept
-    [formulation] = subject.build([decision.winner])
+    [formulation] = subject.build([name])
     if isinstance(formulation, Exception):
         return None
     subject.prepare()
-    if not subject.formulations().offers(decision.winner):  # A variant in it may fail its own gate.
+    if not subject.formulations().offers(name):  # A variant in it may fail its own gate.
         return None
     if not (formulation.gate(launch).passed and formulation.confirm(launch).passed):
         return None

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from autoselect import budget
+from autoselect.backends.protocol import Stopwatch
 from autoselect.selection import disturbance
 from autoselect.selection.subject import Runner
 
@@ -50,6 +52,8 @@ class Entrant:
     last_batch_s: float = 0.0
     #: How many of `times` were spent waiting for a core.
     held_up: int = 0
+    #: With one, its times are the device's own. Without, they are the wall clock's.
+    stopwatch: Stopwatch | None = None
 
     @property
     def median(self) -> float:
@@ -64,6 +68,9 @@ class Entrant:
     def fresh(self) -> "Entrant":
         """Without the times that got it here, which are biased by having been the best."""
         return replace(self, times=[], held_up=0)
+
+    def by_wall_clock(self) -> "Entrant":
+        return Entrant(self.name, self.run, self.synchronise) if self.stopwatch else self.fresh()
 
 
 # The seconds that a number of back-to-back calls takes; inf if they fail.
@@ -88,6 +95,15 @@ def wall_clock(entrant: Entrant, calls: int) -> float:
     return seconds
 
 
+def device_clock(entrant: Entrant, calls: int) -> float:
+    assert entrant.stopwatch is not None
+    return sum(entrant.stopwatch(entrant.run) for _ in range(calls))
+
+
+def own_clock(entrant: Entrant, calls: int) -> float:
+    return (device_clock if entrant.stopwatch else wall_clock)(entrant, calls)
+
+
 class Race:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -103,7 +119,8 @@ class Race:
     def _calibrate(self, entrant: Entrant) -> None:
         self._clock(entrant, 1)  # The first call pays for loading.
         calls = 1
-        while calls < MAX_CALLS:
+        # Events need no batch, and a second call would find the cache warm.
+        while calls < MAX_CALLS and not entrant.stopwatch:
             elapsed = self._time(entrant, calls)
             # One disturbed timing would leave it shorter batches than its rivals, for good.
             if BATCH_S <= elapsed < DISTURBANCE_S:
@@ -139,7 +156,7 @@ class Race:
             if number >= 2:
                 running = [e for e in running if not _is_clear_loser(over_best[e])]
                 settled = number >= HEAT_ROUNDS[0] and (spent > HEAT_S or len(running) == 1)
-                if settled or not running or time.monotonic() > deadline:
+                if settled or not running or budget.now() > deadline:
                     break
         timed = (entrant for entrant in entrants if entrant.median < math.inf)
         return sorted(timed, key=lambda e: statistics.median(over_best[e]))

@@ -37,11 +37,11 @@ def _usable(subject: Subject, decision: Decision | None) -> Choice | None:
     """A stored decision is data: it counts only if it names what we would have built."""
     if decision is None or decision.id != subject.key.id:
         return None
-    if decision.keeps_incumbent:
+    if decision.replacement is None:
         return Choice(decision, None)
     if not fits(decision.settings, subject.launch_space):
         return None
-    [formulation] = subject.build([decision.winner])
+    [formulation] = subject.build([decision.replacement])
     if isinstance(formulation, Exception) or formulation.code != decision.code:
         return None
     return Choice(decision, formulation)

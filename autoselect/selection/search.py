@@ -1,8 +1,9 @@
 """Searching a space too large to enumerate, with Optuna's TPE."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
+
+from autoselect import budget
 
 Value = TypeVar("Value", int, str)
 
@@ -29,7 +30,7 @@ class _Search(Generic[Value]):
     def sample(self, seconds: float) -> None:
         import optuna
 
-        deadline = time.monotonic() + seconds
+        deadline = budget.now() + seconds
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         try:
@@ -43,7 +44,7 @@ class _Search(Generic[Value]):
                     for axis, values in self.space.items()
                 )
                 study.tell(trial, self.cost(point))
-                if time.monotonic() > deadline:
+                if budget.now() > deadline:
                     break
         finally:
             optuna.logging.set_verbosity(verbosity)
@@ -54,7 +55,7 @@ class _Search(Generic[Value]):
             for position, values in enumerate(self.space.values()):
                 best = list(self.best())
                 for value in values:
-                    if time.monotonic() > deadline:
+                    if budget.now() > deadline:
                         return
                     best[position] = value
                     self.cost(tuple(best))
@@ -67,8 +68,9 @@ def explore(
 ) -> None:
     """Call `cost` once for each point tried, starting from every axis's first value.
 
+    The deadline is by `budget.now`.
     A point that fails must cost inf: told that a trial failed, TPE keeps proposing its like.
     """
-    search, half = _Search(space, cost), (deadline - time.monotonic()) / 2
+    search, half = _Search(space, cost), (deadline - budget.now()) / 2
     search.sample(half)
-    search.polish(time.monotonic() + half)
+    search.polish(budget.now() + half)

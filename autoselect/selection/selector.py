@@ -2,23 +2,32 @@
 
 import itertools
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
+from typing import NamedTuple
 
+from autoselect import budget
 from autoselect.backends.protocol import LaunchSettings
 from autoselect.errors import PostponedError
-from autoselect.selection import race, search
+from autoselect.selection import final, race, search
 from autoselect.selection.candidates import Field, significant
 from autoselect.selection.race import Clock, Entrant, Race
-from autoselect.selection.subject import Formulations, Subject
+from autoselect.selection.subject import Formulations, Runner, Subject
 from autoselect.store.decision import Decision, Outcome
 
 # Launch settings are searched for this many of the fastest formulations.
 LEADERS = 2
-_WON_BY_DISPATCH = "not clearly faster than torch itself, but faster than passing the call on to it"
+
+
+class Win(NamedTuple):
+    """A candidate that replaces the incumbent: in eager calls, in captured ones, or in both."""
+
+    name: str
+    settings: LaunchSettings
+    eager: bool
+    captured: bool
 
 
 def _now() -> str:
@@ -44,12 +53,15 @@ class _Selection:
             return math.inf
         return seconds
 
+    def _entrant(self, name: str, run: Runner) -> Entrant:
+        return Entrant(name, run, self.subject.synchronise, stopwatch=self.subject.stopwatch)
+
     def _enter(self, name: str, settings: LaunchSettings) -> list[Entrant]:
         run = self.field.attempt(name, lambda: self.field.built[name].runner(settings))
         if isinstance(run, Exception):
             self.errors[name] = run
             return []
-        entrant = Entrant(name, run, self.subject.synchronise)
+        entrant = self._entrant(name, run)
         self.settings[entrant] = settings
         return [entrant]
 
@@ -79,7 +91,7 @@ class _Selection:
             self._record_heat([name], entrants)
             return costs[name]
 
-        search.explore(formulations.axes, cost, time.monotonic() + self.budget_s * 0.7)
+        search.explore(formulations.axes, cost, budget.now() + self.budget_s * 0.7)
         best = sorted(costs, key=costs.__getitem__)[: search.ENUMERATE_UP_TO // 2]
         return [*best, *self.field.admit(formulations.extras)]
 
@@ -129,39 +141,39 @@ class _Selection:
             return ranking
         return [usual, *(entrant for entrant in ranking if entrant is not usual)]
 
-    def _beats_dispatched(self, finalist: Entrant, incumbent: Entrant) -> bool:
-        """On a short call, a kernel that only ties is still quicker than passing the call on."""
-        run = self.subject.dispatched_incumbent() if incumbent.calls > 1 else None
-        if run is None:
-            return False
-        return self.race.beats(finalist.fresh(), replace(incumbent.fresh(), run=run), margin=1.0)
-
-    def _final(self, finalists: list[Entrant], incumbent: Entrant) -> Entrant | None:
+    def _final(self, finalists: list[Entrant], incumbent: Entrant) -> Win | None:
         """The fastest finalist that is right with its own settings, if it beats the incumbent."""
         for finalist in finalists:
             name, settings = finalist.name, self.settings[finalist]
-            challenger, defender = finalist.fresh(), incumbent.fresh()
-            outright = self.race.beats(challenger, defender)
-            self.disturbed |= challenger.is_disturbed or defender.is_disturbed
-            won = outright or self._beats_dispatched(finalist, incumbent)
-            if won:
+            result = final.hold(self.subject, self.race, finalist, incumbent)
+            self.disturbed |= any(entrant.is_disturbed for entrant in result.entrants)
+            challenger, defender = result.entrants[:2]
+            if is_used := result.eager or result.captured:
                 built = self.field.built[name]
                 if not all(
                     self.field.check(name, partial(f, settings))
                     for f in (built.gate, built.confirm)
                 ):
                     continue
-                self.field.record(name, "won", None if outright else _WON_BY_DISPATCH)
+                self.field.record(name, "won" if result.eager else "slower", result.note)
             elif (
                 self.field.outcomes[name].status == "slower" and challenger.median < defender.median
             ):
                 self.field.record(name, "slower", f"not clearly faster than {incumbent.name}")
-            self.field.record_time(challenger)
-            self.field.record_time(defender)
-            return finalist if won else None
+            for entrant in result.entrants:
+                self.field.record_time(entrant)
+            return Win(name, settings, result.eager, result.captured) if is_used else None
         return None
 
-    def _run_race(self, names: list[str], incumbent: Entrant, deadline: float) -> Entrant | None:
+    def _record_wall_times(self, entrants: list[Entrant]) -> None:
+        """For the report. They rank nothing, since on a device they mostly measure the launch."""
+        eager = [entrant.by_wall_clock() for entrant in entrants]
+        for _ in range(race.HEAT_ROUNDS[0]):
+            self.race.round(eager)
+        for entrant in eager:
+            self.field.record_time(entrant)
+
+    def _run_race(self, names: list[str], incumbent: Entrant, deadline: float) -> Win | None:
         entrants = [e for name in names for e in self._enter(name, self.field.defaults)]
         ranking = self.race.heat([incumbent, *entrants], deadline)
         if incumbent not in ranking:
@@ -170,7 +182,10 @@ class _Selection:
         self.field.record_time(incumbent)
         self._record_heat(names, entrants)
         leaders = [entrant for entrant in ranking if entrant is not incumbent]
-        return self._final(self._with_best_settings(leaders, deadline), incumbent)
+        finalists = self._with_best_settings(leaders, deadline)
+        if self.subject.stopwatch:
+            self._record_wall_times(ranking)
+        return self._final(finalists, incumbent)
 
     def decide(self) -> Decision:
         subject, field = self.subject, self.field
@@ -179,30 +194,34 @@ class _Selection:
         field.outcomes[self.incumbent] = Outcome(
             self.incumbent, "won", error=subject.incumbent_error()
         )
-        incumbent = Entrant(self.incumbent, subject.incumbent_runner(), subject.synchronise)
+        incumbent = self._entrant(self.incumbent, subject.incumbent_runner())
         if code := subject.incumbent_code():
             field.first_with_code[code] = self.incumbent
-        started = time.monotonic()
+        started = budget.now()
         names = self._candidates(formulations, incumbent)
-        winner = None
+        win = None
         if subject.untimed:
             for name in field.built:
                 field.record(name, "untimed", subject.untimed)
         elif names:
-            left = max(self.budget_s - (time.monotonic() - started), self.budget_s * 0.3)
-            winner = self._run_race(names, incumbent, time.monotonic() + left)
+            left = max(self.budget_s - (budget.now() - started), self.budget_s * 0.3)
+            win = self._run_race(names, incumbent, budget.now() + left)
 
         speedup = None if field.outcomes[self.incumbent].time_us is None else 1.0
-        built = field.built[winner.name] if winner else None
-        if winner:
+        built = field.built[win.name] if win else None
+        winner = win.name if win and win.eager else self.incumbent
+        captured_winner = win.name if win and win.captured else self.incumbent
+        if winner != self.incumbent:
             field.record(self.incumbent, "slower")
-            before, after = (field.outcomes[n].time_us for n in (self.incumbent, winner.name))
+            before, after = (field.outcomes[n].time_us for n in (self.incumbent, winner))
             speedup = significant(before / after) if before and after else None
         return Decision(
             **vars(subject.key),
             shape=shape,
-            winner=winner.name if winner else self.incumbent,
-            settings=dict(self.settings[winner]) if winner else {},
+            winner=winner,
+            captured_winner=None if captured_winner == winner else captured_winner,
+            launch_bound=win is not None and not win.eager,
+            settings=dict(win.settings) if win else {},
             speedup=speedup,
             tuned_at=_now(),
             candidates=tuple(
@@ -218,4 +237,4 @@ class _Selection:
 
 
 def select(subject: Subject, budget_s: float, clock: Clock | None = None) -> Decision:
-    return _Selection(subject, budget_s, clock or race.wall_clock).decide()
+    return _Selection(subject, budget_s, clock or race.own_clock).decide()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from autoselect.backends.protocol import LaunchSettings, LaunchSpace
+from autoselect.backends.protocol import LaunchSettings, LaunchSpace, Stopwatch
 from autoselect.store.decision import Decision, Key, Outcome, Verdict
 from autoselect.store.miss import Miss
 
@@ -74,10 +74,10 @@ class Formulation(Protocol):
     def gate(self, settings: LaunchSettings) -> Verdict: ...
 
     def confirm(self, settings: LaunchSettings) -> Verdict:
-        """The last check, of the winner at the real shape."""
+        """The last check, of the winner at the real shape and through the path that serves it."""
 
     def runner(self, settings: LaunchSettings) -> Runner:
-        """One call through the real launch path, on data that may be overwritten."""
+        """One call through the path that serves it, on data that may be overwritten."""
 
 
 class Subject(Protocol):
@@ -88,6 +88,7 @@ class Subject(Protocol):
     device_identity: str
     #: Why candidates cannot be timed here, if they cannot.
     untimed: str | None
+    stopwatch: Stopwatch | None
 
     def prepare(self) -> tuple[int, ...]:
         """Make what tuning needs and give the shape that is timed. May raise PostponedError."""
@@ -114,7 +115,7 @@ class Subject(Protocol):
 
 @dataclass(frozen=True)
 class Choice:
-    """A decision with its winner built. No `formulation` means that the incumbent runs."""
+    """A decision with its replacement built. No `formulation` means that the incumbent runs."""
 
     decision: Decision
     formulation: Formulation | None

@@ -48,8 +48,12 @@ def tuning_time(decision: Decision) -> datetime:
 def _decision(record: object) -> Decision:
     decision = from_json(Decision, record)
     tuning_time(decision)
-    if decision.winner not in [candidate.name for candidate in decision.candidates]:
-        raise InputError(f"names the winner {decision.winner[:40]!r}, which is not a candidate")
+    winners = {decision.winner, decision.captured_winner} - {None}
+    for winner in map(str, winners):
+        if decision.outcome(winner) is None:
+            raise InputError(f"names the winner {winner[:40]!r}, which is not a candidate")
+    if decision.captured_winner is not None and len(winners - {decision.incumbent}) != 1:
+        raise InputError(f"has two winners, of which just one must be {decision.incumbent}")
     if any(len(c.spread_us or (0, 0)) != 2 for c in decision.candidates):
         raise InputError("has a spread_us that is not two numbers")
     return decision

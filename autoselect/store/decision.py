@@ -64,7 +64,11 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one candidate. `spread_us` is the quartiles of its times."""
+    """What became of one candidate.
+
+    `time_us` is the wall time of an eager call, and `spread_us` its quartiles. `device_time_us`
+    is the device's part alone, with a cold cache.
+    """
 
     name: str
     status: Status
@@ -74,6 +78,7 @@ class Outcome:
     spread_us: tuple[float, ...] | None = None
     example: Example | None = None
     published_gain: str | None = None
+    device_time_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,10 @@ class Decision(Key):
 
     A `disturbed` race met a busy machine, or had no candidate that would launch. `races` counts
     this one and the disturbed ones that it replaced.
+
+    `winner` runs in eager calls. Where another runs in a captured graph, that is `captured_winner`,
+    and one of the two is the incumbent. `settings`, `code` and `formula` are then the other's.
+    It is `launch_bound` if the kernel is faster than the incumbent and still loses eager calls.
     """
 
     shape: tuple[int, ...]
@@ -99,6 +108,8 @@ class Decision(Key):
     patch: str | None = field(default=None, repr=False)
     disturbed: bool = False
     races: int = field(default=1, repr=False)
+    launch_bound: bool = False
+    captured_winner: str | None = field(default=None, repr=False)
 
     @property
     def incumbent(self) -> str:
@@ -107,3 +118,11 @@ class Decision(Key):
     @property
     def keeps_incumbent(self) -> bool:
         return self.winner == self.incumbent
+
+    @property
+    def replacement(self) -> str | None:
+        """The candidate that runs in the incumbent's place: eagerly, in graphs, or both."""
+        return self.captured_winner if self.keeps_incumbent else self.winner
+
+    def outcome(self, name: str) -> Outcome | None:
+        return next((outcome for outcome in self.candidates if outcome.name == name), None)

@@ -22,6 +22,7 @@ Answer = TypeVar("Answer")
 
 WAIT_S = 5.0
 JOIN_WAIT_S = 120.0
+_NO_DECISION = "none"
 
 _joined: list[Any] = []
 _given_up_on: list[Any] = []
@@ -72,8 +73,12 @@ def _decision(text: bytes) -> Decision:
 
 
 def adopted(key: Key) -> Decision | None:
-    name = f"autoselect/{key.id}"
-    return _ask(lambda store: _decision(store.get(name)) if store.check([name]) else None)
+    def request(store: Any) -> Decision | None:
+        # A swap that never matches only reads. `get` would wait, and torch_npu's `check` raises.
+        text = store.compare_set(f"autoselect/{key.id}", _NO_DECISION, _NO_DECISION)
+        return None if text in (b"", _NO_DECISION.encode()) else _decision(text)
+
+    return _ask(request)
 
 
 def offer(decision: Decision) -> Decision:

@@ -22,10 +22,12 @@ def warm(
     """Tune every combination in this process, whatever the mode, and return the decisions.
 
     By default: the six headline ops, in three dtypes, at 1024x1024, on the best device present.
+    On an NPU or a GPU, also at 8192x8192.
     """
     from autoselect.warming import jobs, runner
 
-    result = runner.run(jobs.combinations(ops, dtypes, shapes), jobs.parse_device(device), progress)
+    chosen = jobs.parse_device(device)
+    result = runner.run(jobs.combinations(ops, dtypes, shapes, chosen), chosen, progress)
     if result.failures:
         raise RuntimeError("; ".join(result.failures))
     return result.decisions

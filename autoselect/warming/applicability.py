@@ -49,11 +49,12 @@ class ThisMachine:
 
     def fault(self, decision: Decision) -> str | None:
         """Why a decision whose key does fit could never have been made."""
-        if decision.kind != "op" or decision.keeps_incumbent or self.mismatch(decision):
+        name = decision.replacement
+        if decision.kind != "op" or name is None or self.mismatch(decision):
             return None
         variants = registered_ops()[decision.subject]._definition.variants
-        if decision.winner.removesuffix(IN_HALF) not in (*variants, LOOKUP):
-            return f"{decision.subject} has no variant named {decision.winner}"
+        if name.removesuffix(IN_HALF) not in (*variants, LOOKUP):
+            return f"{decision.subject} has no variant named {name}"
         elements = torch.Size(decision.shape).numel()
         layout = Layout((elements,), (1,), 1, elements, ("full",), (0,))
         if not fits(decision.settings, self._backends[decision.device].launch_space(layout)):

@@ -18,6 +18,8 @@ from autoselect.warming.shapes import parse_shape
 
 HEADLINE_OPS = ("exp2", "relu", "sigmoid", "tanh", "abs", "normalise")
 DEFAULT_SHAPE = (1024, 1024)
+# On a device the default shape takes less time than a launch, so no kernel can show its worth.
+LARGE_SHAPE = (8192, 8192)
 MAX_JOBS = 10_000
 
 
@@ -84,11 +86,12 @@ def _listed(given: Any, default: Iterable[Any]) -> list[Any]:
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
-def combinations(ops: Any, dtypes: Any, shapes: Any) -> list[Job]:
+def combinations(ops: Any, dtypes: Any, shapes: Any, device: torch.device) -> list[Job]:
+    usual = [DEFAULT_SHAPE] if device.type == "cpu" else [DEFAULT_SHAPE, LARGE_SHAPE]
     axes = (
         [parse_op(op) for op in _listed(ops, HEADLINE_OPS)],
         [parse_dtype(dtype) for dtype in _listed(dtypes, FLOATS)],
-        [parse_shape(shape) for shape in _listed(shapes, [DEFAULT_SHAPE])],
+        [parse_shape(shape) for shape in _listed(shapes, usual)],
     )
     if len(axes[0]) * len(axes[1]) * len(axes[2]) > MAX_JOBS:
         raise InputError(f"that is more than the limit of {MAX_JOBS:,} combinations")

@@ -30,6 +30,8 @@ def test_format_1_cache_and_bundle_open_whole(tmp_path):
     assert len(cache.all(Miss)) == 1 and len(cache.all(Verdict)) > 10
     written = json.loads((FIXTURES / "bundle.json").read_text())["decisions"]
     for old, new in zip(written, json.loads(bundle.to_text(stored))["decisions"], strict=True):
+        for was, now in zip(old.pop("candidates"), new["candidates"], strict=True):
+            assert was.items() <= now.items()
         assert old.items() <= new.items()
 
 

@@ -3,15 +3,16 @@
 import platform
 import struct
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from autoselect import settings
+from autoselect import budget, settings
 from autoselect.backends.cpu import host, openmp
 from autoselect.backends.cpu.compiler import Compiler
 from autoselect.backends.cpu.source import span_body
 from autoselect.backends.layout import Layout
-from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace
+from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace, Stopwatch
 from autoselect.digest import digest
 from autoselect.dtypes import FLOATS
 from autoselect.formula.program import Program
@@ -58,6 +59,7 @@ class CpuBackend:
     timed_elements = 2**24
     has_lookup = True
     launch_is_certain = True
+    stopwatch: Stopwatch | None = None
 
     def __init__(self) -> None:
         self._model, self._features = host.processor()
@@ -89,7 +91,8 @@ class CpuBackend:
 
     def compile(self, programs: Sequence[Program]) -> list[Kernel | Exception]:
         bodies = [span_body(program) for program in programs]
-        functions = self._compiler.functions(bodies, settings.current().cache_dir)
+        with budget.compiling():
+            functions = self._compiler.functions(bodies, settings.current().cache_dir)
         return [
             function if isinstance(function, Exception) else CpuKernel(program, body, function)
             for program, body, function in zip(programs, bodies, functions, strict=True)
@@ -121,6 +124,9 @@ class CpuBackend:
 
     def free_bytes(self) -> int:
         return host.free_bytes()
+
+    def as_current(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def synchronise(self) -> None:
         """A launch returns when its work is done."""

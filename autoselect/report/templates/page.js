@@ -65,15 +65,21 @@ function table(title, headings, candidates, cells) {
 
 function describe(d) {
   const incumbent = d.candidates[0];
-  const colour = (c) => (c === incumbent ? "incumbent" : c.status === "won" ? "won" : "slower");
+  const colour = (c) => (c.name === incumbent.name ? "incumbent" : c.status === "won" ? "won" : "slower");
   const timed = d.candidates.filter((c) => c.time_us).sort((a, b) => a.time_us - b.time_us);
   const parts = [];
   if (d.formula) parts.push(html("h2", {}, "Winning formula" + (d.settings && ` (${d.settings})`)), html("pre", {}, d.formula));
   if (d.patch) parts.push(html("h2", {}, "As a patch"), html("pre", {}, d.patch));
   if (timed.length) {
     parts.push(html("div", { class: "charts" },
-      html("div", {}, html("h2", {}, "Time per call: median and quartiles"), timeChart(timed, colour)),
+      html("div", {}, html("h2", {}, "Time per eager call: median and quartiles"), timeChart(timed, colour)),
       html("div", {}, html("h2", {}, "Speed-up against worst error, as a fraction of the tolerance"), errorChart(timed, incumbent, colour))));
+  }
+  const onDevice = d.candidates.filter((c) => c.device_time_us)
+    .map((c) => ({ ...c, time_us: c.device_time_us, spread_us: null })).sort((a, b) => a.time_us - b.time_us);
+  if (onDevice.length) {
+    parts.push(html("div", { class: "charts" },
+      html("div", {}, html("h2", {}, "Time on the device alone, with a cold cache"), timeChart(onDevice, colour))));
   }
   const shown = d.candidates.filter((c) => c.example);
   parts.push(
