@@ -65,6 +65,10 @@ def _with_strides(operand: Any, strides: tuple[int, ...]) -> Any:
     return restored
 
 
+def _form(operand: Any) -> object:
+    return torch.is_tensor(operand) and (operand.shape, operand.dtype, operand.device)
+
+
 def by_kernels(
     backward: Backward,
     launches: Sequence[Launch],
@@ -77,11 +81,16 @@ def by_kernels(
         getattr(operands[k], "stride", tuple)() for k in backward.kept
     ]
 
+    forms = [_form(operands[k]) for k in backward.kept]
+
     def gradients(grad: torch.Tensor, saved: list[Any], result: object) -> list[Any] | None:
-        # A gradient that is itself differentiated, or batched, is left to the original.
-        if torch.is_grad_enabled() or not signature([grad]) or not can_read(grad):
-            return None
         given = [*(saved[k] for k in backward.kept), grad]
+        # A gradient that is itself differentiated, or batched, is left to the original. So is a
+        # saved tensor that a hook or `module.half()` has changed since the forward pass.
+        if torch.is_grad_enabled() or not signature(given) or list(map(_form, given[:-1])) != forms:
+            return None
+        if not all(can_read(x) for x in given if isinstance(x, torch.Tensor)):
+            return None
         given = list(map(_with_strides, given, [*strides, layout.strides]))
         found: list[Any] = [None] * count
         for k, dtype, launch in zip(backward.wanted, dtypes, launches, strict=True):

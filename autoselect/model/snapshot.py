@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,38 +12,69 @@ from torch.utils._pytree import tree_leaves
 
 from autoselect.pointwise.trial_data import span
 
+_WIDEST_ELEMENT = 16
+
 
 def _is_plain(x: torch.Tensor) -> bool:
     is_special = x.is_nested or x.is_quantized or x.is_meta or x.layout != torch.strided
-    return type(x) is torch.Tensor and not is_special and x.numel() > 0
+    return (
+        type(x) is torch.Tensor and not (is_special or x.is_conj() or x.is_neg()) and x.numel() > 0
+    )
 
 
-def _copies_of_views(views: dict[int, torch.Tensor], widen: bool) -> dict[int, torch.Tensor]:
+def _storage(x: torch.Tensor) -> tuple[object, ...]:
+    return x.device, x.untyped_storage().data_ptr()
+
+
+def _lies_within(view: torch.Tensor, whole: torch.Tensor) -> bool:
+    after = view.data_ptr() + span(view) * view.element_size()
+    is_inside = whole.data_ptr() <= view.data_ptr() and after <= whole.data_ptr() + whole.nbytes
+    return is_inside and view.device == whole.device and span(whole) == whole.numel()
+
+
+def _copies_of_views(views: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
     """Of one storage, of which only the part that they cover is copied."""
-    start = min(int(x.storage_offset()) for x in views.values())
-    end = max(int(x.storage_offset()) + span(x) for x in views.values())
-    memory = next(iter(views.values())).as_strided((end - start,), (1,), start).clone()
-    memory = widened(memory) if widen else memory
+    starts = {k: int(x.storage_offset()) * x.element_size() for k, x in views.items()}
+    start = min(starts.values()) // _WIDEST_ELEMENT * _WIDEST_ELEMENT
+    end = max(starts[k] + span(x) * x.element_size() for k, x in views.items())
+    first = next(iter(views.values()))
+    whole = first.new_empty(0, dtype=torch.uint8).set_(first.untyped_storage())
+    memory = whole[start:end].clone().untyped_storage()
     return {
-        k: memory.as_strided(x.shape, x.stride(), x.storage_offset() - start)
+        k: x.new_empty(0).set_(memory, (starts[k] - start) // x.element_size(), x.shape, x.stride())
         for k, x in views.items()
     }
 
 
-def fresh_copy(inputs: Any, widen: bool = False) -> Any:
-    """Models write into their inputs and their caches. Copies keep their strides and aliasing."""
+def _widened_views(views: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Of copies that share a storage. Those of one dtype go on sharing one."""
+    wholes = {x.dtype: x.new_empty(0).set_(x.untyped_storage()) for x in views.values()}
+    wide = {dtype: widened(whole) for dtype, whole in wholes.items()}
+    return {
+        k: wide[x.dtype].as_strided(x.shape, x.stride(), x.storage_offset())
+        for k, x in views.items()
+    }
+
+
+def fresh_copy(inputs: Any, restored: Sequence[torch.Tensor], widen: bool = False) -> Any:
+    """Models write into their inputs and their caches. Copies keep their strides and aliasing.
+
+    A view of one of the `restored` tensors is not copied, so that it goes on being one.
+    """
     copies: dict[int, Any] = {}
     by_storage: dict[tuple[object, ...], dict[int, torch.Tensor]] = {}
+    shared = [x for x in map(torch.Tensor.detach, restored) if _is_plain(x) and not widen]
     for leaf in tree_leaves(inputs):
         if not isinstance(leaf, torch.Tensor):
             continue
-        if _is_plain(x := leaf.detach()):
-            storage = (x.device, x.untyped_storage().data_ptr(), x.dtype, x.is_conj(), x.is_neg())
-            by_storage.setdefault(storage, {})[id(leaf)] = x
-        else:
+        if not _is_plain(x := leaf.detach()):
             copies[id(leaf)] = widened(x.clone()) if widen else x.clone()
-    for views in by_storage.values():
-        copies |= _copies_of_views(views, widen)
+        elif any(_lies_within(x, whole) for whole in shared):
+            copies[id(leaf)] = x
+        else:
+            by_storage.setdefault(_storage(x), {})[id(leaf)] = x
+    for views in map(_copies_of_views, by_storage.values()):
+        copies |= _widened_views(views) if widen else views
     return copy.deepcopy(inputs, copies)
 
 

@@ -109,7 +109,8 @@ def _compare(op: str) -> Callable[..., Term]:
         if isinstance(other, Term):
             _require(other.node.dtype == input.node.dtype)
         else:  # torch rounds the constant to the tensor's dtype.
-            other = torch.tensor(other, device="cpu").to(getattr(torch, input.node.dtype)).item()
+            exact = torch.tensor(other, dtype=torch.float64, device="cpu")
+            other = exact.to(getattr(torch, input.node.dtype)).item()
         return input.compare(op, other)
 
     return read

@@ -23,7 +23,8 @@ FLOAT32_LIMIT = 1e-5
 _HALVES = (torch.float16, torch.bfloat16)
 _NOTHING_SELECTED = (
     "autoselect: nothing was selected, so verify compared the model with itself. Either it has no "
-    "@autoselect and calls no op, or torch won every race, or this mode has no decisions for it"
+    "@autoselect and calls no op, or no kernel takes its layouts and dtypes, or torch won every "
+    "race, or this mode has no decisions for it"
 )
 
 
@@ -48,7 +49,8 @@ def _tensors(output: Any) -> list[torch.Tensor]:
     found = []
     for leaf in tree_leaves(output):
         if isinstance(leaf, torch.Tensor | float):
-            found.append(torch.as_tensor(leaf).detach().to("cpu", copy=True))
+            tensor = torch.as_tensor(leaf, dtype=torch.float64) if isinstance(leaf, float) else leaf
+            found.append(tensor.detach().to("cpu", copy=True))
         elif dataclasses.is_dataclass(leaf):
             found += _tensors(vars(leaf))
     return found
@@ -83,7 +85,7 @@ class _Trial:
             self.targets = self._targets()
 
     def _run(self, widen: bool = False) -> list[torch.Tensor]:
-        args, kwargs = fresh_copy(self.inputs, widen)
+        args, kwargs = fresh_copy(self.inputs, self.snapshot.tensors, widen)
         with self.snapshot.restored_afterwards(self.inputs), torch.no_grad(), ExitStack() as stack:
             for part in self.module.modules() if widen and self.module is not None else ():
                 for table in (part._parameters, part._buffers):

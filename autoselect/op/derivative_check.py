@@ -30,7 +30,10 @@ def _autograd(op: Definition, operands: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _given(op: Definition, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     assert op.backward is not None
-    slopes = op.backward(torch.ones_like(operands[0]), *(x.clone() for x in operands))
+    copies = [x.clone() for x in operands]
+    slopes = op.backward(torch.ones_like(operands[0]), *copies)
+    if not all(map(torch.equal, copies, operands)):
+        raise ValueError("it writes into its arguments, which are the caller's own tensors")
     if len(slopes) != len(operands):
         raise ValueError(f"it gives {len(slopes)} derivatives for {len(operands)} arguments")
     return slopes

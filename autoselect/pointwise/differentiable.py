@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from autoselect.pointwise.recognition import Function
-from autoselect.pointwise.rehearsal import Conduct, autocast_dtype
+from autoselect.pointwise.rehearsal import Conduct, autocast_dtype, may_be_checkpointed
 
 # Called with the incoming gradient, the operands and the result, of which the unsaved are None.
 # It gives one gradient for each operand, or None to leave them to the original.
 Gradients = Callable[[Tensor, list[Any], Tensor | None], Sequence[Tensor | None] | None]
+
+# A checkpoint hands back recomputed tensors by position, and compares only shapes and dtypes.
+# Saved first, this one makes it raise if a kernel ran in one pass and the original in the other.
+_KERNEL_MARK = torch.empty((0, 7919), dtype=torch.uint8, device="cpu")
 
 
 class Differentiable:
@@ -60,6 +64,8 @@ class Differentiable:
                 if operands[k] is None:  # No gradient depends on its values.
                     one = torch.ones((), dtype=dtype, device=grad.device)
                     operands[k] = one.requires_grad_(k in self._wanted).expand(shape)
+                elif k in self._wanted and not operands[k].requires_grad:  # Frozen since.
+                    operands[k] = operands[k].detach().requires_grad_()
                 else:  # A view, or the gradient would go on through operands made from this one.
                     operands[k] = operands[k].view_as(operands[k])
             result = self._original(*operands)
@@ -77,13 +83,17 @@ class WithGradient(torch.autograd.Function):
         result = call.forward(*operands)
         ctx.call, ctx.numbers = call, [None if isinstance(x, Tensor) else x for x in held]
         saved = [held[k] for k in call.saved]
-        ctx.save_for_backward(*saved, *([result] if call.saves_result else []))
+        mark = _KERNEL_MARK if may_be_checkpointed() else None
+        ctx.save_for_backward(mark, *saved, *([result] if call.saves_result else []))
+        ctx.set_materialize_grads(False)
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * (2 + len(ctx.numbers))
         # Autograd sums each gradient down to a broadcast operand's shape, and then narrows it.
-        return (None, None, *ctx.call.backward(grad, ctx.numbers, ctx.saved_tensors))
+        return (None, None, *ctx.call.backward(grad, ctx.numbers, ctx.saved_tensors[1:]))
 
 
 _apply: Callable[..., Tensor] = WithGradient.apply

@@ -19,6 +19,7 @@ from autoselect.notices import warn_once
 from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.recognition import Function, Plans
+from autoselect.pointwise.rehearsal import may_be_checkpointed
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.selection import resolution, storage, usage
 from autoselect.selection.fallback import Retries, report_fallback
@@ -56,6 +57,8 @@ class Dispatcher(ABC):
         self.plans = Plans(incumbent)
         self._choices: dict[tuple[str, bool], Choice | None] = {}
         self._retries = Retries()
+        # Keys whose tuning was put off under a checkpoint, whose recomputation must run the same.
+        self._left_to_incumbent: set[str] = set()
         plan_holders.add(self)
 
     @abstractmethod
@@ -106,15 +109,16 @@ class Dispatcher(ABC):
     def _new_plan(self, operands: Sequence[Any], training: bool) -> Function | None:
         if settings.current().mode == "off":
             return self.incumbent
+        subject = None
         try:
             with undisturbed():
                 subject = self.subject_for(operands, training)
-                if subject is None:
+                if subject is None or (training and subject.key.id in self._left_to_incumbent):
                     return self.incumbent
                 key = (subject.key.id, torch.are_deterministic_algorithms_enabled())
                 if key not in self._choices:
                     if self._retries.must_wait():
-                        return None
+                        return self._put_off(subject, training)
                     self._choices[key] = self._resolve(subject)
                 choice = self._choices[key]
                 if choice is None or not isinstance(choice.formulation, Built):
@@ -130,7 +134,14 @@ class Dispatcher(ABC):
         except _Capturing:
             return None
         except Exception as error:
-            return None if self._retries.worthwhile_after(self.name, error) else self.incumbent
+            is_worth_retrying = self._retries.worthwhile_after(self.name, error)
+            return self._put_off(subject, training) if is_worth_retrying else self.incumbent
+
+    def _put_off(self, subject: PointwiseSubject | None, training: bool) -> Function | None:
+        if subject is None or not training or not may_be_checkpointed():
+            return None
+        self._left_to_incumbent.add(subject.key.id)
+        return self.incumbent
 
     def _resolve(self, subject: PointwiseSubject) -> Choice | None:
         try:

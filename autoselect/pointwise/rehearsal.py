@@ -12,13 +12,19 @@ from autoselect.backends.layout import row_major_strides
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.recognition import MAX_PLANS, Function
 
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
+
+
+def may_be_checkpointed() -> bool:
+    """Whether saved tensors go through hooks. Torch 2.7 cannot say that they do not."""
+    return bool(_top_hooks(True))
+
 
 @contextmanager
 def own_autograd(pack: Callable[[Tensor], Any] | None = None) -> Iterator[None]:
     """Hides our trial graphs from the caller's hooks, which activation checkpointing counts."""
-    peek = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
     hooks = torch.autograd.graph.saved_tensors_hooks(pack or Tensor.detach, lambda x: x)
-    with torch.enable_grad(), hooks if pack or peek(True) else nullcontext():
+    with torch.enable_grad(), hooks if pack or may_be_checkpointed() else nullcontext():
         yield
 
 

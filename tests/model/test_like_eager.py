@@ -271,3 +271,16 @@ def test_export_and_torchscript_take_the_original_and_leave_it_selected(make, co
         assert_close(converted(x), F.silu(x) * 2)
     assert_close(model(x), F.silu(x) * 2)
     assert decisions()[0].winner != "torch"
+
+
+@pytest.mark.parametrize("default", HALVES, ids=str)
+def test_default_dtype_does_not_round_a_float32_threshold(default, either_winner):
+    def function(x):
+        return torch.where(x > 20.3, x.relu(), 0.0)
+
+    x = torch.linspace(20.2, 20.4, 512)
+    torch.set_default_dtype(default)
+    try:
+        assert torch.equal(autoselect(function)(x), function(x))
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,13 +1,16 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
-from autoselect import autoselect, decisions
+from autoselect import AutoselectWarning, autoselect, configure, decisions
+from autoselect.backends.cpu.backend import CpuBackend
+from autoselect.selection import fallback
 from examples.train import train_step, transformer
 from tests.catalogue import CATALOGUE, operands_for
 from tests.launches import REGIONS, region_operands
@@ -185,3 +188,61 @@ def test_ddp_on_gloo_averages_eagers_gradients(tmp_path):
     path, env = script(tmp_path, code), {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [start([path, rank, tmp_path / "store"], env=env) for rank in range(2)]
     assert [finish(rank).stdout for rank in ranks] == ["{True}\n"] * 2
+
+
+def gated(x, weight):
+    return torch.tanh(x) * weight
+
+
+def leaves():
+    return [torch.randn(8, 64, requires_grad=True) for _ in range(2)]
+
+
+@pytest.mark.parametrize("function", [gated, lambda x, w: torch.relu(x + w)])
+@pytest.mark.parametrize("modes", [("off", "tune"), ("tune", "off")], ids="-".join)
+def test_checkpoint_that_recomputes_in_another_mode_raises(function, modes):
+    with configure(mode=modes[0]):
+        result = checkpoint(autoselect(function), *leaves(), use_reentrant=False)
+    with configure(mode=modes[1]), pytest.raises(CheckpointError):
+        result.sum().backward()
+    assert_fused()
+
+
+def test_tuning_put_off_under_a_checkpoint_is_not_taken_up_by_its_recomputation(monkeypatch):
+    monkeypatch.setattr(fallback, "RETRY_AFTER_S", 0.0)
+    operands = leaves()
+    with monkeypatch.context() as short, pytest.warns(AutoselectWarning, match="put off"):
+        short.setattr(CpuBackend, "free_bytes", lambda backend: 0)
+        result = checkpoint(autoselect(lambda x, w: x.exp() * w), *operands, use_reentrant=False)
+    assert_close(torch.autograd.grad(result.sum(), operands[0])[0], result)
+
+
+@pytest.mark.parametrize("change", ["a hook narrows it", "its data is replaced"])
+def test_saved_tensor_whose_dtype_has_changed_is_not_misread(change):
+    x, weight = leaves()
+    expected = torch.autograd.grad(gated(x, weight).sum(), x)
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda saved: saved)
+    with hooks if "hook" in change else nullcontext():
+        result = autoselect(gated)(x, weight)
+    weight.data = weight.data.bfloat16()
+    assert_close(torch.autograd.grad(result.sum(), x), expected, rtol=0.05, atol=0.03)
+    assert_fused()
+
+
+def test_no_gradient_coming_in_is_no_gradient_going_out():
+    class Blocked(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, grad: None)
+
+    x = torch.zeros(8, 64, requires_grad=True)
+    Blocked.apply(autoselect(lambda v: v.sqrt() * 2)(x)).sum().backward()
+    assert x.grad is None
+    assert_fused()
+
+
+def test_operand_frozen_after_the_forward_pass_does_not_stop_the_others_gradient():
+    x, weight = leaves()
+    results = autoselect(gated)(x, weight), gated(x, weight)
+    weight.requires_grad_(False)
+    assert_close(*(torch.autograd.grad(y.sum(), x, create_graph=True) for y in results))
+    assert_fused()

@@ -124,3 +124,21 @@ def test_model_with_nothing_selected_gets_a_warning(decorated, favour):
     favour("torch")
     with pytest.warns(AutoselectWarning, match="nothing was selected"):
         assert verify(autoselect(nn.Tanh()) if decorated else nn.Tanh(), torch.randn(99))
+
+
+def test_inputs_stay_aliases_of_a_buffer_and_of_each_other_across_dtypes():
+    class Writer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", torch.ones(8, 32))
+
+        def forward(self, of_cache, x, bits):
+            self.cache.zero_()
+            bits.zero_()
+            seen.append(float(of_cache.sum() + x.sum()))
+            return ops.sigmoid(x)
+
+    seen, model, x = [], Writer(), torch.ones(9, 32)[1:]
+    assert verify(model, model.cache[:4], x, x.view(torch.int32))
+    assert set(seen) == {0.0}
+    assert model.cache.all() and x.all()

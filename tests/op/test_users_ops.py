@@ -142,8 +142,13 @@ def test_op_with_a_built_ins_name_unpickles_as_itself():
 
 @pytest.mark.parametrize(
     "derivative",
-    [lambda x: 1 / (1 + x.abs()), lambda x: (1 + x) ** -2, lambda x: x.no_such_method()],
-    ids=["wrong", "wrong below zero", "raises"],
+    [
+        lambda x: 1 / (1 + x.abs()),
+        lambda x: (1 + x) ** -2,
+        lambda x: x.no_such_method(),
+        lambda x: x.abs_().add_(1).pow(-2),
+    ],
+    ids=["wrong", "wrong below zero", "raises", "writes into its argument"],
 )
 def test_wrong_derivative_gets_a_warning_and_is_not_used(derivative, kernels_win):
     softsign = op_with("softsign", F.softsign, by_division, derivative=derivative)
