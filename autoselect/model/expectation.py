@@ -18,6 +18,7 @@ from autoselect.model.site_code import Nudge
 from autoselect.pointwise.rehearsal import own_autograd
 from autoselect.selection.gate import (
     Array,
+    Mask,
     conclude,
     flat64,
     same_or_both_nan,
@@ -49,10 +50,10 @@ class Site:
         # The original is no more precise than the narrowest of its steps.
         steps = [n.dtype for n in tree.walk(region.written) if n.args and n.dtype in FLOATS]
         self.narrowest = narrowest(steps)
+        self.slack = max((op.atol for op, _ in region.axes), default=0.0)
 
     def bound(self, dtype: str) -> Bound:
-        slack = max((op.atol for op, _ in self.region.axes), default=0.0)
-        return bound_for(self._tolerance, dtype, slack)
+        return bound_for(self._tolerance, dtype, self.slack)
 
     def _as_given(self, matrix: Tensor, position: int, shape: Sequence[int]) -> Tensor:
         """With the rank and the broadcasts that the code is written for."""
@@ -119,6 +120,11 @@ class Expectation:
                 total += np.where(np.isnan(moved), 0, moved)
         return totals
 
+    @functools.cached_property
+    def _has_infinite_operand(self) -> Mask:
+        tensors = [x for x in self.case if isinstance(x, Tensor)]
+        return np.logical_or.reduce([np.isinf(flat64(x, self.layout.shape)) for x in tensors])  # type: ignore[no-any-return]
+
     def _errors(self, index: int, got: Array, dtype: str) -> Array:
         theirs, truth = self.original[index], self._truth[index]
         # Near the largest number either may round to inf, and the original may be finite by luck.
@@ -128,6 +134,8 @@ class Expectation:
         errors = np.where(np.where(np.isfinite(got), is_not_finite, is_finite), np.inf, 0.0)
         if index == 0:  # Later steps tell inf from -inf and from NaN.
             is_certain = is_not_finite & same_or_both_nan(theirs, truth)
+            if self._site.slack:  # A tail may be 0 or tiny, and times inf that is NaN or inf.
+                is_certain &= ~(self._has_infinite_operand & (np.isnan(got) | np.isnan(truth)))
             errors[is_certain & ~same_or_both_nan(got, truth)] = np.inf
         if not self._by_value or errors.any():
             return errors

@@ -254,3 +254,11 @@ def test_number_that_changes_between_calls_is_not_baked_in():
         x = torch.randn(rows, 64)
         assert_close(selected(x, scale), torch.tanh(x * scale) / rows)
     assert all(decision.winner != "torch" for decision in decisions())
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_whose_tail_meets_an_infinite_factor_keeps_its_fast_form(approximate, favour):
+    favour("polynomial")
+    gate, up = torch.randn(2, 16, 64).unbind()
+    autoselect(lambda a, b: F.gelu(a, approximate=approximate) * b)(gate, up)
+    assert decisions()[0].winner.endswith("=polynomial")
