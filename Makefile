@@ -37,7 +37,8 @@ bench: $(VENV)/.installed
 test-ascend: $(ASCEND_VENV)/.installed
 	$(ASCEND_VENV)/bin/python -c "from autoselect.targets import a3; a3.require()"
 	TORCH_NPU_WHEEL=$$(ls $(ASCEND_VENV)/torch_npu-2.7.1*.whl) \
-	    $(ASCEND_VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/ascend tests/test_interpreter.py
+	    $(ASCEND_VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/ascend tests/test_interpreter.py \
+	    tests/backends/test_triton_typing.py
 
 # The whole suite on the versions that A3 users have. It needs micromamba.
 # This build of Inductor looks for its libraries under CONDA_PREFIX.

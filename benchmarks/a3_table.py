@@ -2,6 +2,7 @@
 
 A gain is t_slower / t_faster - 1, of each of the faster side's alternatives over the slower
 side's first. Half types compute in their own dtype where the backend can, as the rows are written.
+On an NPU or a GPU the times are the device's own, with a cold cache: a launch would hide them.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from autoselect.dtypes import short_name
 from autoselect.op.published import Replacement, replacements
 from autoselect.op.subject import IN_HALF
 from autoselect.report.terminal import table
-from benchmarks.harness import empty_cache, hardware, interleaved, ratio
+from benchmarks.harness import empty_cache, hardware, interleaved, on_device, ratio
 from benchmarks.speed import operands
 
 HEADINGS = (
@@ -40,9 +41,8 @@ def measure(row: Replacement, device: torch.device, power: int) -> list[list[str
     slower, *faster = subject.build(
         [n + IN_HALF if n + IN_HALF in offered else n for n in (row.slower[0], *row.faster)]
     )
-    times = interleaved(
-        {b.name: b.runner(settings) for b in (slower, *faster)}, 41, device=device.type
-    )
+    runners = {built.name: built.runner(settings) for built in (slower, *faster)}
+    times = on_device(runners, subject.stopwatch) if subject.stopwatch else interleaved(runners, 41)
     gains = []
     for built in faster:
         low, median, high = (100 * (r - 1) for r in ratio(times, slower.name, built.name))
@@ -61,9 +61,11 @@ def measure(row: Replacement, device: torch.device, power: int) -> list[list[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--power", type=int, default=20, help="the size, as 2^n")
-    power, device = parser.parse_args().power, best_device()
-    print(f"Measured on {hardware(device)}\n")
+    parser.add_argument("--power", type=int, help="the size, as 2^n: 20 on a CPU, else 26")
+    device = best_device()
+    power = parser.parse_args().power or (20 if device.type == "cpu" else 26)
+    clock = "wall time" if device.type == "cpu" else "device time"
+    print(f"Measured at 2^{power} elements, by {clock}, on {hardware(device)}\n")
     with empty_cache():
         print(table(HEADINGS, [measure(row, device, power) for row in replacements()]), end="")
 

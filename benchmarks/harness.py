@@ -1,4 +1,4 @@
-"""Interleaved timing for the benchmarks. It shares no code with the race that it judges."""
+"""Interleaved timing for the benchmarks. Its wall clock shares no code with the race's."""
 
 import math
 import random
@@ -13,6 +13,7 @@ import torch
 
 from autoselect import configure
 from autoselect.backends import backend_for
+from autoselect.backends.protocol import Stopwatch
 
 Times = dict[str, list[float]]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -66,6 +67,19 @@ def interleaved(
             if calls[name] > 1:
                 functions[name]()  # Untimed: the one before it has emptied the caches.
             times[name].append(seconds(functions[name], calls[name], device))
+    return times
+
+
+def on_device(
+    functions: Mapping[str, Callable[[], object]], stopwatch: Stopwatch, rounds: int = 101
+) -> Times:
+    """Like `interleaved`, but by the device's own time for one call."""
+    times: Times = {name: [] for name in functions}
+    order, shuffle = list(functions), random.Random(0).shuffle
+    for _ in range(rounds):
+        shuffle(order)
+        for name in order:
+            times[name].append(stopwatch(functions[name]))
     return times
 
 

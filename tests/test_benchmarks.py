@@ -3,9 +3,12 @@
 import json
 
 import pytest
+import torch
 
 from autoselect.op.published import replacements
+from benchmarks import a3_table
 from tests.processes import ROOT, finish, start
+from tests.stand_ins.queued_cpu import queued_cpu
 
 
 def benchmark(name, *arguments, **options):
@@ -26,6 +29,15 @@ def test_a3_table_has_every_published_row_with_its_verdict():
     rows = {line.split()[0]: line for line in lines if line[:1].isdigit()}
     assert list(rows) == [str(row.row) for row in replacements()] == list(map(str, range(1, 25)))
     assert "+103%" in rows["14"] and "NaN at x=88.75" in rows["5"]
+
+
+def test_a3_table_compares_kernels_and_not_their_launches(monkeypatch):
+    def seconds(program, settings):
+        return 3e-6 if any(node.op == "exp" for node in program.nodes) else 5e-6
+
+    queued_cpu(monkeypatch, seconds)
+    *_, [gain], _ = a3_table.measure(replacements()[0], torch.device("cpu"), 10)
+    assert gain == "+67% (+67 to +67)"
 
 
 @pytest.mark.parametrize(

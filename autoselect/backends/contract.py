@@ -21,12 +21,12 @@ class ContractError(AssertionError):
     pass
 
 
-def _require(holds: object, what: str) -> None:
+def require(holds: object, what: str) -> None:
     if not holds:
         raise ContractError(what)
 
 
-def _noise(backend: Backend, *shape: int, dtype: str = "float32") -> torch.Tensor:
+def noise(backend: Backend, *shape: int, dtype: str = "float32") -> torch.Tensor:
     values = torch.rand(shape, generator=torch.Generator().manual_seed(sum(shape))) + 0.5
     return values.to(getattr(torch, dtype)).to(backend.device)
 
@@ -54,7 +54,7 @@ def _compare(
     kernel.bind(layout, settings)(out, *operands)
     backend.synchronise()
     guards = torch.cat([buffer[:_GUARD], buffer[-_GUARD:]]).cpu()
-    _require((guards == -7).all(), f"it wrote outside an output of shape {layout.shape}")
+    require((guards == -7).all(), f"it wrote outside an output of shape {layout.shape}")
     truth = expected(*(x.cpu().double() if isinstance(x, torch.Tensor) else x for x in operands))
     rtol = max(1e-5, FLOATS[dtypes[0]].epsilon)
     torch.testing.assert_close(out.cpu().double(), truth, rtol=rtol, atol=0, equal_nan=True)
@@ -65,22 +65,22 @@ def _exp(x: Node) -> Node:
 
 
 def describes_itself(backend: Backend) -> None:
-    _require(backend.model() and backend.identity(), "the device has no name")
-    _require(backend.toolchain() == backend.toolchain(), "the toolchain's description varies")
-    _require(all(backend.toolchain().values()), "a part of the toolchain has no version")
-    _require(backend.free_bytes() > 0, "it reports no free memory")
-    _require(not backend.is_capturing(), "it reports a capture where there is none")
+    require(backend.model() and backend.identity(), "the device has no name")
+    require(backend.toolchain() == backend.toolchain(), "the toolchain's description varies")
+    require(all(backend.toolchain().values()), "a part of the toolchain has no version")
+    require(backend.free_bytes() > 0, "it reports no free memory")
+    require(not backend.is_capturing(), "it reports a capture where there is none")
 
 
 def computes_ragged_sizes(backend: Backend, dtype: str) -> None:
     for size in (1, 31, 4097, 200_003):
-        _compare(backend, _exp, torch.exp, [_noise(backend, size, dtype=dtype)])
+        _compare(backend, _exp, torch.exp, [noise(backend, size, dtype=dtype)])
 
 
 def reads_unaligned_and_permuted_tensors(backend: Backend) -> None:
-    _compare(backend, _exp, torch.exp, [_noise(backend, 1001)[1:]])
-    _compare(backend, _exp, torch.exp, [_noise(backend, 5, 6, 7).permute(2, 0, 1)])
-    _compare(backend, _exp, torch.exp, [_noise(backend, 37, 100)[:, 3:70]])
+    _compare(backend, _exp, torch.exp, [noise(backend, 1001)[1:]])
+    _compare(backend, _exp, torch.exp, [noise(backend, 5, 6, 7).permute(2, 0, 1)])
+    _compare(backend, _exp, torch.exp, [noise(backend, 37, 100)[:, 3:70]])
 
 
 def broadcasts(backend: Backend) -> None:
@@ -91,7 +91,7 @@ def broadcasts(backend: Backend) -> None:
             "add", apply("mul", apply("div", x, row), column), apply("mul", scalar, number)
         ),
         lambda x, row, column, scalar, number: x / row * column + scalar * number,
-        [*(_noise(backend, *shape) for shape in shapes), 3],
+        [*(noise(backend, *shape) for shape in shapes), 3],
     )
 
 
@@ -101,7 +101,7 @@ def sums_rows(backend: Backend) -> None:
             backend,
             lambda x: apply("div", x, tree.node("mean", "float32", [_exp(x)])),
             lambda x: x / x.exp().mean(-1, keepdim=True),
-            [_noise(backend, *shape)],
+            [noise(backend, *shape)],
         )
 
 
@@ -111,7 +111,7 @@ def keeps_nan_and_infinity(backend: Backend) -> None:
 
 
 def gives_one_result_under_every_setting(backend: Backend) -> None:
-    x = _noise(backend, 300_007)
+    x = noise(backend, 300_007)
     layout = analyse([x])
     assert layout is not None
     for name, values in backend.launch_space(layout).items():
@@ -120,7 +120,7 @@ def gives_one_result_under_every_setting(backend: Backend) -> None:
 
 
 def tells_programs_apart(backend: Backend) -> None:
-    x, layout = tree.argument(0, "float32"), analyse([_noise(backend, 4096)])
+    x, layout = tree.argument(0, "float32"), analyse([noise(backend, 4096)])
     assert layout is not None
     formulas = [_exp(x), _exp(tree.cast(x, "float32")), apply("log", x)]
     settings = default_settings(backend.launch_space(layout))
@@ -129,8 +129,8 @@ def tells_programs_apart(backend: Backend) -> None:
         if isinstance(kernel, Exception):
             raise kernel
         codes.append(kernel.machine_code(layout, settings))
-    _require(codes[0] == codes[1], "one program has two digests")
-    _require(codes[0] != codes[2], "two programs have one digest")
+    require(codes[0] == codes[1], "one program has two digests")
+    require(codes[0] != codes[2], "two programs have one digest")
 
 
 CHECKS: dict[str, Check] = {

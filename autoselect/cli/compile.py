@@ -27,7 +27,10 @@ class Format(str, Enum):
 
 
 _NOTES = {
-    Target.a3: "Compiled to HIVM for the Atlas A3. Nothing was run or timed.",
+    Target.a3: (
+        "Compiled to HIVM for the Atlas A3. Each verdict is of the compiler's program on ideal "
+        "instructions, run on this CPU. Nothing was timed, and on a device the gate judges again."
+    ),
     Target.ascend950: "Theoretical lower bounds for the Ascend 950PR and 950DT, not measurements.",
 }
 
@@ -40,9 +43,16 @@ def counted(instructions: Iterable[str]) -> str:
     )
 
 
+def _verdict(row: dict[str, Any]) -> str:
+    if row["precise"] is None:
+        return row["reason"] if row["compiles"] else ""
+    return "precise" if row["precise"] else str(row["reason"])
+
+
 def _a3_cells(row: dict[str, Any]) -> dict[str, str]:
     return {
         "compiles": "yes" if row["compiles"] else "no",
+        "as compiled": _verdict(row),
         "largest block": str(row["largest_block"] or ""),
         "same program as": row["same_program_as"] or "",
         "vector instructions": counted(row["instructions"]) if row["compiles"] else row["reason"],

@@ -14,7 +14,10 @@ from autoselect.report.wording import printable
 
 def command(
     selftest: Annotated[
-        bool, typer.Option("--selftest", help="Run the backend contract on the best device.")
+        bool,
+        typer.Option(
+            "--selftest", help="Run ops, regions, training and kernels on the best device."
+        ),
     ] = False,
     output: Annotated[Path, typer.Option("--output", "-o", help="The self-test's file.")] = Path(
         "autoselect-selftest.json"

@@ -16,7 +16,7 @@ from autoselect.store import bundle
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
 
-PROBE_TIMEOUT_S = 900
+PROBE_TIMEOUT_S = 1800
 _SOURCE_CANN = (
     "install CANN and `source /usr/local/Ascend/ascend-toolkit/set_env.sh`; on a machine with no "
     "Ascend device, `pip uninstall torch-npu` or set TORCH_DEVICE_BACKEND_AUTOLOAD=0"

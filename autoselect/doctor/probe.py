@@ -32,19 +32,11 @@ def _selftest(backend: "Backend", checks: dict[str, Any]) -> list[dict[str, Any]
     return results
 
 
-def _selects_an_op(backend: "Backend") -> None:
-    from autoselect.backends.contract import ContractError
-    from autoselect.warming import warm
-
-    [decision] = warm("sigmoid", "fp32", [(256, 1024)], device=backend.device, progress=False)
-    if not any(candidate.time_us for candidate in decision.candidates[1:]):
-        raise ContractError(f"no candidate was timed: {decision.candidates}")
-
-
 def examine(selftest: bool) -> dict[str, Any]:
     import torch
 
     from autoselect.backends import DEVICE_TYPES, backend_for, contract, is_present
+    from autoselect.doctor.selftest import checks_for
     from autoselect.native import extension
 
     findings: dict[str, Any] = {"devices": {}, "no_extension": extension.load()}
@@ -58,7 +50,7 @@ def examine(selftest: bool) -> dict[str, Any]:
             backend = backend_for(torch.device(kind))
             findings["devices"][kind] = {"model": backend.model(), **backend.toolchain()}
             if selftest and "selftest" not in findings:
-                checks = {**contract.CHECKS, "selects_an_op": _selects_an_op}
+                checks = checks_for(backend)
                 findings["selftest"] = {"device": kind, "checks": _selftest(backend, checks)}
             contract.keeps_nan_and_infinity(backend)
         except Exception as error:

@@ -10,12 +10,14 @@ import torch
 
 from autoselect.backends.layout import row_major_strides
 from autoselect.digest import digest
+from autoselect.dtypes import dtype_name
 from autoselect.formula.fingerprint import callable_digest, callable_outline, jit_digest
 from autoselect.formula.reader import read_or_call
 from autoselect.formula.tree import Node
 from autoselect.pointwise.rehearsal import Conduct, Rehearsals
 from autoselect.selection import probes
 from autoselect.selection.edition import gate_edition
+from autoselect.selection.gate import Standard
 from autoselect.tolerance import Bound, Tolerance, bound_for
 
 Function = Callable[..., torch.Tensor]
@@ -59,6 +61,13 @@ class Definition:
     def bound(self, tolerance: str | Tolerance, dtype: str) -> Bound:
         bound = bound_for(tolerance, dtype, self.atol)
         return replace(bound, signs_zero=bound.signs_zero or self.signs_zero)
+
+    def standard(self, operands: Sequence[torch.Tensor], tolerance: str | Tolerance) -> Standard:
+        """What a variant must give on these operands."""
+        theirs = self.incumbent(*(operand.clone() for operand in operands))
+        dtype = dtype_name(operands[0].dtype)
+        bound = self.bound(tolerance, dtype)
+        return Standard(operands, self.reference, theirs, dtype, bound, self.is_exempt)
 
     def register(self, jit: Any) -> None:
         self.registered[jit.fn.__name__] = jit

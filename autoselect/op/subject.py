@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from autoselect.backends.layout import Argument, Layout, analyse
+from autoselect.backends.layout import Layout, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings
 from autoselect.dtypes import HALVES, dtype_name
 from autoselect.errors import UnsupportedError
@@ -50,8 +50,7 @@ class OpSubject(PointwiseSubject):
         tolerance: str | Tolerance,
     ) -> None:
         dtype = dtype_name(operands[0].dtype)
-        self.op, self._bound = op, op.bound(tolerance, dtype)
-        self.incumbent = op.incumbent
+        self.op, self.incumbent = op, op.incumbent
         source, gate = op.source_digest, gate_of([op])
         super().__init__(op.name, source, gate, dtype, backend, operands, layout, tolerance)
 
@@ -91,12 +90,6 @@ class OpSubject(PointwiseSubject):
     def table(self, every_value: torch.Tensor) -> torch.Tensor:
         return self.reference(every_value.double())
 
-    def _standard(self, operands: Sequence[Any]) -> Standard:
-        theirs = self.op.incumbent(*(operand.clone() for operand in operands))
-        return Standard(
-            operands, self.reference, theirs, self.dtype, self._bound, self.op.is_exempt
-        )
-
     def _probes(self) -> list[tuple[list[torch.Tensor], Standard]]:
         accesses, device = self.layout.accesses, self.backend.device
         cases: list[tuple[list[torch.Tensor], Standard]] = self.scratch.setdefault("probes", [])
@@ -104,7 +97,7 @@ class OpSubject(PointwiseSubject):
         for seed in range(len(cases), count):
             made = probes.operands([self.dtype] * len(accesses), accesses, seed)
             operands = [operand.to(device) for operand in made]
-            cases.append((operands, self._standard(operands)))
+            cases.append((operands, self.op.standard(operands, self.tolerance)))
         return cases
 
     def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
@@ -119,8 +112,8 @@ class OpSubject(PointwiseSubject):
 
         return storage.verdict(self.verdict_name(built.code, launch_settings), judge)
 
-    def judge(self, operands: Sequence[Argument], result: torch.Tensor) -> Verdict:
-        return self._standard(operands).judge(result)
+    def judge(self, operands: Sequence[Any], result: torch.Tensor) -> Verdict:
+        return self.op.standard(operands, self.tolerance).judge(result)
 
     def incumbent_error(self) -> float | None:
         def judge() -> Verdict:

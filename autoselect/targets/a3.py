@@ -38,6 +38,7 @@ class Compiled:
     instructions: list[str]
     #: Equal for programs that are the same.
     digest: str
+    hivm: str
 
 
 def _compiler() -> Path | None:
@@ -121,7 +122,7 @@ def _effects(hivm: str) -> list[str]:
 
 def read_hivm(hivm: str) -> Compiled:
     instructions = re.findall(r"call @((?:v|cast|reduce|enablevc)\w+)\(", hivm)
-    return Compiled(instructions, digest(_effects(hivm)))
+    return Compiled(instructions, digest(_effects(hivm)), hivm)
 
 
 @functools.cache

@@ -6,26 +6,40 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
+
+from autoselect import settings
 from autoselect.backends.npu import runs_in_half_on_ascend
 from autoselect.dtypes import HALVES
-from autoselect.errors import CompileError
+from autoselect.errors import CompileError, UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
 from autoselect.op import published
 from autoselect.op.built_in import RowOp
 from autoselect.op.callable import Op
 from autoselect.op.subject import IN_HALF, variant_formula
-from autoselect.targets import a3, ascend950
+from autoselect.selection import probes
+from autoselect.selection.gate import Standard
+from autoselect.store.records import to_json
+from autoselect.targets import a3, as_compiled, ascend950
 
 Row = dict[str, Any]
+
+_FOUND_ON_A3 = (
+    *("reason", "instructions", "largest_block", "same_program_as"),
+    *("precise", "error", "example"),
+)
+
+
+def _inputs(op: Op, dtype: str) -> tuple[Input, ...]:
+    if isinstance(op, RowOp):
+        return (Input(dtype), Input(dtype, "row"))
+    return (Input(dtype),) * (op._definition.arity or 0)
 
 
 def programs(op: Op, dtype: str) -> Iterator[tuple[str, Program]]:
     """The candidates that the NPU backend would enter, by name."""
-    definition = op._definition
-    inputs = (Input(dtype),) * (definition.arity or 0)
-    if isinstance(op, RowOp):
-        inputs = (Input(dtype), Input(dtype, "row"))
+    definition, inputs = op._definition, _inputs(op, dtype)
     arguments = [tree.argument(position, dtype) for position in range(len(inputs))]
     for variant in definition.variants:
         for name in (variant, variant + IN_HALF) if dtype in HALVES else (variant,):
@@ -47,21 +61,31 @@ def on_ascend950(op: Op, dtype: str) -> list[Row]:
     ]
 
 
+def _verdict(program: Program, probed: Sequence[torch.Tensor], standard: Standard) -> Row:
+    try:
+        verdict = as_compiled.judge(program, probed, standard)
+    except UnsupportedError as error:
+        return {"reason": f"not run, since {error}"}
+    return to_json(verdict) | {"precise": verdict.passed}  # type: ignore[no-any-return]
+
+
 def on_a3(op: Op, dtype: str) -> list[Row]:
     gains = published.gains(op.name, dtype) if op._definition.built_in else {}
+    accesses = [access for _, access in _inputs(op, dtype)]
+    probed = probes.operands([dtype] * len(accesses), accesses)
+    standard = op._definition.standard(probed, settings.current().tolerance)
     rows: list[Row] = []
     first_with: dict[str, Row] = {}
     for name, program in programs(op, dtype):
-        row = _named(op, dtype, name) | {"compiles": True, "reason": None}
-        row |= {"instructions": None, "largest_block": None, "same_program_as": None}
+        row = _named(op, dtype, name) | {"compiles": True} | dict.fromkeys(_FOUND_ON_A3)
         try:
             compiled = a3.compile_program(program)
-            first = first_with.setdefault(compiled.digest, row)
-            row["instructions"] = compiled.instructions
-            row["same_program_as"] = None if first is row else first["variant"]
-            row["largest_block"] = (
-                a3.largest_block(program) if first is row else first["largest_block"]
-            )
+            if first := first_with.get(compiled.digest):
+                row |= first | {"variant": name, "same_program_as": first["variant"]}
+            else:
+                row |= {"largest_block": a3.largest_block(program)}
+                row |= _verdict(program, probed, standard) | {"instructions": compiled.instructions}
+                first_with[compiled.digest] = row
         except CompileError as error:
             row |= {"compiles": False, "reason": str(error)}
         rows.append(row | {"published_gain": gains.get(name.removesuffix(IN_HALF))})
@@ -71,7 +95,7 @@ def on_a3(op: Op, dtype: str) -> list[Row]:
 def survey(
     examine: Callable[[Op, str], list[Row]], ops: Sequence[Op], dtypes: Sequence[str]
 ) -> Iterator[list[Row]]:
-    """Threads suffice, because the time goes in the compiler's own processes."""
+    """Threads suffice, because most of the time goes in the compiler's own processes."""
     pairs = [(op, dtype) for op in ops if op._definition.variants for dtype in dtypes]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         yield from pool.map(lambda pair: examine(*pair), pairs)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 
 @pytest.fixture
@@ -6,3 +7,17 @@ def npu(monkeypatch):
     from tests.stand_ins.ascend import npu_backend
 
     return npu_backend(monkeypatch)
+
+
+@pytest.fixture
+def only_device(npu, monkeypatch):
+    """Every call on CPU tensors goes to the stand-in."""
+    from autoselect.kernel import devices, selected
+    from autoselect.pointwise import dispatch
+    from autoselect.warming import runner
+
+    torch.compiler.reset()
+    for module in (dispatch, runner):
+        monkeypatch.setattr(module, "backend_for", lambda device: npu)
+    monkeypatch.setattr(selected, "device_for", lambda jit, tensors: devices.Device(npu))
+    return npu

@@ -10,11 +10,11 @@ from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import default_settings
 from autoselect.errors import CompileError
 from autoselect.op import published
-from autoselect.op.subject import IN_HALF
 from autoselect.targets import a3
 from tests import launches
-from tests.catalogue import CATALOGUE, DTYPES, operands_for, subject_for
+from tests.catalogue import CATALOGUE, operands_for, subject_for
 from tests.processes import cli
+from tests.stand_ins.ascend import npu_backend
 
 pytestmark = pytest.mark.ascend_compiler
 
@@ -27,19 +27,6 @@ def launch(npu, subject, name):
     built.launch(subject.layout, settings)(out, *subject.operands)
     assert npu.api.events[-1].arguments[0] is out
     return a3.read_hivm(built.kernel.compiled(subject.layout, settings).kernel.decode())
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("op", CATALOGUE)
-def test_every_variant_reaches_hivm_and_is_launched(npu, op, dtype):
-    subject = subject_for(op, npu, operands_for(op, (300, 1000), dtype))
-    names = subject.formulations().names()
-    assert len(names) >= 2
-    for name in names:
-        assert launch(npu, subject, name).instructions, name
-    rows = [r for r in published.replacements() if (r.op, r.dtype) == (op, subject.dtype)]
-    for variant in (variant for row in rows for variant in (*row.slower, *row.faster)):
-        assert variant + IN_HALF * (dtype != torch.float32) in names
 
 
 @pytest.mark.parametrize("number", [1, 3, 4, 12, 20, 24])
@@ -64,8 +51,9 @@ def test_nan_propagating_maximum_is_one_instruction_and_the_default_is_many(npu)
 
 
 @pytest.mark.parametrize("op", CATALOGUE)
-def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(npu, op):
+def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(monkeypatch, op):
     """In bfloat16, which needs buffers for its casts as well."""
+    npu = npu_backend(monkeypatch, computes=False)
     subject = subject_for(op, npu, operands_for(op, (300, 1000), torch.bfloat16))
     rows, columns = (2**16, 2**16) if op == "normalise" else (1, 2**32)
     strides = (columns, 1) if op == "normalise" else subject.layout.row_strides
@@ -93,12 +81,6 @@ def test_block_too_big_for_the_chip_fails_with_its_size(npu):
         subject.build(["polynomial"])[0].launch(subject.layout, settings)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("region", launches.REGIONS)
-def test_fused_regions_and_their_gradients_compile_and_launch(npu, region, dtype):
-    assert launches.launch_region(npu, region, dtype) >= 2
-
-
 def test_rewritten_attention_kernels_compile(npu):
     codes = launches.compile_attention_candidates(npu)
     assert len(codes) == 6
@@ -112,6 +94,18 @@ def test_compile_command_reports_instructions_blocks_duplicates_and_gains():
     assert any(name.startswith("vexp") for name in rows["builtin"]["instructions"])
     assert rows["exp_ln2"]["same_program_as"] == "builtin"
     assert rows["exp_ln2"]["published_gain"] == "published for the A3: +45% over builtin"
+
+
+def test_compile_command_gives_each_forms_verdict_with_the_input_that_breaks_it():
+    arguments = ["compile", "--target", "a3", "--ops", "sigmoid", "--dtypes", "fp16"]
+    document = json.loads(cli(*arguments, "--format", "json").stdout)
+    rows = {row["variant"]: row for row in document["variants"]}
+    assert "the compiler's program on ideal instructions" in document["note"]
+    assert (rows["builtin"]["precise"], rows["builtin"]["example"]) == (True, None)
+    assert 0 < rows["builtin"]["error"] <= 1
+    assert (rows["exp_ratio"]["precise"], rows["exp_ratio"]["error"]) == (False, None)
+    assert rows["exp_ratio"]["example"] == {"input": "x=88.75", "result": "NaN", "expected": "1"}
+    assert "NaN at x=88.75, expected 1" in cli(*arguments).stdout
 
 
 def test_advise_adds_instructions_and_says_when_two_forms_are_one_program():

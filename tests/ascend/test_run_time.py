@@ -1,22 +1,30 @@
 """What the NPU backend must do at run time, against a stand-in for the device."""
 
 import ast
+import importlib
 import os
 import re
+import sys
 import zipfile
+from contextlib import nullcontext
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
+import triton
 
-from autoselect import decisions, ops
+from autoselect import AutoselectWarning, autoselect, configure, decisions, ops
 from autoselect.backends import npu as npu_module
-from autoselect.backends import triton_backend
+from autoselect.backends import stopwatch, triton_backend
 from autoselect.backends.protocol import default_settings
+from autoselect.doctor import selftest
+from autoselect.doctor.sample_kernel import add_gate
 from autoselect.pointwise import dispatch
 from autoselect.selection.race import Entrant, wall_clock
 from tests.catalogue import subject_for
 from tests.stand_ins.ascend import npu_backend
+from tests.stand_ins.timeline import EAGER_LAUNCH
 
 pytestmark = pytest.mark.ascend_compiler
 
@@ -32,7 +40,7 @@ def bound(backend, elements, **changes):
 @pytest.mark.parametrize("cores", [40, 48])
 @pytest.mark.parametrize(("elements", "tiles"), [(1, 1), (4097, 2), (2**29, 2**17)])
 def test_grid_is_at_least_one_and_at_most_the_vector_cores(monkeypatch, cores, elements, tiles):
-    backend = npu_backend(monkeypatch, vector_cores=cores)
+    backend = npu_backend(monkeypatch, vector_cores=cores, computes=False)
     bound(backend, elements)()
     assert backend.api.events[-1].grid == (min(tiles, cores), 1, 1)
 
@@ -57,9 +65,9 @@ def test_launch_runs_on_the_tensors_device_while_another_is_current(monkeypatch)
 
 def test_cold_call_during_capture_runs_torch_and_touches_nothing(npu, monkeypatch):
     monkeypatch.setattr(dispatch, "backend_for", lambda device: npu)
-    npu.api.capturing = True
     x = torch.randn(5000)
-    assert torch.equal(ops.exp(x), x.exp())
+    with npu.api.graph(npu.api.NPUGraph()):
+        assert torch.equal(ops.exp(x), x.exp())
     assert (npu.api.events, decisions()) == ([], [])
 
 
@@ -69,6 +77,88 @@ def test_private_storage_format_never_reaches_a_kernel(npu, monkeypatch):
     x.npu_format = 29
     assert torch.equal(ops.exp(x), x.exp())
     assert (npu.api.events, decisions()) == ([], [])
+
+
+def test_plain_five_dimensional_format_reaches_a_kernel(npu):
+    x = torch.empty(2, 3, 4, 5, 6)
+    x.npu_format = 30
+    assert npu.can_read(x)
+
+
+def test_key_holds_the_release_of_triton_ascend_not_its_stale_version_string(npu, monkeypatch):
+    monkeypatch.setattr(metadata, "version", {"triton-ascend": "3.2.1"}.get)
+    monkeypatch.setattr(triton_backend, "triton_release", triton_backend.triton_release.__wrapped__)
+    assert (triton.__version__, npu.toolchain()["triton"]) == ("3.2.0", "3.2.1")
+
+
+@pytest.mark.parametrize("check", [*selftest.EVERYWHERE, *selftest.ON_A_DEVICE])
+def test_self_test_passes_with_the_compiled_programs_doing_the_work(
+    only_device, kernels_win, check
+):
+    selftest.checks_for(only_device)[check](only_device)
+    assert only_device.api.launches
+
+
+def test_launch_bound_op_goes_to_torch_eagerly_and_to_the_kernel_in_a_graph(
+    only_device, monkeypatch
+):
+    api, x = only_device.api, torch.randn(130, 70).T
+
+    def torchs(x):
+        api.timeline.kernel(EAGER_LAUNCH, 6e-6)
+        return torch.abs(x)
+
+    monkeypatch.setattr(ops.abs._definition, "incumbent", torchs)
+    api.kernel_seconds = lambda hivm: 3e-6 if "@vabs" in hivm else 5e-6
+    with configure(budget_s=1e-3):
+        ops.abs(x)
+        launches = api.launches
+        assert torch.equal(ops.abs(x), x.abs()) and api.launches == launches
+        with api.graph(graph := api.NPUGraph()):
+            result = ops.abs(x)
+    graph.replay()
+    [decision] = decisions()
+    assert (decision.launch_bound, decision.captured_winner) == (True, "builtin")
+    assert api.launches == launches + 1 and torch.equal(result, x.abs())
+
+
+def add_gates(kernel):
+    gates, totals = torch.randn(5000), torch.zeros(5000)
+    for _ in range(2):
+        kernel[(5,)](totals, gates, 5000, BLOCK=1024)
+    torch.testing.assert_close(totals, 2 * gates.sigmoid())
+
+
+def test_users_kernel_follows_device_time_since_both_forms_pay_one_launch(only_device):
+    api = only_device.api
+    api.kernel_seconds = lambda hivm: 3e-6 if "_selected" in hivm else 5e-6
+    add_gates(autoselect(triton.jit(add_gate.fn)))
+    [decision] = decisions()
+    assert decision.winner != "original" and not decision.launch_bound
+
+
+def test_rewritten_kernel_keeps_the_users_compiler_flags(only_device, kernels_win):
+    for flags in ({"multibuffer": False}, None):
+        kernel = autoselect(triton.jit(add_gate.fn, options=flags))
+        add_gates(kernel)
+        [rewritten] = kernel._winners.values()
+        assert rewritten is not kernel.fn and rewritten.bishengir_option == flags
+    assert len(decisions()) == 2
+
+
+@pytest.mark.parametrize("mode", ["tune", "off"])
+@pytest.mark.parametrize("order", ["above", "below"])
+def test_kernel_under_libentry_runs_unchanged(only_device, monkeypatch, order, mode):
+    only_device.api.device_count = lambda: 1
+    monkeypatch.setattr(torch, "npu", only_device.api, raising=False)
+    monkeypatch.delitem(sys.modules, "triton.runtime.libentry", raising=False)
+    libentry = importlib.import_module("triton.runtime.libentry").libentry()
+    jit = triton.jit(add_gate.fn)
+    kernel = autoselect(libentry(jit)) if order == "above" else libentry(autoselect(jit))
+    told = pytest.warns(AutoselectWarning, match="runs unchanged under libentry")
+    with configure(mode=mode), told if mode == "tune" else nullcontext():
+        add_gates(kernel)
+    assert decisions() == []
 
 
 def test_cann_version_and_saturation_mode_are_in_the_key(npu):
@@ -97,12 +187,13 @@ def defined_names(wheel, module):
 def test_every_torch_npu_name_that_we_call_is_in_the_real_wheel():
     if "TORCH_NPU_WHEEL" not in os.environ:
         pytest.skip("TORCH_NPU_WHEEL is not set; `make test-ascend` downloads the wheel")
-    ours = "".join(Path(module.__file__).read_text() for module in (npu_module, triton_backend))
-    on_npu = set(re.findall(r"\bapi\.(\w+)\(", ours))
+    modules = (npu_module, triton_backend, stopwatch, selftest)
+    ours = "".join(Path(module.__file__).read_text() for module in modules)
+    on_npu = set(re.findall(r"\b_?api\.(\w+)\(", ours)) - {"CUDAGraph"}
     on_npu |= {"is_available", "device_count", "get_rng_state", "set_rng_state"}
     in_utils = set(re.findall(r"npu\.utils\.(\w+)\(", ours))
     operators = set(re.findall(r"_torch_npu\.(\w+)\(", ours))
-    assert {"synchronize", "is_current_stream_capturing"} < on_npu
+    assert {"synchronize", "is_current_stream_capturing", "Event", "NPUGraph"} < on_npu
     assert (in_utils, operators) == ({"get_cann_version", "is_support_inf_nan"}, {"get_npu_format"})
     with zipfile.ZipFile(os.environ["TORCH_NPU_WHEEL"]) as wheel:
         assert on_npu <= defined_names(wheel, "torch_npu/npu/__init__.py")

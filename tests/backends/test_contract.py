@@ -6,8 +6,10 @@ import shutil
 import pytest
 import torch
 
+from autoselect import configure
 from autoselect.backends import backend_for, contract
 from autoselect.backends.cpu.backend import CpuBackend
+from autoselect.doctor import selftest
 from autoselect.selection.candidates import Field
 from tests.catalogue import DTYPES, operands_for, subject_for
 
@@ -21,6 +23,19 @@ DEVICES = [
 @pytest.mark.parametrize("device", DEVICES)
 def test_backend_keeps_the_contract(device, check):
     assert contract.CHECKS[check](backend_for(torch.device(device))) is None
+
+
+@pytest.mark.parametrize("check", [*selftest.EVERYWHERE, *selftest.ON_A_DEVICE])
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_product_works_on_a_real_device(device, check):
+    """tests/cli/test_doctor.py runs these on the CPU, and tests/ascend on a stand-in."""
+    backend = backend_for(torch.device(device))
+    assert selftest.checks_for(backend)[check](backend) is None
+
+
+def test_self_test_fails_where_torch_ran_instead_of_a_kernel():
+    with configure(mode="off"), pytest.raises(contract.ContractError, match="no kernel"):
+        selftest.serves_every_layout(backend_for(torch.device("cpu")))
 
 
 def test_contract_catches_a_kernel_that_writes_one_element_too_many(monkeypatch):

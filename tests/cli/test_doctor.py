@@ -30,6 +30,7 @@ def test_selftest_passes_here_and_writes_a_file_for_a_bug_report(tmp_path):
     record = json.loads((tmp_path / "autoselect-selftest.json").read_text())
     checks = record["findings"]["selftest"]["checks"]
     assert len(checks) >= 10 and all(check["passed"] for check in checks)
+    assert {"fuses_regions", "trains_through_regions"} <= {check["check"] for check in checks}
     assert {"python", "torch", "platform"} <= set(record["facts"])
 
 

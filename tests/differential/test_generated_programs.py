@@ -14,7 +14,7 @@ import torch
 from autoselect import autoselect, decisions, notices
 from autoselect.model import spellings
 from autoselect.model.subject import RegionSubject
-from autoselect.pointwise.built import Built
+from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.selection import race
 from tests.differential import oracle, programs, steps
 from tests.differential.arguments import Arguments
@@ -30,7 +30,7 @@ class Races:
 
     def __init__(self, monkeypatch):
         self.seed, self.kernel_calls = 0, 0
-        formulations, plan = RegionSubject.formulations, Built.plan
+        formulations, served = RegionSubject.formulations, Dispatcher._served
 
         def two_formulations(subject):
             """Compiling them all would take most of the time."""
@@ -43,7 +43,7 @@ class Races:
             return replace(offered, axes=axes)
 
         def counted_plan(*arguments):
-            run = plan(*arguments)
+            run = served(*arguments)
 
             def counted(*operands):
                 self.kernel_calls += 1
@@ -52,8 +52,8 @@ class Races:
             return counted
 
         monkeypatch.setattr(RegionSubject, "formulations", two_formulations)
-        monkeypatch.setattr(Built, "plan", counted_plan)
-        monkeypatch.setattr(race, "wall_clock", self._seconds)
+        monkeypatch.setattr(Dispatcher, "_served", counted_plan)
+        monkeypatch.setattr(race, "own_clock", self._seconds)
 
     def _seconds(self, entrant, calls):
         if entrant.name == "torch":

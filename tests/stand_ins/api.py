@@ -3,10 +3,24 @@
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+from tests.stand_ins.timeline import TRITON_LAUNCH, Event, Timeline
+
+
+class Graph:
+    def __init__(self):
+        self.recorded = []
+
+    def replay(self):
+        for compute in self.recorded:
+            compute()
+
 
 class DeviceApi:
+    NPUGraph = Graph
+
     def __init__(self, name):
-        self.name, self.current, self.capturing, self.events = name, 0, False, []
+        self.name, self.current, self.capturing, self.events = name, 0, None, []
+        self.timeline, self.launches = Timeline(), 0
 
     def current_device(self):
         return self.current
@@ -22,9 +36,21 @@ class DeviceApi:
     def synchronize(self, device):
         assert not self.capturing, "a synchronisation during capture is an error on a device"
         self.events.append("synchronise")
+        self.timeline.synchronise()
+
+    def Event(self, enable_timing):
+        return Event(self.timeline)
+
+    @contextmanager
+    def graph(self, graph):
+        self.capturing = graph
+        try:
+            yield
+        finally:
+            self.capturing = None
 
     def is_current_stream_capturing(self):
-        return self.capturing
+        return self.capturing is not None
 
     def get_device_name(self, index):
         return self.name
@@ -40,11 +66,30 @@ class DeviceApi:
 
     memory_allocated = memory_reserved
 
+    def launch(self, compute, device_s):
+        """A graph only records it."""
+        self.launches += 1
+        if self.capturing:
+            self.capturing.recorded.append(compute)
+        else:
+            self.timeline.kernel(TRITON_LAUNCH, device_s)
+            compute()
+
+    def execute(self, function, grid, arguments):
+        """Nothing here can run a GPU's code."""
+
+    def kernel_seconds(self, function):
+        return 3e-6
+
     def launcher(self, source, metadata):
-        """In the place of the driver's compiled launcher. It records, and computes nothing."""
+        """In the place of the driver's compiled launcher."""
 
         def launch(x, y, z, stream, function, packed, described, enter, leave, *arguments):
             launched = SimpleNamespace(grid=(x, y, z), device=self.current, arguments=arguments)
             self.events.append(launched)
+            named = zip(source.signature, arguments, strict=False)
+            passed = [value for name, value in named if name not in source.constants]
+            seconds = self.kernel_seconds(function)
+            self.launch(lambda: self.execute(function, (x, y, z), passed), seconds)
 
         return launch

@@ -1,5 +1,9 @@
-"""triton-ascend's real launch path, with only the device and CANN's last stage stood in for."""
+"""triton-ascend's real launch path, with only the device and CANN's last stage stood in for.
 
+A launch runs the compiled HIVM on the CPU.
+"""
+
+import functools
 import os
 import sys
 import tempfile
@@ -10,6 +14,8 @@ import torch
 import triton
 
 from autoselect.backends.npu import NpuBackend
+from autoselect.targets.hivm.machine import Kernel
+from tests.stand_ins import habits
 from tests.stand_ins.api import DeviceApi
 
 # bishengir-compile hands its HIVM to CANN's hivmc. This one passes it on as the "binary".
@@ -39,7 +45,7 @@ def _install_driver(monkeypatch, api, vector_cores):
     chip = SimpleNamespace(
         get_arch=lambda: api.name,
         get_aicore_num=lambda: vector_cores // 2,
-        load_kernel_binary=lambda *_: (1, 1, 0, 0),
+        load_kernel_binary=lambda name, hivm, *_: (1, hivm.decode(), 0, 0),
     )
     from triton.backends.ascend.driver import NPUUtils
 
@@ -58,9 +64,16 @@ def _install_driver(monkeypatch, api, vector_cores):
     monkeypatch.setattr(triton.runtime.driver, "active", stand_in)
 
 
-def npu_backend(monkeypatch, index=0, vector_cores=48):
+_kernel = functools.lru_cache(maxsize=64)(Kernel)
+
+
+def npu_backend(monkeypatch, index=0, vector_cores=48, computes=True):
     """Its tensors are CPU tensors: no torch here can make any other."""
     api = DeviceApi("Ascend910_9382")
+    if computes:
+        api.execute = lambda hivm, grid, arguments: _kernel(hivm).launch(grid, *arguments)
+    api.timeline.install(monkeypatch)
+    habits.allocate_row_major(monkeypatch)
     api.utils = SimpleNamespace(
         get_cann_version=lambda module: "8.5.0", is_support_inf_nan=lambda: True
     )

@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+import torch
 
 from autoselect import AutoselectWarning
 from autoselect.store import ranks
@@ -114,3 +115,23 @@ def test_store_that_stalls_is_given_up_on(monkeypatch):
         assert ranks.offer(decision()) == decision()
     released.set()
     assert ranks.job_store() is None
+
+
+class ParallelStore:
+    """As torch_npu's: it has no `check`, and a failed swap of a missing key gives nothing."""
+
+    def __init__(self):
+        self.values = {}
+
+    def compare_set(self, key, expected, wanted):
+        if self.values.get(key, "") == expected:
+            self.values[key] = wanted
+        return self.values.get(key, "").encode()
+
+
+@pytest.mark.parametrize("store", [ParallelStore, torch.distributed.HashStore])
+def test_ranks_agree_through_a_store_that_can_only_compare_and_set(store, monkeypatch):
+    monkeypatch.setattr(ranks, "_joined", [store()])
+    assert ranks.adopted(decision()) is None
+    assert ranks.offer(decision()) == ranks.offer(decision(winner="torch")) == decision()
+    assert ranks.adopted(decision()) == decision()

@@ -1,0 +1,53 @@
+"""The gate, applied to what Huawei's compiler makes of a variant. It never picks a winner."""
+
+from collections.abc import Sequence
+
+import torch
+
+from autoselect.backends import triton_source
+from autoselect.backends.layout import analyse
+from autoselect.formula.program import Program
+from autoselect.pointwise import trial_data
+from autoselect.pointwise.built import UNWRITTEN
+from autoselect.selection.gate import Standard, flat64, same_or_both_nan
+from autoselect.store.decision import Verdict
+from autoselect.targets import a3
+from autoselect.targets.hivm.machine import Kernel
+from autoselect.targets.hivm.memory import OutOfBoundsError
+
+# Few, so that each loops over several tiles.
+_PROGRAMS = 3
+# Neither size is a multiple of any tile's. The probes themselves fill whole tiles.
+_RAGGED_ROWS, _RAGGED_COLUMNS = 37, 4099
+
+
+def run(program: Program, operands: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """None if part of the output was left unwritten. Raises OutOfBoundsError."""
+    layout = analyse(operands)
+    assert layout is not None
+    kernel = Kernel(a3.compile_program(program).hivm)
+    out = layout.empty(getattr(torch, program.formula.dtype), operands[0].device)
+    arguments = [out, *operands, *triton_source.size_arguments(layout)]
+    is_filled = trial_data.fills(out, lambda: kernel.launch((_PROGRAMS, 1, 1), *arguments))
+    return out if is_filled else None
+
+
+def _corner(tensor: torch.Tensor) -> torch.Tensor:
+    """In memory of its own, so that a step past its end is seen."""
+    if tensor.dim() == 1:
+        return tensor[:_RAGGED_COLUMNS].clone()
+    columns = min(_RAGGED_COLUMNS, max(tensor.shape[1] - 1, 1))
+    return tensor[:_RAGGED_ROWS, :columns].clone(memory_format=torch.contiguous_format)
+
+
+def judge(program: Program, probes: Sequence[torch.Tensor], standard: Standard) -> Verdict:
+    """Raises UnsupportedError if the compiled program cannot be run here."""
+    try:
+        whole, corner = run(program, probes), run(program, list(map(_corner, probes)))
+    except OutOfBoundsError as error:
+        return Verdict(None, str(error))
+    if whole is None or corner is None:
+        return UNWRITTEN
+    if not same_or_both_nan(flat64(corner), flat64(_corner(whole))).all():
+        return Verdict(None, "its results change where the size is not a multiple of the tile")
+    return standard.judge(whole)

@@ -1,0 +1,150 @@
+"""The values of what Huawei's compiler makes, with its HIVM run on the CPU."""
+
+import re
+
+import pytest
+import torch
+
+from autoselect import autoselect, configure, decisions, ops
+from autoselect.backends import contract, triton_source
+from autoselect.backends.layout import analyse
+from autoselect.backends.protocol import default_settings
+from autoselect.dtypes import short_name
+from autoselect.formula import tree
+from autoselect.formula.program import Input, Program
+from autoselect.op import published
+from autoselect.op.subject import IN_HALF
+from autoselect.selection import probes
+from autoselect.selection.candidates import Field
+from autoselect.targets import a3, as_compiled, survey
+from autoselect.targets.hivm import library
+from autoselect.targets.hivm.machine import Kernel
+from tests import launches
+from tests.catalogue import CATALOGUE, DTYPES, operands_for, subject_for
+from tests.processes import ROOT
+
+pytestmark = pytest.mark.ascend_compiler
+
+# Their docstrings say how each goes wrong, in any dtype.
+UNSAFE = {
+    "relu": {"half_sum", "max_zero", "where_positive"},
+    "sigmoid": {"exp_ratio"},
+    "tanh": {"exp_ratio"},
+    "sqrt": {"times_rsqrt"},
+    "minimum": {"builtin", "where_less"},
+    "maximum": {"builtin", "where_greater"},
+}
+
+
+def verdict_as_compiled(op, dtype, name):
+    program = dict(survey.programs(getattr(ops, op), dtype))[name]
+    probed = probes.operands([dtype] * len(program.inputs), [i.access for i in program.inputs])
+    return as_compiled.judge(
+        program, probed, getattr(ops, op)._definition.standard(probed, "default")
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("op", CATALOGUE)
+def test_every_variant_goes_through_the_gate_as_compiled(npu, op, dtype):
+    subject = subject_for(op, npu, operands_for(op, (48, 512), dtype))
+    names, field = subject.formulations().names(), Field(subject)
+    admitted = field.admit(names)
+    statuses = {name: field.outcomes[name].status for name in names}
+    assert admitted and set(statuses.values()) <= {"untimed", "duplicate", "rejected"}, (
+        field.outcomes
+    )
+    rejected = {n for n, status in statuses.items() if status == "rejected" and IN_HALF not in n}
+    too_short = {"short_polynomial"} & set(names) if dtype == torch.float32 else set()
+    assert rejected == UNSAFE.get(op, set()) | too_short
+    for row in (r for r in published.replacements() if (r.op, r.dtype) == (op, subject.dtype)):
+        suffix = "" if dtype == torch.float32 else IN_HALF
+        assert {variant + suffix for variant in (*row.slower, *row.faster)} <= set(names)
+    given = operands_for(op, (31, 496), dtype)
+    expected = CATALOGUE[op][0](*(x.double() for x in given)).to(dtype)
+    ragged = subject_for(op, npu, given)
+    for built in ragged.build(admitted):
+        result = built.run(ragged.operands, ragged.layout, field.defaults)
+        torch.testing.assert_close(result, expected, msg=built.name)
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("region", launches.REGIONS)
+def test_fused_regions_pass_the_gate_as_compiled(only_device, kernels_win, region, dtype, training):
+    function, given = launches.REGIONS[region][0], launches.region_operands(region, dtype, training)
+    with configure(budget_s=1e-3):
+        results = [autoselect(function)(*given), function(*given)]
+    [decision] = decisions()
+    assert decision.winner != "torch", decision.candidates
+    assert not [c for c in decision.candidates if c.status in ("failed", "unsupported")]
+    slack = {"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {"rtol": 0.04, "atol": 0.04}
+    torch.testing.assert_close(*results, **slack)
+    if training:
+        before = only_device.api.launches
+        gradients = [torch.autograd.grad(y, given, torch.ones_like(y) / 64) for y in results]
+        assert only_device.api.launches == before + len(given)
+        torch.testing.assert_close(*gradients, **slack)
+
+
+@pytest.mark.parametrize("check", contract.CHECKS)
+def test_backend_keeps_the_contract_as_compiled(npu, check):
+    assert contract.CHECKS[check](npu) is None
+
+
+@pytest.mark.parametrize(
+    ("op", "right", "broken", "reason"),
+    [
+        ("exp", "column < columns", "column <= columns", "it reaches outside argument"),
+        ("exp", "column < columns", "column < columns // 64 * 64", "output unwritten"),
+        ("normalise", "(row < rows)[:", "(row <= rows)[:", "it reaches outside argument"),
+        ("normalise", "(column < columns)[", "(column < columns - 1)[", "output unwritten"),
+    ],
+)
+def test_tail_mask_broken_on_purpose_fails_the_check(op, right, broken, reason, monkeypatch):
+    variant, source = "builtin" if op == "exp" else "divide", triton_source.kernel_source
+    assert verdict_as_compiled(op, "bfloat16", variant).passed
+    monkeypatch.setattr(a3, "compile_program", a3.compile_program.__wrapped__)
+    monkeypatch.setattr(
+        triton_source, "kernel_source", lambda *a: source(*a).replace(right, broken)
+    )
+    assert reason in verdict_as_compiled(op, "bfloat16", variant).reason
+
+
+def test_last_tile_runs_at_the_end_of_the_int32_range(npu):
+    elements = 2**31 - 1
+    x, out = torch.empty(2, elements, dtype=torch.float16)  # Only the last pages are touched.
+    x[-5000:], out[-5000:] = -2, 0
+    subject = subject_for("abs", npu, [x])
+    [built] = subject.build(["builtin"])
+    compiled = built.kernel.compiled(analyse([x]), default_settings(subject.launch_space))
+    tiles = 2**31 // 4096
+    Kernel(compiled.kernel.decode()).run_program(tiles - 1, (tiles, 1, 1), out, x, elements)
+    assert out[-5000:].tolist() == [0] * 905 + [2] * 4095
+
+
+def test_program_with_an_unknown_instruction_has_no_verdict_and_says_why(monkeypatch):
+    monkeypatch.setattr(library, "routine", library.routine.__wrapped__)
+    monkeypatch.delitem(library._INSTRUCTIONS, "abs")
+    builtin, *_ = survey.on_a3(ops.abs, "float32")
+    assert (builtin["compiles"], builtin["precise"]) == (True, None)
+    assert builtin["reason"] == "not run, since the compiled program calls vabs_1d_float"
+
+
+@pytest.mark.parametrize("name", tree.LIBRARY)
+def test_library_function_as_compiled_is_the_function(name):
+    x = torch.linspace(0.05, 1.45, 5000)
+    formula = tree.apply("library", tree.argument(0, "float32"), value=name)
+    result = as_compiled.run(Program(formula, (Input("float32"),)), [x])
+    torch.testing.assert_close(result, getattr(torch, name)(x))
+
+
+@pytest.mark.parametrize("row", published.replacements(), ids=lambda row: str(row.row))
+def test_docs_give_each_published_row_the_verdict_of_its_compiled_program(row):
+    suffix = "" if row.dtype == "float32" else IN_HALF
+    verdicts = [verdict_as_compiled(row.op, row.dtype, name + suffix) for name in row.faster]
+    stated = "; ".join(dict.fromkeys(verdict.reason or "precise" for verdict in verdicts))
+    docs = (ROOT / "docs" / "ascend.md").read_text()
+    [cells] = re.findall(rf"^\| {row.row} \| (.*) \|$", docs, re.MULTILINE)
+    what, *_, verdict = cells.split(" | ")
+    assert (what, verdict) == (f"{row.op}, {short_name(row.dtype)}", stated)
