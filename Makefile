@@ -4,12 +4,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_FLAGS ?= -n 2 --dist worksteal
 ASCEND_VENV := .venv-ascend
-TORCH_27_ENV := .venv-torch2.7
+OLDER_TORCH := test-torch2.7 test-torch2.10
 
 # An Ascend host keeps its own torch and triton-ascend: stock Triton would overwrite the latter.
 ON_ASCEND := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch_npu') and 'yes' or '')")
 
-.PHONY: run test test-programs lint test-ascend test-torch2.7 bench
+.PHONY: run test test-programs lint test-ascend $(OLDER_TORCH) bench
 
 run: export AUTOSELECT_CACHE_DIR ?= $(CURDIR)/cache/store
 run: $(VENV)/.installed
@@ -42,8 +42,8 @@ test-ascend: $(ASCEND_VENV)/.installed
 
 # The whole suite on the versions that A3 users have. It needs micromamba.
 # This build of Inductor looks for its libraries under CONDA_PREFIX.
-test-torch2.7: $(TORCH_27_ENV)/.installed
-	CONDA_PREFIX=$(CURDIR)/$(TORCH_27_ENV) $(TORCH_27_ENV)/bin/python -m pytest $(PYTEST_FLAGS)
+$(OLDER_TORCH): test-torch%: .venv-torch%/.installed
+	CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python -m pytest $(PYTEST_FLAGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 ifeq ($(ON_ASCEND),yes)
@@ -72,7 +72,7 @@ $(ASCEND_VENV)/.installed: pyproject.toml constraints.txt
 	$(ASCEND_VENV)/bin/pip download -q --no-deps -d $(ASCEND_VENV) torch_npu==2.7.1
 	touch $@
 
-$(TORCH_27_ENV)/.installed: pyproject.toml
-	micromamba create -y -q -p ./$(TORCH_27_ENV) -c conda-forge python=3.11 pytorch-cpu=2.7.1 'numpy<2.4' pip
-	$(TORCH_27_ENV)/bin/python -m pip install -q -e '.[a3-compiler,test]'
+.venv-torch%/.installed: pyproject.toml
+	micromamba create -y -q -p ./$(@D) -c conda-forge python=3.11 'pytorch-cpu=$*' 'numpy<2.4' pip
+	$(@D)/bin/python -m pip install -q -e '.[a3-compiler,test]'
 	touch $@
