@@ -13,7 +13,7 @@ import triton
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import LaunchSettings, LaunchSpace
 from autoselect.backends.triton_backend import TritonBackend
-from autoselect.errors import ToolchainError, UnsupportedError, summary
+from autoselect.errors import CompileError, ToolchainError, UnsupportedError, summary
 from autoselect.formula.program import Program
 
 UNIFIED_BUFFER_KIB = 192
@@ -38,7 +38,9 @@ def explain_ascend_failure(error: Exception) -> str:
             f"the block overflows the Unified Buffer: it needs {int(needed[-1]) // 8192} KiB "
             f"of {UNIFIED_BUFFER_KIB}"
         )
-    return summary(error)
+    # Without CANN every run ends with this line, whatever else went wrong.
+    causes = re.sub(r".*Cannot find hivmc.*\n?", "", str(error))
+    return summary(error if causes == str(error) else CompileError(causes))
 
 
 def runs_in_half_on_ascend(program: Program) -> bool:

@@ -69,7 +69,8 @@ class Backend(Protocol):
     def can_read(self, tensor: torch.Tensor) -> bool:
         """False for storage that a raw pointer would misread."""
 
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int:
+        """What tuning may use, once the stopwatch has had its share."""
 
     def as_current(self) -> AbstractContextManager[object]:
         """Inside it, a launch pays for no switch of device."""

@@ -15,7 +15,7 @@ from autoselect import budget
 from autoselect.backends import triton_source
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace, Stopwatch
-from autoselect.backends.stopwatch import EventStopwatch
+from autoselect.backends.stopwatch import FLUSH_BYTES, EventStopwatch
 from autoselect.backends.triton_source import Tile
 from autoselect.digest import digest
 from autoselect.errors import CompileError, summary
@@ -173,7 +173,7 @@ class TritonBackend(ABC):
     def free_bytes(self) -> int:
         free, _ = self.api.mem_get_info(self.device.index)
         held = self.api.memory_reserved(self.device) - self.api.memory_allocated(self.device)
-        return int(free + held)
+        return max(int(free + held) - FLUSH_BYTES, 0)
 
     def as_current(self) -> AbstractContextManager[object]:
         current: AbstractContextManager[object] = self.api.device(self.device)

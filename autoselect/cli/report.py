@@ -24,13 +24,19 @@ def _is_on(decision: Decision, device: str) -> bool:
     return device in decision.device.lower()
 
 
+def _names(decision: Decision) -> set[str]:
+    """On Ascend, `gelu` is stored as the tanh form that torch_npu computes for it."""
+    name = decision.subject.lower().replace("normalize", "normalise")
+    return {name, "gelu"} if name == "gelu_tanh" and _is_on(decision, "npu") else {name}
+
+
 def filtered(decisions: list[Decision], ops: Ops, dtypes: Dtypes, device: Device) -> list[Decision]:
     names = {name.lower().replace("normalize", "normalise") for name in items(ops) or []}
     types = {parse_dtype(name) for name in items(dtypes) or []}
     kept = [
         decision
         for decision in decisions
-        if (not names or decision.subject.lower().replace("normalize", "normalise") in names)
+        if (not names or names & _names(decision))
         and (not types or decision.dtype in types)
         and (not device or _is_on(decision, device.strip().lower()))
     ]

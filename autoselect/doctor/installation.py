@@ -63,7 +63,11 @@ def _triton_problems(found: dict[str, str]) -> list[Problem]:
         )
     problems = []
     if not _files_are_intact("triton-ascend"):
-        fix = f"pip uninstall -y triton triton-ascend; pip install triton-ascend=={ascend}"
+        # PyPI lacks the later releases, so nothing is removed before the wheel is at hand.
+        fix = (
+            f"pip install --force-reinstall --no-deps triton-ascend=={ascend}, "
+            "from the index or the wheel that it came from"
+        )
         problems.append(Problem("triton has overwritten triton-ascend's files", fix))
     if "pybind11" not in found:
         problems.append(
@@ -90,6 +94,8 @@ def cann_problems(found: dict[str, str], cann: str | None) -> list[Problem]:
     here = ".".join(map(str, release(cann or "")[:2]))
     problems = []
     for package, by_cann in BUILT_FOR_CANN.items():
+        if release(here) > max(map(release, by_cann)):
+            continue
         version = found.get(package, "").partition("+")[0]
         needed = next((name for name, versions in by_cann.items() if version in versions), here)
         if here and needed != here:

@@ -1,7 +1,12 @@
-"""A user's kernel, for the self-test."""
+"""A user's kernel and a user's variant, for the self-test."""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def logistic(x):
+    return tl.sigmoid(x)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from autoselect.backends.contract import Check, require
 from autoselect.backends.protocol import Backend
 from autoselect.decorator import autoselect
 from autoselect.notices import AutoselectWarning
+from autoselect.op import Op
 from autoselect.selection import final, usage
 from autoselect.settings import configure
 from autoselect.warming import warm
@@ -28,10 +29,10 @@ _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
 
 @contextmanager
-def _through_a_kernel() -> Iterator[None]:
+def _through_a_kernel(eager: bool = True) -> Iterator[None]:
     """Fails if torch ran instead, whatever the reason."""
     before = usage.kernels_chosen
-    with final.leader_always_wins(), configure(budget_s=_BUDGET_S), warnings.catch_warnings():
+    with final.leader_always_wins(eager), configure(budget_s=_BUDGET_S), warnings.catch_warnings():
         warnings.simplefilter("error", AutoselectWarning)
         yield
     require(usage.kernels_chosen > before, "no kernel was chosen")
@@ -115,13 +116,25 @@ def selects_in_a_users_kernel(backend: Backend) -> None:
 
 
 def is_captured_into_a_graph(backend: Backend) -> None:
+    """As a launch-bound kernel is, which eager calls leave to torch."""
+    from autoselect.doctor.sample_kernel import logistic
+
+    torch_ran_in_capture = []
+
+    def reference(x: Tensor) -> Tensor:
+        torch_ran_in_capture.append(backend.is_capturing())
+        return torch.sigmoid(x)
+
+    op = Op("self-test sigmoid", reference)
+    op.variant(logistic)
     api: Any = backend.api  # type: ignore[attr-defined]
     x = _noise(backend, 70, 130)
     graph = api.NPUGraph() if hasattr(api, "NPUGraph") else api.CUDAGraph()
-    with _through_a_kernel():
-        ops.sigmoid(x)
+    with _through_a_kernel(eager=False):
+        op(x)
         with api.graph(graph):
-            result = ops.sigmoid(x)
+            result = op(x)
+    require(not any(torch_ran_in_capture), "the graph holds torch's op, and not the kernel")
     x.neg_()
     graph.replay()
     _compare([result], [torch.sigmoid(x)])

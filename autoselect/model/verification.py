@@ -119,7 +119,7 @@ class _Trial:
         return targets
 
     def measure(self, pinned: frozenset[RegionLabel]) -> tuple[Verification, list[RegionLabel]]:
-        with pins.pinning(pinned) as overseer:
+        with pins.pinning(pinned) as overseer, usage.verifying():
             outputs = self._run()
         if len(outputs) != len(self.targets):
             return Verification(False, math.inf, FLOAT32_LIMIT), list(overseer.seen)

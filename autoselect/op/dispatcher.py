@@ -69,4 +69,4 @@ class OpDispatcher(Dispatcher):
             return None
         run = gradient.differentiable(self.op, run, conduct, operands)
         # A graph replays no Python, so there the autograd function costs nothing.
-        return run if pays else guards.by_capture(self.incumbent, run, backend)
+        return run if pays else guards.only_if_captured(run, self.incumbent, backend)

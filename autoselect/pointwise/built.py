@@ -85,7 +85,10 @@ class Built:
     ) -> Function:
         """All that a user's call goes through, except that a failure is raised."""
         run, subject = self.plan(operands, layout, launch_settings), self.subject
-        return AsDispatched(guards.guarded(run, subject.incumbent, subject.backend, _raise))
+        run = guards.guarded(run, subject.incumbent, subject.backend, _raise)
+        if subject.stopwatch:  # It has to ask this if it wins eager calls and not captured ones.
+            run = guards.unless_captured(run, subject.incumbent, subject.backend)
+        return AsDispatched(run)
 
     def run(
         self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings

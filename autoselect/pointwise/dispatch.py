@@ -128,8 +128,7 @@ class Dispatcher(ABC):
                 )
                 if run is None:
                     return self.incumbent
-                if not choice.decision.keeps_incumbent:
-                    usage.note_kernel()
+                usage.note_kernel()
                 return self._served(run, choice.decision, subject.backend)
         except _Capturing:
             return None
@@ -164,6 +163,5 @@ class Dispatcher(ABC):
         run = guards.guarded(run, self.incumbent, backend, on_failure)
         if decision.captured_winner is None:
             return run
-        if decision.keeps_incumbent:
-            return guards.by_capture(self.incumbent, run, backend)
-        return guards.by_capture(run, self.incumbent, backend)
+        limited = guards.only_if_captured if decision.keeps_incumbent else guards.unless_captured
+        return limited(run, self.incumbent, backend)

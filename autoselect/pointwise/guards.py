@@ -7,6 +7,7 @@ import torch
 
 from autoselect.backends.protocol import Backend
 from autoselect.pointwise.recognition import Function
+from autoselect.selection import usage
 
 
 def guarded(
@@ -27,6 +28,11 @@ def guarded(
     return checked
 
 
-def by_capture(eager: Function, captured: Function, backend: Backend) -> Function:
+def unless_captured(run: Function, incumbent: Function, backend: Backend) -> Function:
     is_capturing = backend.is_capturing
-    return lambda *operands: (captured if is_capturing() else eager)(*operands)
+    return lambda *operands: (incumbent if is_capturing() else run)(*operands)
+
+
+def only_if_captured(run: Function, incumbent: Function, backend: Backend) -> Function:
+    is_capturing, is_verifying = backend.is_capturing, usage.is_verifying.get
+    return lambda *operands: (run if is_capturing() or is_verifying() else incumbent)(*operands)

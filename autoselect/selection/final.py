@@ -10,19 +10,20 @@ from autoselect.selection.subject import Subject
 
 _WON_BY_DISPATCH = "not clearly faster than torch itself, but faster than passing the call on to it"
 _LAUNCH_BOUND = "launch-bound: it saves less than its launch costs, so it runs only in a graph"
+_COLD_ONLY = "it is clearly faster only with a cold cache, so it runs only in a graph"
 _EAGER_ONLY = "it wins by launching less, so a graph, which pays for no launch, keeps torch"
 
-_is_walkover = ContextVar("is_walkover", default=False)
+_forced = ContextVar["Result | None"]("forced", default=None)
 
 
 @contextmanager
-def leader_always_wins() -> Iterator[None]:
+def leader_always_wins(eager: bool = True) -> Iterator[None]:
     """For the self-test, which must run kernels even where torch is faster."""
-    token = _is_walkover.set(True)
+    token = _forced.set(Result(eager, True, None, []))
     try:
         yield
     finally:
-        _is_walkover.reset(token)
+        _forced.reset(token)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Result:
     note: str | None
     #: Both sides of every duel, with their times.
     entrants: list[Entrant]
+
+    @property
+    def is_launch_bound(self) -> bool:
+        return self.note == _LAUNCH_BOUND
 
 
 def _beats_dispatched(subject: Subject, race: Race, leader: Entrant, incumbent: Entrant) -> bool:
@@ -53,10 +58,13 @@ def hold(subject: Subject, race: Race, leader: Entrant, incumbent: Entrant) -> R
         on_device = [leader.fresh(), incumbent.fresh()]
         captured = race.beats(on_device[0], on_device[1])
         entrants += on_device
-    if _is_walkover.get():
-        return Result(True, True, None, entrants)
+    if forced := _forced.get():
+        return replace(forced, entrants=entrants)
     if subject.key.kind == "kernel":  # Both sides pay for the same launch.
         return Result(captured, captured, None, entrants)
-    if eager != captured:
-        return Result(eager, captured, _EAGER_ONLY if eager else _LAUNCH_BOUND, entrants)
+    if eager and not captured:
+        return Result(eager, captured, _EAGER_ONLY, entrants)
+    if captured and not eager:
+        waits_for_host = challenger.median > on_device[0].median
+        return Result(eager, captured, _LAUNCH_BOUND if waits_for_host else _COLD_ONLY, entrants)
     return Result(eager, captured, _WON_BY_DISPATCH if eager and not outright else None, entrants)

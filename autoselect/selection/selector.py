@@ -28,6 +28,7 @@ class Win(NamedTuple):
     settings: LaunchSettings
     eager: bool
     captured: bool
+    is_launch_bound: bool
 
 
 def _now() -> str:
@@ -162,7 +163,8 @@ class _Selection:
                 self.field.record(name, "slower", f"not clearly faster than {incumbent.name}")
             for entrant in result.entrants:
                 self.field.record_time(entrant)
-            return Win(name, settings, result.eager, result.captured) if is_used else None
+            win = Win(name, settings, result.eager, result.captured, result.is_launch_bound)
+            return win if is_used else None
         return None
 
     def _record_wall_times(self, entrants: list[Entrant]) -> None:
@@ -186,6 +188,10 @@ class _Selection:
         if self.subject.stopwatch:
             self._record_wall_times(ranking)
         return self._final(finalists, incumbent)
+
+    def _deciding_time(self, name: str) -> float | None:
+        outcome = self.field.outcomes[name]
+        return outcome.device_time_us if self.subject.key.kind == "kernel" else outcome.time_us
 
     def decide(self) -> Decision:
         subject, field = self.subject, self.field
@@ -213,14 +219,14 @@ class _Selection:
         captured_winner = win.name if win and win.captured else self.incumbent
         if winner != self.incumbent:
             field.record(self.incumbent, "slower")
-            before, after = (field.outcomes[n].time_us for n in (self.incumbent, winner))
+            before, after = (self._deciding_time(name) for name in (self.incumbent, winner))
             speedup = significant(before / after) if before and after else None
         return Decision(
             **vars(subject.key),
             shape=shape,
             winner=winner,
             captured_winner=None if captured_winner == winner else captured_winner,
-            launch_bound=win is not None and not win.eager,
+            launch_bound=win is not None and win.is_launch_bound,
             settings=dict(win.settings) if win else {},
             speedup=speedup,
             tuned_at=_now(),

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from autoselect.backends.layout import Layout
+from autoselect.backends.npu import explain_ascend_failure
 from autoselect.backends.protocol import default_settings
 from autoselect.errors import CompileError
 from autoselect.op import published
@@ -79,6 +80,11 @@ def test_block_too_big_for_the_chip_fails_with_its_size(npu):
     settings = default_settings(subject.launch_space) | {"block": 32768}
     with pytest.raises(CompileError, match=r"it needs \d+ KiB of 192"):
         subject.build(["polynomial"])[0].launch(subject.layout, settings)
+
+
+def test_compile_failure_names_its_cause_and_not_the_missing_last_stage():
+    log = "[ERROR] Cannot find hivmc under $PATH\nerror: 'hivm.hir.vcast' op is not supported\n"
+    assert explain_ascend_failure(RuntimeError(log)) == log.splitlines()[1]
 
 
 def test_rewritten_attention_kernels_compile(npu):

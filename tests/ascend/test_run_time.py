@@ -17,14 +17,17 @@ import triton
 from autoselect import AutoselectWarning, autoselect, configure, decisions, ops
 from autoselect.backends import npu as npu_module
 from autoselect.backends import stopwatch, triton_backend
+from autoselect.backends.contract import ContractError
 from autoselect.backends.protocol import default_settings
+from autoselect.cli.report import filtered
 from autoselect.doctor import selftest
 from autoselect.doctor.sample_kernel import add_gate
-from autoselect.pointwise import dispatch
+from autoselect.pointwise import dispatch, guards
 from autoselect.selection.race import Entrant, wall_clock
 from tests.catalogue import subject_for
 from tests.stand_ins.ascend import npu_backend
 from tests.stand_ins.timeline import EAGER_LAUNCH
+from tests.store.samples import decision as made_up
 
 pytestmark = pytest.mark.ascend_compiler
 
@@ -135,6 +138,25 @@ def test_users_kernel_follows_device_time_since_both_forms_pay_one_launch(only_d
     add_gates(autoselect(triton.jit(add_gate.fn)))
     [decision] = decisions()
     assert decision.winner != "original" and not decision.launch_bound
+    assert decision.speedup == pytest.approx(5 / 3, rel=0.01)
+
+
+def test_self_test_fails_where_a_graph_holds_torchs_op(only_device, kernels_win, monkeypatch):
+    monkeypatch.setattr(guards, "only_if_captured", lambda run, incumbent, backend: incumbent)
+    with pytest.raises(ContractError, match="holds torch's op"):
+        selftest.is_captured_into_a_graph(only_device)
+
+
+def test_nearly_full_device_puts_tuning_off_before_anything_is_built(only_device):
+    only_device.api.mem_get_info = lambda index: (200 * 2**20, 2**36)
+    with pytest.warns(AutoselectWarning, match="not enough free memory"):
+        ops.exp2(torch.randn(64))
+    assert only_device.api.launches == 0
+
+
+def test_filter_for_gelu_finds_the_tanh_form_that_ascend_computes(npu):
+    on_npu = made_up(subject="gelu_tanh", toolchain=npu.toolchain())
+    assert filtered([on_npu, made_up(subject="gelu_tanh")], ["gelu"], None, None) == [on_npu]
 
 
 def test_rewritten_kernel_keeps_the_users_compiler_flags(only_device, kernels_win):

@@ -58,7 +58,7 @@ def test_triton_overwriting_triton_ascend_is_recognised(tmp_path, monkeypatch):
     assert installation.package_problems(found) == []
     (tmp_path / "triton" / "__init__.py").write_text("stock = True")
     [problem] = installation.package_problems(found)
-    assert problem.fix == "pip uninstall -y triton triton-ascend; pip install triton-ascend==3.2.0"
+    assert problem.fix.startswith("pip install --force-reinstall --no-deps triton-ascend==3.2.0")
 
 
 def ascend_problems(monkeypatch, cann, torch, torch_npu, triton_ascend):
@@ -76,6 +76,7 @@ def ascend_problems(monkeypatch, cann, torch, torch_npu, triton_ascend):
         ("8.5.1", "2.9.0+cpu", "2.9.0", "3.2.0"),
         ("9.0.0", "2.10.0", "2.10.0", "3.2.1"),
         ("9.1.0", "2.10.0+cpu", "2.10.0.post4", "3.2.2"),
+        ("9.2.0", "2.10.0", "2.10.0.post4", "3.2.2"),
         ("10.0.0", "2.15.0", "2.15.0", "3.6.0"),
     ],
     ids=" ".join,

@@ -128,15 +128,19 @@ def test_inner_tolerance_holds_inside_an_outer_decorator():
     }
 
 
-def test_backend_is_found_by_name_with_no_import(tmp_path):
+def test_backend_is_found_by_name_with_no_import_and_refuses_a_mode_in_words(tmp_path):
+    """In a process of its own: once a backend has raised, Dynamo goes on watching every frame."""
     path = tmp_path / "by_name.py"
     path.write_text(
         "import torch\n"
         "torch.compile(lambda x: x.tanh() * 2, backend='autoselect')(torch.ones(9))\n"
         "import autoselect\n"
         "print(autoselect.decisions()[0].subject)\n"
+        "torch.compile(torch.exp, backend='autoselect', mode='max-autotune')(torch.ones(9))\n"
     )
-    assert finish(start([path])).stdout == "tanh(x0) * 2.0\n"
+    done = finish(start([path]), status=1)
+    assert done.stdout == "tanh(x0) * 2.0\n"
+    assert "InputError: the autoselect backend has no modes" in done.stderr
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

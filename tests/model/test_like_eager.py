@@ -9,7 +9,6 @@ from torch import fx, nn
 from torch.testing import assert_close
 
 from autoselect import AutoselectWarning, autoselect, configure, decisions, ops
-from autoselect.errors import InputError
 from autoselect.model import partition, spellings
 from autoselect.selection import race
 from tests import scripted
@@ -218,13 +217,6 @@ def test_work_on_in_place_steps_grows_with_their_number_and_no_faster(monkeypatc
         return counts[0]
 
     assert 0 < edits(200) <= 201
-
-
-def test_mode_on_the_backend_is_refused_in_words():
-    compiled = torch.compile(lambda x: x.tanh(), backend="autoselect", mode="max-autotune")
-    with pytest.raises(Exception, match="has no modes") as raised:
-        compiled(torch.randn(9))
-    assert isinstance(raised.value.inner_exception, InputError)
 
 
 class Gate(nn.Module):

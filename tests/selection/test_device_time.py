@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch.testing import assert_close
 
-from autoselect import Op, budget, configure, decisions, ops, report, warm
+from autoselect import Op, budget, configure, decisions, ops, report, verify, warm
 from autoselect.backends.cpu.compiler import Compiler
 from autoselect.errors import InputError
 from autoselect.selection import resolution, search
@@ -92,6 +92,39 @@ def test_launch_bound_kernel_runs_only_in_a_graph_and_both_times_are_reported(de
     assert "Launch-bound: in 1 of 1" in report.render([decision], "html")
     last = list(csv.DictReader(io.StringIO(report.render([decision], "csv"))))[-1]
     assert (last["device_time_us"], last["launch_bound"]) == ("3.0", "True")
+
+
+def test_kernel_that_wins_only_with_a_cold_cache_is_not_called_launch_bound(monkeypatch):
+    device = queued_cpu(monkeypatch, lambda program, settings: 950e-6)
+    timeline = device.api.timeline
+
+    def reference(x):
+        timeline.submit(EAGER_LAUNCH, 470e-6 if timeline.cache_is_warm else 1000e-6)
+        timeline.cache_is_warm = True
+        return x.abs() / 2
+
+    op, x = Op("halving", reference), torch.randn(64)
+    op.variant(multiplied)
+    assert launches_of(device, lambda: op(x)) == (0, 1)
+    assert not decisions()[0].launch_bound
+    assert "cold cache" in outcome(decisions()[0], "multiplied").reason
+
+
+def test_verify_runs_a_kernel_that_only_graphs_would(device):
+    op, x = halving(device), torch.randn(64)
+    assert launches_of(device, lambda: op(x)) == (0, 1)
+    before = device.api.launches
+    assert verify(op, x) and device.api.launches == before + 1
+
+
+def test_duel_pays_for_asking_whether_a_graph_is_being_captured(device):
+    def slowly():
+        device.api.timeline.host += 15e-6
+        return device.api.is_current_stream_capturing()
+
+    device.is_capturing = slowly
+    halving(device, torch_launches=3, torch_s=2e-6)(torch.randn(64))
+    assert decisions()[0].winner == "torch"
 
 
 def test_replayed_graph_computes_with_the_kernel(device):
