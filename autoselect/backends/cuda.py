@@ -11,10 +11,10 @@ from autoselect.backends.protocol import LaunchSettings, LaunchSpace
 from autoselect.backends.triton_backend import TritonBackend
 from autoselect.digest import digest
 from autoselect.dtypes import HALVES
-from autoselect.formula import tree
+from autoselect.formula import primitives
 from autoselect.formula.program import Program
 
-_NEEDS_FLOAT32 = (*tree.FUNCTIONS, "library", "call")
+_NEEDS_FLOAT32 = (*primitives.FUNCTIONS, "library", "call")
 _MAX_GRID = 2**31 - 1
 
 

@@ -9,11 +9,16 @@ import torch
 
 from autoselect.dtypes import FLOATS
 from autoselect.errors import UnsupportedError
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(tree.DIVISIONS, torch.div),
+_SAME_NAME = (
+    *("add", "sub", "mul", "neg", "abs", "where", *primitives.COMPARISONS),
+    *(name for name in primitives.FUNCTIONS if name != "sqrt_rn"),
+)
+_OF_VALUES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name) for name in _SAME_NAME},
+    **dict.fromkeys(primitives.DIVISIONS, torch.div),
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
@@ -27,18 +32,32 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "minimum_nan": torch.minimum,
     "sqrt_rn": torch.sqrt,
     "fma": lambda a, b, c: (a.double() * b + c).to(a.dtype),
+    "fence": lambda x: x,
+    "sum": lambda x: x.sum(-1, keepdim=True),
+    "mean": lambda x: x.mean(-1, keepdim=True),
 }
 
 
-def _compute(node: Node, args: list[torch.Tensor]) -> Any:
-    if node.op == "cast":
-        return args[0].to(getattr(torch, node.dtype))
-    if node.op == "bitcast":
-        return args[0].to(getattr(torch, node.args[0].dtype)).view(getattr(torch, node.dtype))
-    if node.op == "call":
-        raise UnsupportedError("only Triton can run it")
-    name = node.value if node.op == "library" else node.op
-    return (_FUNCTIONS.get(name) or getattr(torch, name))(*args)
+def _only_triton(node: Node, *args: torch.Tensor) -> torch.Tensor:
+    raise UnsupportedError("only Triton can run it")
+
+
+def _of_values(node: Node, *args: torch.Tensor) -> Any:
+    return _OF_VALUES[node.op](*args)
+
+
+def _bitcast(node: Node, x: torch.Tensor) -> torch.Tensor:
+    return x.to(getattr(torch, node.args[0].dtype)).view(getattr(torch, node.dtype))
+
+
+# Each is called with the node and its arguments' values.
+IN_TORCH: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_OF_VALUES, _of_values),
+    "library": lambda node, x: getattr(torch, node.value)(x),
+    "cast": lambda node, x: x.to(getattr(torch, node.dtype)),
+    "bitcast": _bitcast,
+    "call": _only_triton,
+}
 
 
 def evaluate(root: Node, operands: Sequence[Any], exact: bool = False) -> torch.Tensor:
@@ -58,7 +77,7 @@ def evaluate(root: Node, operands: Sequence[Any], exact: bool = False) -> torch.
             if not isinstance(value, torch.Tensor):
                 value = torch.tensor(value, dtype=torch.float64)
         else:
-            value = _compute(node, [values[arg] for arg in node.args])
+            value = IN_TORCH[node.op](node, *(values[arg] for arg in node.args))
         is_float = node.dtype in FLOATS
         if not (exact and is_float):
             value = value.to(own)

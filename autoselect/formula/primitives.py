@@ -1,81 +1,156 @@
-"""Calls of Triton's functions, as tree nodes."""
+"""The closed set of operations that formulas are made of.
 
-import difflib
-import sys
+Each printer has a table over this set: `text.py` for Triton, `evaluation.py` for torch, and the CPU
+backend's `expressions.py` for C.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from autoselect.dtypes import FLOATS
-from autoselect.errors import MisspeltError, UnsupportedError
-from autoselect.formula import tree
-from autoselect.formula.scope import TritonName
-from autoselect.formula.tree import Node, Operand, apply
 
-_ARITIES = {
-    **dict.fromkeys((*tree.FUNCTIONS, "abs"), 1),
-    **dict.fromkeys(("add", "sub", "mul", "fdiv", "div_rn"), 2),
-    **dict.fromkeys(("where", "fma"), 3),
+# Called with the result's gradient, the result and the arguments, each a `Term`. It gives a
+# gradient for each argument, or None for one that has none.
+Derivative = Callable[..., Sequence[Any]]
+
+REALS = tuple(FLOATS)
+NUMBERS = (*REALS, "int32")
+BITS = ("int32", "bool")
+ANY = (*NUMBERS, "bool")
+
+_LN2 = math.log(2)
+
+
+@dataclass(frozen=True)
+class Primitive:
+    arity: int
+    #: The dtypes that it computes in.
+    takes: tuple[str, ...]
+    #: None where only variants use it, since a gradient never comes from a variant.
+    derivative: Derivative | None = None
+    #: Its sign, if it is an operator. Python and C agree on all of them.
+    operator: str | None = None
+    commutes: bool = False
+    compares: bool = False
+    #: Whether it gives one of its arguments, at most with another sign, and so never rounds.
+    passes_on: bool = False
+    #: Whether a relative error in an argument stays the same size in the result.
+    scales: bool = False
+    #: For a reduction along the row, the value that changes nothing.
+    identity: float | None = None
+
+
+def _function(derivative: Derivative | None = None) -> Primitive:
+    return Primitive(1, REALS, derivative)
+
+
+def _comparison(operator: str) -> Primitive:
+    return Primitive(2, NUMBERS, None, operator, commutes=operator in ("==", "!="), compares=True)
+
+
+def _extremum(derivative: Derivative | None = None) -> Primitive:
+    return Primitive(2, NUMBERS, derivative, commutes=True, passes_on=True)
+
+
+def _abs(g: Any, y: Any, x: Any) -> list[Any]:
+    # A product, not a choice, so that a gradient of NaN stays NaN where the sign is 0.
+    return [g * (x > 0).where(1, (x < 0).where(-1, 0))]
+
+
+def _where(g: Any, y: Any, condition: Any, a: Any, b: Any) -> list[Any]:
+    return [None, condition.where(g, 0), condition.where(0, g)]
+
+
+PRIMITIVES = {
+    "add": Primitive(2, NUMBERS, lambda g, y, a, b: [g, g], "+", commutes=True),
+    "sub": Primitive(2, NUMBERS, lambda g, y, a, b: [g, -g], "-"),
+    "mul": Primitive(2, NUMBERS, lambda g, y, a, b: [g * b, g * a], "*", True, scales=True),
+    "div": Primitive(2, REALS, lambda g, y, a, b: [g / b, -g * (y / b)], "/", scales=True),
+    "neg": Primitive(1, NUMBERS, lambda g, y, x: [-g], "-", passes_on=True, scales=True),
+    "abs": Primitive(1, NUMBERS, _abs, passes_on=True),
+    "fdiv": Primitive(2, REALS),
+    "div_rn": Primitive(2, REALS),
+    "fma": Primitive(3, REALS),
+    "lt": _comparison("<"),
+    "le": _comparison("<="),
+    "gt": _comparison(">"),
+    "ge": _comparison(">="),
+    "eq": _comparison("=="),
+    "ne": _comparison("!="),
+    "where": Primitive(3, ANY, _where, passes_on=True),
+    # Triton's default gives the other argument of a NaN. The `_nan` forms give NaN, and have the
+    # derivative of torch's clamp.
+    "maximum": _extremum(),
+    "minimum": _extremum(),
+    "maximum_nan": _extremum(lambda g, y, x, low: [(x >= low).where(g, 0), (x < low).where(g, 0)]),
+    "minimum_nan": _extremum(lambda g, y, x, top: [(x <= top).where(g, 0), (x > top).where(g, 0)]),
+    "and": Primitive(2, BITS, None, "&", commutes=True),
+    "or": Primitive(2, BITS, None, "|", commutes=True),
+    "xor": Primitive(2, BITS, None, "^"),
+    "not": Primitive(1, BITS, None, "~"),
+    "shl": Primitive(2, ("int32",), None, "<<"),
+    "shr": Primitive(2, ("int32",), None, ">>"),
+    "exp": _function(lambda g, y, x: [g * y]),
+    "exp2": _function(lambda g, y, x: [g * y * _LN2]),
+    "log": _function(lambda g, y, x: [g / x]),
+    "log2": _function(lambda g, y, x: [g / (x * _LN2)]),
+    "sqrt": _function(lambda g, y, x: [g / (2 * y)]),
+    "sqrt_rn": _function(),
+    "rsqrt": _function(lambda g, y, x: [-0.5 * g * (y * y * y)]),
+    "sigmoid": _function(lambda g, y, x: [g * (1 - y) * y]),
+    "erf": _function(lambda g, y, x: [g * (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi))]),
+    "sin": _function(lambda g, y, x: [g * x.apply("cos")]),
+    "cos": _function(lambda g, y, x: [-g * x.apply("sin")]),
+    "floor": _function(),
+    "ceil": _function(),
+    # The node's `value` names one of LIBRARY.
+    "library": _function(),
+    "cast": Primitive(1, ANY, lambda g, y, x: [g]),
+    "bitcast": Primitive(1, ("float32", "int32")),
+    # Its argument, rounded: no multiply-add may reach across it.
+    "fence": Primitive(1, REALS),
+    "sum": Primitive(1, REALS, lambda g, y, x: [g.apply("sum")], identity=0.0),
+    "mean": Primitive(1, REALS, lambda g, y, x: [g.apply("mean")], identity=0.0),
 }
 
+#: The nodes that compute nothing of their own, with what `value` holds for each.
+PLACEHOLDERS = {
+    "input": "an operand's position",
+    "const": "the number",
+    "call": "a jit function that could not be read, and that only Triton can run",
+    "lookup": "nothing: the argument's result is in a table",
+    # Only in regions. Lowering removes them.
+    "site": "the op whose variant is chosen later",
+    "scalar": "the step that this number meets, which may round it to 16 bits first",
+    # Only in the reading of a user's kernel, which is never printed.
+    "leaf": "a serial number for something that is not arithmetic",
+    "index": "the subscript's text",
+    "converted": "nothing: it hides a cast from the matcher",
+}
 
-def operand(value: object) -> Operand:
-    if not isinstance(value, Node | int | float):
-        raise UnsupportedError("it computes with something that is neither a value nor a number")
-    return value
-
-
-def _dtype(value: object) -> str:
-    if not isinstance(value, TritonName) or value.leaf not in (*FLOATS, "int32"):
-        raise UnsupportedError("it uses a dtype other than float32, float16, bfloat16 and int32")
-    return value.leaf
-
-
-def _cast(x: object, dtype: object, bitcast: object = False) -> Node:
-    if not isinstance(x, Node):
-        raise UnsupportedError("it casts a constant")
-    if not bitcast:
-        return tree.cast(x, _dtype(dtype))
-    if {x.dtype, _dtype(dtype)} != {"float32", "int32"}:
-        raise UnsupportedError("it has a bitcast other than between float32 and int32")
-    return tree.node("bitcast", _dtype(dtype), [x])
-
-
-def _extremum(name: str, x: object, y: object, propagate_nan: object = None) -> Node:
-    propagates = isinstance(propagate_nan, TritonName) and propagate_nan.leaf == "ALL"
-    return apply(f"{name}_nan" if propagates else name, operand(x), operand(y))
+#: One-argument functions of the vendor's maths library, which each backend finds elsewhere.
+LIBRARY = (
+    *("tanh", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sin", "cos"),
+    *("expm1", "log1p", "tan", "atan", "sinh", "cosh"),
+)
 
 
-def _clamp(x: object, min: object, max: object, propagate_nan: object = None) -> Node:
-    return _extremum("minimum", _extremum("maximum", x, min, propagate_nan), max, propagate_nan)
+def _those(have: Callable[[Primitive], object]) -> tuple[str, ...]:
+    return tuple(name for name, primitive in PRIMITIVES.items() if have(primitive))
 
 
-def _refuse_misspelling(function: TritonName) -> None:
-    owner = sys.modules.get(function.path.rpartition(".")[0])
-    # A device's own library stands in for libdevice at compile time, with more names.
-    if owner is not None and not function.in_library and not hasattr(owner, function.leaf):
-        close = difflib.get_close_matches(function.leaf, dir(owner), n=1)
-        hint = f"; did you mean {close[0]}?" if close else ""
-        raise MisspeltError(f"it calls {function.path}, which does not exist{hint}")
-
-
-def call_primitive(function: TritonName, args: list[Any], keywords: dict[str, Any]) -> object:
-    name = function.leaf
-    try:
-        if name in ("to", "cast") and len(args) <= 2:
-            return _cast(*args, **keywords)
-        if name in ("maximum", "minimum"):
-            return _extremum(name, *args, **keywords)
-        if name == "clamp":
-            return _clamp(*args, **keywords)
-    except TypeError:
-        raise UnsupportedError(f"it calls {name} with arguments that are not read") from None
-    if not keywords and len(args) == 1:
-        if name == "constexpr":
-            return args[0]
-        if name == "zeros_like" and isinstance(args[0], Node):
-            return 0.0 if args[0].dtype in FLOATS else 0
-        if name in tree.LIBRARY and (function.in_library or name not in tree.FUNCTIONS):
-            return apply("library", operand(args[0]), value=name)
-    if not keywords and _ARITIES.get(name) == len(args):
-        return apply(name, *map(operand, args))
-    _refuse_misspelling(function)
-    raise UnsupportedError(f"it calls {function.path}")
+OPERATORS = _those(lambda p: p.operator)
+COMMUTATIVE = _those(lambda p: p.commutes)
+COMPARISONS = _those(lambda p: p.compares)
+PASSING_ON = _those(lambda p: p.passes_on)
+EXTREMA = _those(lambda p: p.passes_on and p.arity == 2)
+DIVISIONS = _those(lambda p: p.takes == REALS and p.arity == 2)
+REDUCTIONS = _those(lambda p: p.identity is not None)
+#: Triton's own one-argument float functions.
+FUNCTIONS = tuple(
+    name
+    for name in _those(lambda p: p.takes == REALS and p.arity == 1)
+    if name not in ("library", "fence", *REDUCTIONS)
+)

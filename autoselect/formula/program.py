@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 
 # How an operand is read when the output is seen as [rows, columns].
@@ -29,4 +29,4 @@ class Program:
 
     @property
     def reduces(self) -> bool:
-        return any(node.op in ("sum", "mean") for node in self.nodes)
+        return any(node.op in primitives.REDUCTIONS for node in self.nodes)

@@ -7,9 +7,9 @@ from typing import Any
 
 from autoselect.errors import MisspeltError, UnsupportedError
 from autoselect.formula import tree
-from autoselect.formula.primitives import call_primitive, operand
 from autoselect.formula.scope import UNKNOWN, JitSource, Scope, TritonName, attribute, jit_source
 from autoselect.formula.tree import Node
+from autoselect.formula.triton_calls import call_primitive, operand
 
 # Helpers and static loops are unrolled, so a short source can describe an enormous formula.
 MAX_STEPS = 20_000

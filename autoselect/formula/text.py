@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 
 _MAX_NESTING = 12
@@ -19,31 +19,41 @@ def _literal(value: float) -> str:
 
 def _grouped(node: Node, position: int, arg: Node, text: str) -> str:
     """Brackets only where the order of operations needs them."""
-    if text.isidentifier() or not (arg.op in tree.INFIX or arg.op in ("neg", "not")):
+    if text.isidentifier() or arg.op not in primitives.OPERATORS:
         return text
     inner, outer = _PRECEDENCE.get(arg.op, 0), _PRECEDENCE.get(node.op, 9)
-    is_operator = node.op in tree.INFIX or node.op in ("neg", "not", "cast", "bitcast")
+    is_operator = node.op in (*primitives.OPERATORS, "cast", "bitcast")
     binds_tighter = inner > outer or (inner == outer and position == 0)
     return text if binds_tighter or not is_operator else f"({text})"
 
 
+def _operator(primitive: primitives.Primitive) -> str:
+    sign = primitive.operator
+    return f"{{0}} {sign} {{1}}" if primitive.arity == 2 else f"{sign}{{0}}"
+
+
+_SAME_NAME = (*primitives.FUNCTIONS, "abs", "fdiv", "div_rn", "fma", "where", "maximum", "minimum")
+_KEEPING_NAN = "({args}, propagate_nan={tl}.PropagateNan.ALL)"
+# Templates, filled in by `_spell`. A kernel's source spells reductions itself, with its mask.
+IN_TRITON = {
+    **{name: _operator(primitives.PRIMITIVES[name]) for name in primitives.OPERATORS},
+    **dict.fromkeys(_SAME_NAME, "{tl}.{node.op}({args})"),
+    **dict.fromkeys((*primitives.REDUCTIONS, "lookup"), "{node.op}({0})"),
+    "maximum_nan": "{tl}.maximum" + _KEEPING_NAN,
+    "minimum_nan": "{tl}.minimum" + _KEEPING_NAN,
+    "cast": "{0}.to({tl}.{dtype})",
+    "bitcast": "{0}.to({tl}.{dtype}, bitcast=True)",
+    "library": "{library}.{node.value}({0})",
+    "call": "{node.value.fn.__name__}({args})",
+    "fence": "{0}",
+}
+
+
 def _spell(node: Node, args: list[str], tl: str, library: str) -> str:
-    if node.op in tree.INFIX:
-        return f"{args[0]} {tree.INFIX[node.op]} {args[1]}"
-    if node.op in ("neg", "not"):
-        return f"{'-' if node.op == 'neg' else '~'}{args[0]}"
-    if node.op in ("cast", "bitcast"):
-        dtype = "int1" if node.dtype == "bool" else node.dtype
-        return f"{args[0]}.to({tl}.{dtype}{', bitcast=True' * (node.op == 'bitcast')})"
-    if node.op.endswith("_nan"):
-        return f"{tl}.{node.op[:-4]}({', '.join(args)}, propagate_nan={tl}.PropagateNan.ALL)"
-    if node.op == "library":
-        return f"{library}.{node.value}({args[0]})"
-    if node.op == "call":
-        return f"{node.value.fn.__name__}({', '.join(args)})"
-    if node.op in ("sum", "mean", "lookup"):
-        return f"{node.op}({args[0]})"
-    return f"{tl}.{node.op}({', '.join(args)})"
+    dtype = "int1" if node.dtype == "bool" else node.dtype
+    return IN_TRITON[node.op].format(
+        *args, args=", ".join(args), node=node, dtype=dtype, tl=tl, library=library
+    )
 
 
 def statements(

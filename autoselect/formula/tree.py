@@ -11,32 +11,14 @@ from typing import Any
 
 from autoselect.dtypes import FLOATS
 from autoselect.errors import UnsupportedError
-
-ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
-COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
-INFIX = ARITHMETIC | COMPARISONS | BITWISE
-DIVISIONS = ("div", "fdiv", "div_rn")
-EXTREMA = ("maximum", "minimum", "maximum_nan", "minimum_nan")
-# Triton's own one-argument float functions.
-FUNCTIONS = (
-    *("exp", "exp2", "log", "log2", "sqrt", "sqrt_rn", "rsqrt"),
-    *("sigmoid", "erf", "sin", "cos", "floor", "ceil"),
-)
-# One-argument functions of the vendor's maths library, which each backend finds elsewhere.
-LIBRARY = (
-    *("tanh", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sin", "cos"),
-    *("expm1", "log1p", "tan", "atan", "sinh", "cosh"),
-)
+from autoselect.formula.primitives import DIVISIONS, EXTREMA, PLACEHOLDERS, PRIMITIVES
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
     """One operation. Equal subtrees are the same object, so `is` compares whole formulas.
 
-    `value` holds an input's position, a constant, a library function's name, or for a `call`
-    the jit function that could not be read. A `fence` passes its argument on, rounded: no
-    multiply-add may reach across it.
+    `op` is one of PRIMITIVES or of PLACEHOLDERS.
     """
 
     op: str
@@ -52,6 +34,7 @@ _interning = threading.Lock()
 
 
 def node(op: str, dtype: str, args: Sequence[Node] = (), value: Any = None) -> Node:
+    assert op in PLACEHOLDERS or len(args) == PRIMITIVES[op].arity, op
     # repr keeps 0, 0.0 and -0.0 apart.
     identity = (op, dtype, tuple(args), id(value) if op == "call" else repr(value))
     with _interning:
@@ -115,16 +98,10 @@ def apply(op: str, *operands: Operand, value: Any = None) -> Node:
     if not any(isinstance(operand, Node) for operand in operands):
         raise UnsupportedError(f"{op} is applied to constants alone")
     dtype = _computing_dtype(op, operands)
-    if op in BITWISE or op == "not":
-        allowed = dtype == "int32" or (dtype == "bool" and op not in ("shl", "shr"))
-    elif op in FUNCTIONS or op in ("library", "fma"):
-        allowed = dtype in FLOATS
-    else:
-        allowed = dtype != "bool"
-    if not allowed:
+    if dtype not in PRIMITIVES[op].takes:
         raise UnsupportedError(f"{op} is applied to {dtype}")
     args = [_typed(operand, dtype) for operand in operands]
-    return node(op, "bool" if op in COMPARISONS else dtype, args, value)
+    return node(op, "bool" if PRIMITIVES[op].compares else dtype, args, value)
 
 
 def walk(root: Node) -> list[Node]:

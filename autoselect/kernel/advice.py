@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from autoselect.dtypes import FLOATS, HALVES
 from autoselect.errors import UnsupportedError
-from autoselect.formula import text, tree
+from autoselect.formula import primitives, text, tree
 from autoselect.formula.tree import Node
 from autoselect.kernel.replacement import Pick, pick_for
 from autoselect.kernel.site_gate import SiteGate, arguments, retyped
@@ -18,7 +18,16 @@ from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance
 
 # These are exact in any dtype, integers included, so a patch need not widen around them.
-_EXACT = ("input", "const", "where", "neg", "abs", "or", *tree.COMPARISONS, *tree.EXTREMA)
+_EXACT = (
+    "input",
+    "const",
+    "where",
+    "neg",
+    "abs",
+    "or",
+    *primitives.COMPARISONS,
+    *primitives.EXTREMA,
+)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 from autoselect.op.callable import registered_ops
 from autoselect.op.definition import Definition
 
-_COMMUTATIVE = ("add", "mul", "and", "or", "eq", "ne", *tree.EXTREMA)
 _MIRRORED = {"gt": "lt", "ge": "le"}
 
 
@@ -54,7 +53,7 @@ def _match(pattern: Node, node: Node, bound: dict[int, Node]) -> dict[int, Node]
     (wanted, parts), (op, args) = _canonical(pattern), _canonical(node)
     if wanted != op or len(parts) != len(args):
         return None
-    for order in (args, args[::-1]) if op in _COMMUTATIVE else (args,):
+    for order in (args, args[::-1]) if op in primitives.COMMUTATIVE else (args,):
         found: dict[int, Node] | None = bound
         for part, arg in zip(parts, order, strict=True):
             found = None if found is None else _match(part, arg, found)

@@ -7,7 +7,7 @@ from typing import Any
 
 from autoselect.dtypes import FLOATS
 from autoselect.errors import UnsupportedError
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.reader import Reader
 from autoselect.formula.scope import JitSource, Scope, TritonName, resolve
 from autoselect.formula.tree import Node
@@ -59,11 +59,11 @@ class Values(Reader):
         kinds = {self._kinds[arg] for arg in args} - {NUMBER}
         if not kinds:
             return NUMBER
-        if "float32" in kinds or node.op in tree.DIVISIONS:
+        if "float32" in kinds or node.op in primitives.DIVISIONS:
             return "float32"
         has_fraction = any(arg.op == "const" and isinstance(arg.value, float) for arg in args)
         is_float = (
-            has_fraction or node.op in (*tree.FUNCTIONS, "library") or kinds - {None, INTEGER}
+            has_fraction or node.op in (*primitives.FUNCTIONS, "library") or kinds - {None, INTEGER}
         )
         if len(kinds) == 1 and (kinds <= {*FLOATS} or not is_float):
             return kinds.pop()

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from autoselect.errors import UnsupportedError
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 from autoselect.model.terms import BOTH_BOUNDS, Term
 
-_LN2 = math.log(2)
 _CUBIC = math.sqrt(2 / math.pi)
 
 
@@ -29,23 +28,12 @@ def _gelu_tanh(g: Term, y: Term, x: Term) -> list[Term]:
     return [g * (gate + gate * (1 - gate) * x * (2 * _CUBIC + c * c * (6 * _CUBIC * 0.044715)))]
 
 
-def _quotient(g: Term, y: Term, a: Term, b: Term) -> list[Term]:
-    return [g / b, -g * (y / b)]
-
-
 def _extremum(loses: str) -> Callable[..., list[Term]]:
     def rule(g: Term, y: Term, a: Term, b: Term) -> list[Term]:
         share = a.compare("eq", b).where(g * 0.5, g)
         return [a.compare(loses, b).where(0, share), b.compare(loses, a).where(0, share)]
 
     return rule
-
-
-def _clamp(passes: str, stops: str) -> Callable[..., list[Term]]:
-    return lambda g, y, x, limit: [
-        x.compare(passes, limit).where(g, 0),
-        x.compare(stops, limit).where(g, 0),
-    ]
 
 
 def _clamp_between(g: Term, y: Term, x: Term, low: Term, high: Term) -> list[Term]:
@@ -56,38 +44,14 @@ def _clamp_between(g: Term, y: Term, x: Term, low: Term, high: Term) -> list[Ter
     ]
 
 
-def _abs(g: Term, y: Term, x: Term) -> list[Term]:
-    # A product, not a choice, so that a gradient of NaN stays NaN where the sign is 0.
-    return [g * x.compare("gt", 0).where(1, x.compare("lt", 0).where(-1, 0))]
-
-
 # Each is called with the gradient of the result, the result, and the arguments.
 _RULES: dict[str, Callable[..., Sequence[Term | None]]] = {
-    "add": lambda g, y, a, b: [g, g],
-    "sub": lambda g, y, a, b: [g, -g],
-    "mul": lambda g, y, a, b: [g * b, g * a],
-    "div": _quotient,
-    "normalise": _quotient,
-    "neg": lambda g, y, x: [-g],
-    "cast": lambda g, y, x: [g],
+    **{name: p.derivative for name, p in primitives.PRIMITIVES.items() if p.derivative},
+    "normalise": lambda g, y, a, b: [g / b, -g * (y / b)],
     "scalar": lambda g, y, x: [g],
-    "where": lambda g, y, condition, a, b: [None, condition.where(g, 0), condition.where(0, g)],
-    "sum": lambda g, y, x: [g.apply("sum")],
-    "mean": lambda g, y, x: [g.apply("mean")],
-    "erf": lambda g, y, x: [g * (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi))],
-    "maximum_nan": _clamp("ge", "lt"),
-    "minimum_nan": _clamp("le", "gt"),
     "maximum": _extremum("lt"),
     "minimum": _extremum("gt"),
-    "exp": lambda g, y, x: [g * y],
-    "exp2": lambda g, y, x: [g * y * _LN2],
-    "log": lambda g, y, x: [g / x],
-    "log2": lambda g, y, x: [g / (x * _LN2)],
-    "sqrt": lambda g, y, x: [g / (2 * y)],
-    "rsqrt": lambda g, y, x: [-0.5 * g * (y * y * y)],
     "relu": lambda g, y, x: [x.compare("le", 0).where(0, g)],
-    "abs": _abs,
-    "sigmoid": lambda g, y, x: [g * (1 - y) * y],
     "tanh": lambda g, y, x: [g * (1 - y * y)],
     "silu": _silu,
     "gelu": _gelu,

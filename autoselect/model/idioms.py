@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from numpy.polynomial import Polynomial
 
 from autoselect.dtypes import HALVES
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 from autoselect.model.terms import Term, function_of, unmarked
 
 _CUBIC = math.sqrt(2 / math.pi)
-_KINKS = ("relu", *tree.EXTREMA)
+_KINKS = ("relu", *primitives.EXTREMA)
 # function(polynomial of x) in `0.5 x (1 + function(...))`, and the op that this makes.
 _GELUS = {
     "tanh": ([0, _CUBIC, 0, _CUBIC * 0.044715], "gelu_tanh"),

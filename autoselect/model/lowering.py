@@ -10,7 +10,7 @@ import torch
 
 from autoselect.dtypes import HALVES, short_name
 from autoselect.errors import UnsupportedError
-from autoselect.formula import text, tree
+from autoselect.formula import primitives, text, tree
 from autoselect.formula.tree import Node
 from autoselect.model.terms import PART_OF_SUM, ScalarUse, function_of, sites, unmarked
 from autoselect.op.definition import Definition
@@ -113,9 +113,9 @@ def lower(
 
 def describe(region: Node, operands: int) -> str:
     def override(node: Node, args: list[str]) -> str | None:
-        if node.op in tree.INFIX or node.op == "neg":
+        if node.op in primitives.OPERATORS:
             return None
-        if node.op == "cast" and node.args[0].op in tree.INFIX and args[0].startswith("("):
+        if node.op == "cast" and len(node.args[0].args) == 2 and args[0].startswith("("):
             return f"{short_name(node.dtype)}{args[0]}"
         function = node.value.name if node.op == "site" else node.op.removesuffix("_nan")
         return f"{short_name(node.dtype) if node.op == 'cast' else function}({', '.join(args)})"

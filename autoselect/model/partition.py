@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from autoselect.dtypes import dtype_name
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 from autoselect.model import graph, idioms
 from autoselect.model.aliasing import Aliasing
@@ -63,7 +63,7 @@ def _feeding_integers(nodes: list[fx.Node]) -> set[fx.Node]:
 
 
 def _reduces(step: Node) -> bool:
-    return any(node.op in ("sum", "mean") for node in tree.walk(step))
+    return any(node.op in primitives.REDUCTIONS for node in tree.walk(step))
 
 
 class _Partition:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from autoselect.dtypes import FLOATS
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.model import terms
 from autoselect.model.region import Region
 from autoselect.pointwise import trial_data
@@ -32,7 +32,7 @@ def unless_number_overflows(run: Function, region: Region, operands: Sequence[An
     limits = [
         (arg.value, FLOATS[node.dtype].largest)
         for node in tree.walk(terms.unmarked(region.written))
-        if node.op in ("where", *tree.EXTREMA)
+        if node.op in ("where", *primitives.EXTREMA)
         for arg in node.args
         if arg.op == "input" and not torch.is_tensor(operands[arg.value])
     ]

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from autoselect.dtypes import FLOATS, dtype_name
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.model import graph
 from autoselect.model.terms import BOTH_BOUNDS, PART_OF_SUM, Term, node_of
 from autoselect.op import tracing
@@ -197,7 +197,7 @@ _SITES = ("exp", "exp2", "relu", "sigmoid", "tanh", "abs", "silu", "sqrt", "rsqr
 _READERS: dict[str, Callable[..., Term]] = {
     **{op: _site(op) for op in _SITES},
     **{op: _step(op) for op in ("neg", "erf")},
-    **{op: _compare(op) for op in tree.COMPARISONS},
+    **{op: _compare(op) for op in primitives.COMPARISONS},
     **{op: _reduction(op) for op in ("sum", "mean")},
     **dict.fromkeys(("div", "truediv", "divide", "true_divide"), _divide),
     **dict.fromkeys(
@@ -229,7 +229,7 @@ _READERS: dict[str, Callable[..., Term]] = {
 
 
 def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
-    is_comparison = graph.name(node) in tree.COMPARISONS and isinstance(
+    is_comparison = graph.name(node) in primitives.COMPARISONS and isinstance(
         graph.value(node), torch.Tensor
     )
     _require(graph.is_float_tensor(node) or (is_comparison and not graph.writes_in_place(node)))

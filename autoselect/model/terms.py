@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from autoselect.dtypes import HALVES
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 from autoselect.op.callable import registered_ops
 from autoselect.op.definition import Definition
@@ -57,7 +57,7 @@ class Term:
         for position in range(op == "where", len(args)):  # As in `x * (x > 0)`.
             if args[position].dtype == "bool":
                 args[position] = tree.cast(args[position], self.dtype)
-        dtype = "bool" if op in tree.COMPARISONS else self.dtype
+        dtype = "bool" if op in primitives.COMPARISONS else self.dtype
         return Term(tree.node(op, dtype, args, value), self.dtype)
 
     def apply(self, op: str) -> Term:
@@ -75,6 +75,18 @@ class Term:
 
     def compare(self, op: str, other: Term | float) -> Term:
         return self.step(op, self, other)
+
+    def __lt__(self, other: Term | float) -> Term:
+        return self.compare("lt", other)
+
+    def __le__(self, other: Term | float) -> Term:
+        return self.compare("le", other)
+
+    def __gt__(self, other: Term | float) -> Term:
+        return self.compare("gt", other)
+
+    def __ge__(self, other: Term | float) -> Term:
+        return self.compare("ge", other)
 
     def __add__(self, other: Term | float) -> Term:
         return self.step("add", self, other)

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from autoselect.dtypes import FLOATS, short_name
-from autoselect.formula import tree
+from autoselect.formula import primitives
 from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
 from autoselect.op.published import read_table
@@ -59,13 +59,13 @@ def _operation(node: Node) -> str:
 
 
 def _dtype(node: Node) -> str:
-    return node.args[0].dtype if node.op in (*tree.COMPARISONS, "cast") else node.dtype
+    return node.args[0].dtype if node.op in (*primitives.COMPARISONS, "cast") else node.dtype
 
 
 def _instruction(node: Node) -> str | None:
     op = _operation(node).removesuffix("_nan")
     has_scalar = any(arg.op == "const" for arg in node.args)
-    if op in tree.COMPARISONS:
+    if op in primitives.COMPARISONS:
         return f"{op}_scalar" if has_scalar and (f"asc_{op}_scalar", "float") in _rates() else op
     if op == "cast":
         return "int322float" if (_dtype(node), node.dtype) == ("int32", "float32") else None
@@ -98,6 +98,6 @@ def estimate(program: Program) -> Estimate:
             missing.add(name)
         elif node in per_element:
             cycles += 1 / rate
-        if node.op not in ("cast", "where", *tree.COMPARISONS) and node.dtype in FLOATS:
+        if node.op not in ("cast", "where", *primitives.COMPARISONS) and node.dtype in FLOATS:
             (native if (_operation(node), short_name(node.dtype)) in _native() else other).add(name)
     return Estimate(cycles, sorted(missing), sorted(native), sorted(other))

@@ -10,7 +10,7 @@ from autoselect.backends import contract, triton_source
 from autoselect.backends.layout import analyse
 from autoselect.backends.protocol import default_settings
 from autoselect.dtypes import short_name
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.program import Input, Program
 from autoselect.op import published
 from autoselect.op.subject import IN_HALF
@@ -131,7 +131,7 @@ def test_program_with_an_unknown_instruction_has_no_verdict_and_says_why(monkeyp
     assert builtin["reason"] == "not run, since the compiled program calls vabs_1d_float"
 
 
-@pytest.mark.parametrize("name", tree.LIBRARY)
+@pytest.mark.parametrize("name", primitives.LIBRARY)
 def test_library_function_as_compiled_is_the_function(name):
     x = torch.linspace(0.05, 1.45, 5000)
     formula = tree.apply("library", tree.argument(0, "float32"), value=name)

@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autoselect.backends import backend_for
+from autoselect.backends.cpu.expressions import IN_C
 from autoselect.backends.layout import analyse
 from autoselect.errors import UnsupportedError
-from autoselect.formula import text, tree
-from autoselect.formula.evaluation import evaluate
+from autoselect.formula import primitives, text, tree
+from autoselect.formula.evaluation import IN_TORCH, evaluate
 from autoselect.formula.fingerprint import callable_digest, jit_digest
 from autoselect.formula.program import Input, Program
 from autoselect.formula.reader import read
@@ -131,12 +132,14 @@ def test_digest_of_a_reference_follows_its_closure():
     assert callable_digest(scaled(2)) == callable_digest(scaled(2)) != callable_digest(scaled(3))
 
 
-@pytest.mark.parametrize("name", sorted({*tree.FUNCTIONS, *tree.LIBRARY}))
+@pytest.mark.parametrize("name", sorted({*primitives.FUNCTIONS, *primitives.LIBRARY}))
 def test_c_functions_are_within_four_ulp_over_the_whole_range(name):
     x = torch.arange(-(2**31), 2**31, 16_381).to(torch.int32).view(torch.float32)
     x = torch.cat([x, torch.tensor([0.0, -0.0, math.inf, -math.inf])])
     formula = (
-        tree.apply(name, X) if name in tree.FUNCTIONS else tree.apply("library", X, value=name)
+        tree.apply(name, X)
+        if name in primitives.FUNCTIONS
+        else tree.apply("library", X, value=name)
     )
     [kernel] = backend_for(x.device).compile([Program(formula, (Input("float32"),))])
     out = torch.empty_like(x)
@@ -144,3 +147,14 @@ def test_c_functions_are_within_four_ulp_over_the_whole_range(name):
     expected = getattr(torch, name.removesuffix("_rn"))(x.double()).float()
     atol = 2**-126 if name == "sigmoid" else 2**-149  # It is 1 / (1 + e^-x), as in Triton.
     torch.testing.assert_close(out, expected, rtol=4 * 2**-23, atol=atol, equal_nan=True)
+
+
+def test_every_printer_has_an_entry_for_every_primitive_and_for_nothing_undeclared():
+    in_c = IN_C.keys() | primitives.REDUCTIONS
+    for table in (text.IN_TRITON.keys(), IN_TORCH.keys(), in_c):
+        assert table - primitives.PLACEHOLDERS.keys() == primitives.PRIMITIVES.keys()
+
+
+def test_node_of_an_undeclared_kind_cannot_be_made():
+    with pytest.raises(KeyError, match="cbrt"):
+        tree.node("cbrt", "float32", [X])

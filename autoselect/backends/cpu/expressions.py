@@ -1,17 +1,15 @@
 """Single tree nodes as C over the vector types of vectors.h."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from autoselect.dtypes import FLOATS, HALVES
 from autoselect.errors import UnsupportedError
-from autoselect.formula import tree
+from autoselect.formula import primitives
 from autoselect.formula.reader import obstacle
 from autoselect.formula.tree import Node
-
-# Each gives one of its operands, at most with another sign.
-PASS_VALUES_ON = ("where", "neg", "abs", *tree.EXTREMA)
 
 
 def vector_type(node: Node) -> str:
@@ -27,11 +25,12 @@ def _constant(node: Node) -> str:
     if math.isnan(value):
         return "splat(NOT_A_NUMBER)"
     if math.isinf(value):
-        return f"splat({'-' * (value < 0)}INF)"
+        return "splat(-INF)" if value < 0 else "splat(INF)"
     return f"splat({value.hex()}f)"
 
 
-def _cast(source: Node, dtype: str, value: str) -> str:
+def _cast(node: Node, value: str) -> str:
+    source, dtype = node.args[0], node.dtype
     if dtype == "bool":
         return f"{value} != 0"
     if source.dtype == "bool":
@@ -53,37 +52,42 @@ def _extremum(node: Node, a: str, b: str) -> str:
     return f"v_{node.op}({a}, {b})"
 
 
-def _unrounded(node: Node, args: list[str]) -> str:
-    is_float = node.dtype in FLOATS
-    match node.op:
-        case "const":
-            return _constant(node)
-        case "cast":
-            return _cast(node.args[0], node.dtype, args[0])
-        case "bitcast":
-            return f"({vector_type(node)}){args[0]}"
-        case "where":
-            return f"{'choose' if is_float else 'choose_int'}({', '.join(args)})"
-        case "neg" | "not":
-            return f"{'-' if node.op == 'neg' else '~'}{args[0]}"
-        case "abs" if not is_float:
-            return f"choose_int({args[0]} < 0, -{args[0]}, {args[0]})"
-        case "fdiv" | "div_rn":
-            return f"{args[0]} / {args[1]}"
-        case "fma":
-            return f"{args[0]} * {args[1]} + {args[2]}"
-        case "library":
-            return f"v_{node.value}({args[0]})"
-        case "call":
-            raise UnsupportedError(obstacle(node))
-    if node.op in tree.INFIX:
-        return f"{args[0]} {tree.INFIX[node.op]} {args[1]}"
-    if node.op in tree.EXTREMA:
-        return _extremum(node, *args)
-    return f"v_{node.op.removesuffix('_rn')}({args[0]})"
+def _operator(node: Node, *args: str) -> str:
+    sign = primitives.PRIMITIVES[node.op].operator
+    return f"{args[0]} {sign} {args[1]}" if len(args) == 2 else f"{sign}{args[0]}"
+
+
+def _where(node: Node, *args: str) -> str:
+    return f"{'choose' if node.dtype in FLOATS else 'choose_int'}({', '.join(args)})"
+
+
+def _abs(node: Node, x: str) -> str:
+    return f"v_abs({x})" if node.dtype in FLOATS else f"choose_int({x} < 0, -{x}, {x})"
+
+
+def _only_triton(node: Node, *args: str) -> str:
+    raise UnsupportedError(obstacle(node))
+
+
+# Each is called with the node and its arguments' names. Reductions are loops, in source.py.
+IN_C: dict[str, Callable[..., str]] = {
+    **dict.fromkeys(primitives.OPERATORS, _operator),
+    **dict.fromkeys(primitives.EXTREMA, _extremum),
+    **dict.fromkeys((*primitives.FUNCTIONS, "fence"), lambda node, x: f"v_{node.op}({x})"),
+    **dict.fromkeys(("fdiv", "div_rn"), lambda node, a, b: f"{a} / {b}"),
+    "sqrt_rn": lambda node, x: f"v_sqrt({x})",
+    "fma": lambda node, a, b, c: f"{a} * {b} + {c}",
+    "library": lambda node, x: f"v_{node.value}({x})",
+    "bitcast": lambda node, x: f"({vector_type(node)}){x}",
+    "abs": _abs,
+    "where": _where,
+    "cast": _cast,
+    "const": _constant,
+    "call": _only_triton,
+}
 
 
 def expression(node: Node, args: list[str]) -> str:
-    value = _unrounded(node, args)
-    rounds = node.dtype in HALVES and node.op not in PASS_VALUES_ON
+    value = IN_C[node.op](node, *args)
+    rounds = node.dtype in HALVES and node.op not in primitives.PASSING_ON
     return f"round_{node.dtype}({value})" if rounds else value

@@ -2,9 +2,9 @@
 
 import functools
 
-from autoselect.backends.cpu.expressions import PASS_VALUES_ON, expression, vector_type
+from autoselect.backends.cpu.expressions import expression, vector_type
 from autoselect.dtypes import HALVES
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.program import VARIES_ALONG_ROW, Input, Program
 from autoselect.formula.tree import Node
 
@@ -12,7 +12,6 @@ from autoselect.formula.tree import Node
 # results, and more spill registers.
 UNROLL = 4
 _STEP = f"({UNROLL} * LANES)"
-_REDUCTIONS = ("sum", "mean")
 
 
 def _element(dtype: str) -> str:
@@ -42,11 +41,11 @@ def _fits_bfloat16(root: Node) -> bool:
     """Whether every value of a tree is a bfloat16 already, as relu's are, and needs no rounding."""
     fitting: set[Node] = set()
     for node in tree.walk(root):
-        if node.op in PASS_VALUES_ON or (node.op, node.dtype) == ("cast", "float32"):
+        if node.op in primitives.PASSING_ON or (node.op, node.dtype) == ("cast", "float32"):
             fits = fitting.issuperset(arg for arg in node.args if arg.dtype != "bool")
         else:
             fits = node.op == "const" and node.value == 0
-        if fits or (node.dtype == "bfloat16" and node.op not in _REDUCTIONS):
+        if fits or (node.dtype == "bfloat16" and node.op not in primitives.REDUCTIONS):
             fitting.add(node)
     return root in fitting
 
@@ -63,7 +62,9 @@ class _Printer:
         self.varying: set[Node] = set()
         for node in self.numbers:
             loaded = node.op == "input" and self.inputs[node.value].access in VARIES_ALONG_ROW
-            if loaded or (node.op not in _REDUCTIONS and self.varying.intersection(node.args)):
+            if loaded or (
+                node.op not in primitives.REDUCTIONS and self.varying.intersection(node.args)
+            ):
                 self.varying.add(node)
         streams = {i.dtype for i in self.inputs if i.access in VARIES_ALONG_ROW}
         self.paired = streams | {self.dtype} == {"bfloat16"}
@@ -80,7 +81,7 @@ class _Printer:
             table = f"slots[{len(self.inputs) + 1}].pointer"
             return [*self.lines, f"look_up(p, out + begin, in0 + begin, {table}, count);"]
         for node in self.numbers:
-            if node.op in _REDUCTIONS:
+            if node.op in primitives.REDUCTIONS:
                 self._reduce(node)
             elif node not in self.varying:
                 self._define(node, 0)
