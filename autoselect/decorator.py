@@ -7,9 +7,9 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from autoselect.formula.scope import is_jit
 from autoselect.model.capture import capture_function, capture_module
 from autoselect.tolerance import Tolerance, parse_tolerance
+from autoselect.triton_internals import is_launchable
 
 Target = TypeVar("Target")
 
@@ -26,7 +26,7 @@ def autoselect(target: Any = None, /, *, tolerance: str | Tolerance | None = Non
     parsed = None if tolerance is None else parse_tolerance(tolerance)
     if target is None:
         return functools.partial(autoselect, tolerance=parsed)
-    if any(kind.__name__ == "KernelInterface" for kind in type(target).__mro__) or is_jit(target):
+    if is_launchable(target):
         from autoselect.kernel.selected import select_kernel
 
         return select_kernel(target, parsed)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import triton
 
+from autoselect import triton_internals
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import LaunchSettings, LaunchSpace
 from autoselect.backends.triton_backend import TritonBackend
@@ -52,14 +52,13 @@ class NpuBackend(TritonBackend):
     def __init__(self, device: torch.device) -> None:
         import torch_npu
 
-        if "ascend" not in triton.backends.backends:
+        if not triton_internals.has_ascend_backend():
             raise ToolchainError(
                 "the installed Triton has no Ascend backend. Run `autoselect doctor` for the fix"
             )
         super().__init__(device, torch_npu.npu)
         self._torch_npu = torch_npu
-        properties = triton.runtime.driver.active.utils.get_device_properties(self.device.index)
-        self._vector_cores = int(properties["num_vectorcore"])
+        self._vector_cores = triton_internals.ascend_vector_cores(self.device.index)
 
     def identity(self) -> str:
         visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").split(",")

@@ -21,7 +21,7 @@ from autoselect.digest import digest
 from autoselect.errors import CompileError, summary
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Program
-from autoselect.formula.scope import is_interpreted
+from autoselect.triton_internals import has_ascend_backend, is_interpreted
 
 # Triton specialises a kernel on whether each pointer is a multiple of this.
 _ALIGNMENT = 16
@@ -30,7 +30,7 @@ _ALIGNMENT = 16
 @functools.cache
 def triton_release() -> str:
     """The distribution's, since `triton.__version__` is still 3.2.0 in triton-ascend 3.2.1."""
-    distribution = "triton-ascend" if "ascend" in triton.backends.backends else "triton"
+    distribution = "triton-ascend" if has_ascend_backend() else "triton"
     with suppress(metadata.PackageNotFoundError):  # A fork, under a name of its own.
         return metadata.version(distribution)
     return str(triton.__version__)

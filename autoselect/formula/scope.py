@@ -8,10 +8,11 @@ import contextlib
 import functools
 import inspect
 import re
-import textwrap
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
+
+from autoselect.triton_internals import is_jit, source_text
 
 KEEP_COMMENT = re.compile(r"#.*\bautoselect:\s*keep\b", re.IGNORECASE)
 
@@ -53,20 +54,6 @@ class JitSource:
     @property
     def parameters(self) -> list[str]:
         return [parameter.arg for parameter in self.definition.args.args]
-
-
-def is_jit(value: object) -> bool:
-    kinds = {kind.__name__ for kind in type(value).__mro__}
-    return bool(kinds & {"JITFunction", "InterpretedFunction"})
-
-
-def is_interpreted(jit: object) -> bool:
-    return type(jit).__name__ == "InterpretedFunction"
-
-
-def source_text(jit: Any) -> str:
-    # `src` was read at decoration, so it stays true if the file is edited afterwards.
-    return str(getattr(jit, "src", None) or textwrap.dedent(inspect.getsource(jit.fn)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autoselect import budget
+from autoselect import budget, triton_internals
 from autoselect.backends import backend_for
 from autoselect.backends.cpu import host
 from autoselect.backends.layout import analyse
@@ -17,8 +17,8 @@ from autoselect.dtypes import dtype_name
 from autoselect.errors import CompileError, UnsupportedError
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input, Program
-from autoselect.formula.scope import is_interpreted
 from autoselect.formula.tree import Node
+from autoselect.triton_internals import is_interpreted
 
 # Called as launch(kernel, warmup), on the sandbox's copies.
 Launch = Callable[[Any, bool], Any]
@@ -99,29 +99,19 @@ class Interpreter:
         return digest(source)
 
     def trace(self, kernel: Any, launch: Launch) -> None:
-        builder = self._builder()
         refused = []
 
         def refuse(*_: object) -> None:
             refused.append(True)
             raise UnsupportedError(_POINTER_TABLE)
 
-        builder.create_int_to_ptr = refuse
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), triton_internals.interpreting_int_to_pointer_as(refuse):
                 launch(kernel, False)
         except Exception:
             if refused:  # The interpreter wraps what is raised inside it.
                 raise UnsupportedError(_POINTER_TABLE) from None
             raise
-        finally:
-            del builder.create_int_to_ptr
-
-    @staticmethod
-    def _builder() -> Any:
-        from triton.runtime import interpreter
-
-        return interpreter.interpreter_builder
 
 
 def device_for(jit: Any, tensors: Sequence[torch.Tensor]) -> Device | Interpreter | None:

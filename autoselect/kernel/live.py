@@ -9,10 +9,11 @@ from typing import Any
 import triton
 
 from autoselect.backends.triton_source import define
-from autoselect.formula.scope import JitSource, LiveScope, jit_source, source_text
+from autoselect.formula.scope import JitSource, LiveScope, jit_source
 from autoselect.kernel.document import Document
 from autoselect.kernel.replacement import Rewrite
 from autoselect.kernel.sites import Function, helper_calls, reachable
+from autoselect.triton_internals import compiler_flags, source_text
 
 _JIT_OPTIONS = (
     "do_not_specialize",
@@ -21,12 +22,6 @@ _JIT_OPTIONS = (
     "noinline",
     "launch_metadata",
 )
-
-
-def compiler_flags(jit: Any) -> dict[str, Any]:
-    """Those for Huawei's compiler, as the keyword that triton-ascend's `jit` takes them in."""
-    flags = getattr(jit, "bishengir_option", None)
-    return {"options": flags} if flags else {}
 
 
 def _scope(function: Function | JitSource) -> LiveScope:

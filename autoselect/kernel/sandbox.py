@@ -9,10 +9,10 @@ import torch
 
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.errors import UnsupportedError
-from autoselect.formula.scope import is_jit
 from autoselect.selection.gate import conclude, flat64, tensor_errors, worst_of
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance, bound_for
+from autoselect.triton_internals import is_jit
 
 MAX_BYTES = 2**33
 # The working copy, the original's results, and masks for comparing them.

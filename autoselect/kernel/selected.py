@@ -13,7 +13,6 @@ import torch
 from triton.runtime import Heuristics
 
 from autoselect import settings
-from autoselect.formula.scope import is_jit
 from autoselect.kernel import live
 from autoselect.kernel.devices import device_for
 from autoselect.kernel.rewritten import Rewritten
@@ -25,6 +24,7 @@ from autoselect.pointwise.recognition import MAX_PLANS
 from autoselect.selection import resolution, usage
 from autoselect.selection.fallback import Retries
 from autoselect.tolerance import Tolerance
+from autoselect.triton_internals import is_jit
 
 
 def _callers() -> Iterator[types.CodeType]:

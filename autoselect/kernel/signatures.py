@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autoselect import triton_internals
 from autoselect.dtypes import FLOATS, short_name
 from autoselect.errors import UnsupportedError
 from autoselect.kernel import live
@@ -62,15 +63,12 @@ def observe(
     """`trace` compiles or interprets a copy of the kernel in which every site reports."""
     seen: dict[Site, set[Signature]] = {}
 
-    def report(
-        number: Any, result: Any, *operands: Any, _semantic: Any = None, _builder: Any = None
-    ) -> Any:
+    @triton_internals.as_builtin
+    def report(number: Any, result: Any, *operands: Any) -> Any:
         signature = Signature(tuple(map(_dtype, operands)), _dtype(result))
         seen.setdefault(sites[getattr(number, "value", number)], set()).add(signature)
         return result
 
-    # So marked, Triton calls it while compiling instead of trying to compile it.
-    report.__triton_builtin__ = True  # type: ignore[attr-defined]
     rewrites: dict[Document, Rewrite] = {}
     for site in innermost_first(sites):
         document = site.document

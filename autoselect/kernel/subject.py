@@ -18,8 +18,7 @@ from autoselect.errors import UnsupportedError
 from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Program
-from autoselect.formula.scope import is_jit
-from autoselect.kernel import live, replacement, signatures
+from autoselect.kernel import replacement, signatures
 from autoselect.kernel.devices import Device, Interpreter
 from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.sandbox import Sandbox
@@ -35,6 +34,7 @@ from autoselect.selection.subject import Formulations, Runner, picks_of
 from autoselect.store.decision import Key, Outcome, Verdict
 from autoselect.store.miss import Miss
 from autoselect.tolerance import Tolerance
+from autoselect.triton_internals import compiler_flags, is_jit
 
 AS_WRITTEN = "as_written"
 
@@ -101,7 +101,7 @@ class KernelSubject:
                 name: jit_digest(given[name]) if is_jit(given[name]) else repr(trait)
                 for name, trait in traits.items()
             },
-            *map(repr, live.compiler_flags(jit).values()),
+            *map(repr, compiler_flags(jit).values()),
         )
         dtype = dtype_name(largest.dtype)
         self.key = Key(

@@ -6,10 +6,10 @@ It rewrites Dynamo's own graph, because AOTAutograd is slower and refuses double
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from autoselect import torch_internals
 from autoselect.backends import require_triton
 from autoselect.errors import InputError
 from autoselect.model import graph, partition, pins
@@ -73,7 +73,7 @@ def _rewrite(module: fx.GraphModule, tolerance: str | Tolerance | None) -> None:
     _restore_checkpoints(module, tolerance)
     try:
         # The graph changes only in ways that keep its meaning, so a failure leaves it runnable.
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        with torch_internals.real_tensors():
             _fuse(module.graph, tolerance)
     except Exception as error:
         report_fallback("a captured graph", error)

@@ -10,19 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.fx import _symbolic_trace
 
-from autoselect import settings
+from autoselect import settings, torch_internals
 from autoselect.model import pins
 from autoselect.model.pins import RegionLabel
 from autoselect.tolerance import Tolerance
 
 _serial_numbers = itertools.count()
 _ours = threading.local()
-# The second is its name in torch 2.7, and logs a warning in later versions.
-_is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_trace.is_fx_tracing)
 
 
 def _unique_name() -> str:
@@ -30,20 +26,17 @@ def _unique_name() -> str:
     return f"selected_{next(_serial_numbers)}"
 
 
+@torch_internals.as_constant_to_dynamo
 def _under_our_capture() -> bool:
     return getattr(_ours, "depth", 0) > 0
 
 
-# As torch.compiler.assume_constant_result does, without importing Dynamo.
-_under_our_capture._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def _being_traced() -> bool:
     return bool(
-        torch._C._is_tracing()
-        or _is_fx_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
+        torch_internals.is_jit_tracing()
+        or torch_internals.is_fx_tracing()
+        or torch_internals.is_transformed()
+        or torch_internals.dispatch_modes()
     )
 
 
@@ -95,7 +88,7 @@ class Captured:
             _ours.depth -= 1
 
 
-@_disable_dynamo
+@torch_internals.hidden_from_dynamo
 def _run_apart(captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Inlined into an outer capture, it would lose its tolerance and its pins."""
     return captured.run(args, kwargs)

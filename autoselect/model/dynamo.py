@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 
+from autoselect import torch_internals
 from autoselect.model.backend import compile_graph
 from autoselect.tolerance import Tolerance
 
@@ -18,9 +18,8 @@ _SETTINGS = {
     "suppress_errors": True,  # What cannot be captured runs as before.
     "skip_nnmodule_hook_guards": False,  # A hook added after the first call must still run.
     "optimize_ddp": False,  # Plain autograd already overlaps with DDP's buckets.
+    "record_runtime_overhead": False,  # Its profiler marks are a fifth of a call's cost.
 }
-if hasattr(torch._dynamo.config, "record_runtime_overhead"):  # Not in torch 2.7.
-    _SETTINGS["record_runtime_overhead"] = False  # Its profiler marks are a fifth of a call's cost.
 
 
 class _UnderOurSettings:
@@ -32,7 +31,8 @@ class _UnderOurSettings:
         self._convert = convert
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(_SETTINGS):
+        config = torch_internals.dynamo().config
+        with config.patch({n: value for n, value in _SETTINGS.items() if hasattr(config, n)}):
             return self._convert(*args, **kwargs)
 
 
@@ -54,7 +54,9 @@ def compiled(
 
     code = trampoline.__code__.replace(co_name=name)
     own = types.FunctionType(code, trampoline.__globals__, closure=trampoline.__closure__)
-    context: Any = torch._dynamo.optimize(_backend(tolerance))
+    if (dynamo := torch_internals.dynamo()) is None:
+        return function
+    context = dynamo.optimize(_backend(tolerance))
     if hasattr(context, "callback"):  # It has none under TORCHDYNAMO_DISABLE.
         context.callback = _UnderOurSettings(context.callback)
     return context(own)  # type: ignore[no-any-return]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from autoselect.pointwise.trial_data import span
+from autoselect.torch_internals import leaves_of, state_tables
 
 _WIDEST_ELEMENT = 16
 
@@ -64,7 +64,7 @@ def fresh_copy(inputs: Any, restored: Sequence[torch.Tensor], widen: bool = Fals
     copies: dict[int, Any] = {}
     by_storage: dict[tuple[object, ...], dict[int, torch.Tensor]] = {}
     shared = [x for x in map(torch.Tensor.detach, restored) if _is_plain(x) and not widen]
-    for leaf in tree_leaves(inputs):
+    for leaf in leaves_of(inputs):
         if not isinstance(leaf, torch.Tensor):
             continue
         if not _is_plain(x := leaf.detach()):
@@ -87,9 +87,7 @@ class Snapshot:
 
     def __init__(self, module: torch.nn.Module | None) -> None:
         parts = list(module.modules()) if module is not None else []
-        tables: list[dict[str, Any]] = [
-            t for m in parts for t in (vars(m), m._buffers, m._parameters)
-        ]
+        tables: list[dict[str, Any]] = [t for m in parts for t in (vars(m), *state_tables(m))]
         self._tables = [(table, dict(table)) for table in tables]
         tensors = {id(x): x for t in tables for x in t.values() if isinstance(x, torch.Tensor)}
         self.tensors = list(tensors.values())
@@ -110,7 +108,7 @@ class Snapshot:
 
     @contextmanager
     def restored_afterwards(self, inputs: Any) -> Iterator[None]:
-        tensors = [*self.tensors, *(x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor))]
+        tensors = [*self.tensors, *(x for x in leaves_of(inputs) if isinstance(x, torch.Tensor))]
         devices = {x.device for x in tensors if x.device.type in ("cuda", "npu")}
         generators = [
             (getattr(torch, d.type), d, getattr(torch, d.type).get_rng_state(d)) for d in devices

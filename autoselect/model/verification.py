@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from autoselect.backends import DEVICE_TYPES
 from autoselect.errors import InputError
@@ -18,6 +17,7 @@ from autoselect.model.snapshot import Snapshot, fresh_copy, widened
 from autoselect.notices import AutoselectWarning
 from autoselect.selection import usage
 from autoselect.settings import configure
+from autoselect.torch_internals import is_autocast_on, leaves_of, state_tables
 
 FLOAT32_LIMIT = 1e-5
 _HALVES = (torch.float16, torch.bfloat16)
@@ -47,7 +47,7 @@ class Verification:
 
 def _tensors(output: Any) -> list[torch.Tensor]:
     found = []
-    for leaf in tree_leaves(output):
+    for leaf in leaves_of(output):
         if isinstance(leaf, torch.Tensor | float):
             tensor = torch.as_tensor(leaf, dtype=torch.float64) if isinstance(leaf, float) else leaf
             found.append(tensor.detach().to("cpu", copy=True))
@@ -88,8 +88,8 @@ class _Trial:
         args, kwargs = fresh_copy(self.inputs, self.snapshot.tensors, widen)
         with self.snapshot.restored_afterwards(self.inputs), torch.no_grad(), ExitStack() as stack:
             for part in self.module.modules() if widen and self.module is not None else ():
-                for table in (part._parameters, part._buffers):
-                    table.update({n: widened(x) for n, x in table.items() if x is not None})  # type: ignore[misc]
+                for table in state_tables(part):
+                    table.update({n: widened(x) for n, x in table.items() if x is not None})
             for kind in DEVICE_TYPES if widen else ():
                 if hasattr(torch, kind) and torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
@@ -97,9 +97,9 @@ class _Trial:
 
     def _targets(self) -> list[tuple[torch.Tensor, float]]:
         """What each output is compared with, and how far off it may be."""
-        involved = [*self.original, *self.snapshot.tensors, *tree_leaves(self.inputs)]
+        involved = [*self.original, *self.snapshot.tensors, *leaves_of(self.inputs)]
         halves = [x.dtype for x in involved if isinstance(x, torch.Tensor) and x.dtype in _HALVES]
-        if not halves and not torch._C._is_any_autocast_enabled():
+        if not halves and not is_autocast_on():
             return [(output, FLOAT32_LIMIT) for output in self.original]
         try:
             precise = self._run(widen=True)

@@ -5,14 +5,13 @@ import importlib.util
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from autoselect import settings
+from autoselect import settings, torch_internals
 from autoselect.digest import digest
 from autoselect.errors import summary
 from autoselect.native.toolchain import Toolchain, library_path, read_intact, save
@@ -23,7 +22,6 @@ Class = TypeVar("Class", bound=type)
 module: ModuleType | None = None
 
 _intercepted: list[type] = []
-_dynamo: Any = torch._C._dynamo
 
 
 class _Library(NamedTuple):
@@ -59,8 +57,8 @@ def _library() -> _Library | str:
     global module
     try:
         # Both are private to torch, though Inductor relies on them too, so they are tried first.
-        allocate = _dynamo.guards._empty_strided_cpu
-        guard_for([torch.empty(1, device="cpu")])
+        allocate = torch_internals.cpu_allocator()
+        torch_internals.tensor_guard(torch.empty(1, device="cpu"))
         library = _find_or_build()
     except Exception as error:
         return summary(error)
@@ -94,17 +92,6 @@ def load() -> str | None:
         return library
     _keep_in(settings.current().cache_dir, library)
     return None
-
-
-def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Accepts distinct tensors with the same type, shape, strides, dtype and device as these.
-
-    `requires_grad` must match too, and the dispatch keys, which reveal autocast and tracers.
-    """
-    guard = _dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    )
-    return guard.check  # type: ignore[no-any-return]
 
 
 def intercepted(kind: Class) -> Class:

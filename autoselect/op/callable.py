@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from autoselect.errors import InputError
-from autoselect.formula.scope import is_jit
 from autoselect.native.extension import intercepted
 from autoselect.op import tracing
 from autoselect.op.definition import Definition, Function
 from autoselect.op.dispatcher import OpDispatcher
 from autoselect.pointwise.dispatch import forget_all_plans
 from autoselect.pointwise.subject import LOOKUP
+from autoselect.triton_internals import is_jit
 
 Jit = TypeVar("Jit")
 

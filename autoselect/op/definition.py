@@ -19,6 +19,7 @@ from autoselect.selection import probes
 from autoselect.selection.edition import gate_edition
 from autoselect.selection.gate import Standard
 from autoselect.tolerance import Bound, Tolerance, bound_for
+from autoselect.torch_internals import is_autocast_on
 
 Function = Callable[..., torch.Tensor]
 # Called as backward(grad, *saved), it gives one gradient for each argument.
@@ -103,7 +104,7 @@ class Definition:
         self, operands: Sequence[torch.Tensor], shape: Sequence[int], training: bool = False
     ) -> Conduct | None:
         """Of the incumbent. The plainest calls need no rehearsal, which would cost a whole op."""
-        is_plain = self.built_in and not training and not torch._C._is_any_autocast_enabled()
+        is_plain = self.built_in and not training and not is_autocast_on()
         if is_plain and all(x.stride() == row_major_strides(x.shape) for x in operands):
             return Conduct(operands[0].dtype)
         return self._rehearsals.conduct(operands, shape, training)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from autoselect.pointwise.recognition import Function
-from autoselect.pointwise.rehearsal import Conduct, autocast_dtype, may_be_checkpointed
+from autoselect.pointwise.rehearsal import Conduct, autocast_dtype
+from autoselect.torch_internals import may_be_checkpointed
 
 # Called with the incoming gradient, the operands and the result, of which the unsaved are None.
 # It gives one gradient for each operand, or None to leave them to the original.

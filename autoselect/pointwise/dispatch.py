@@ -19,12 +19,12 @@ from autoselect.notices import warn_once
 from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.recognition import Function, Plans
-from autoselect.pointwise.rehearsal import may_be_checkpointed
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.selection import resolution, storage, usage
 from autoselect.selection.fallback import Retries, report_fallback
 from autoselect.selection.subject import Choice
 from autoselect.store.decision import Decision
+from autoselect.torch_internals import may_be_checkpointed, without_function_modes
 
 # Everything with a `forget_plans` method, for when settings or variants change.
 plan_holders: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -41,7 +41,7 @@ settings.change_listeners.append(forget_all_plans)
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """Keeps tuning out of the caller's autograd graph, default device and function modes."""
-    with torch.no_grad(), torch._C.DisableTorchFunction():
+    with torch.no_grad(), without_function_modes():
         yield
 
 

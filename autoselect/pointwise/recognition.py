@@ -1,15 +1,24 @@
 """Recognising a call that already has a plan."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from autoselect.native import extension
+from autoselect.torch_internals import (
+    dispatch_modes,
+    forward_level,
+    has_function_modes,
+    is_autocast_on,
+    is_deterministic,
+    is_jit_tracing,
+    is_transformed,
+    pre_dispatch_modes,
+    tensor_guard,
+)
 
 Function = Callable[..., Tensor]
 
@@ -18,15 +27,7 @@ MAX_PLANS = 4096
 MAX_SHORTCUTS_IN_BUCKET = 8
 
 _threads = torch.get_num_threads
-_autocast = torch._C._is_any_autocast_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_transformed = torch._C._are_functorch_transforms_active
-_tracing = torch._C._is_tracing
-_function_modes = torch._C._is_torch_function_mode_enabled
-_pre_dispatch_modes: Callable[[], int] = torch._ops._len_torch_dispatch_stack_pre_dispatch
-_forward_level = functools.partial(vars(forward_ad).get, "_current_level")
 _grad_enabled = torch.is_grad_enabled
-_deterministic = torch._C._get_deterministic_algorithms
 _HAS_NAMES = hasattr(Tensor, "has_names")  # Later versions of torch have no named tensors.
 
 
@@ -36,11 +37,11 @@ def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
     That is under a tracer, a transform or a dispatch mode, and for any tensor whose memory is
     not simply its values. The last part says whether a gradient is needed.
     """
-    if _dispatch_modes() or _transformed() or _tracing() or forward_ad._current_level >= 0:
+    if dispatch_modes() or is_transformed() or is_jit_tracing() or forward_level() >= 0:
         return None
-    if _function_modes() and _pre_dispatch_modes():
+    if has_function_modes() and pre_dispatch_modes():
         return None
-    parts: list[Any] = [_threads(), _autocast(), _deterministic()]
+    parts: list[Any] = [_threads(), is_autocast_on(), is_deterministic()]
     needs_grad = False
     for x in operands:
         kind = type(x)
@@ -106,13 +107,13 @@ class Plans:
         bucket = self.shortcuts.get(count := operands[0].numel(), ())
         if len(bucket) >= MAX_SHORTCUTS_IN_BUCKET:
             return
-        readers: list[Callable[[], object]] = [_threads, _deterministic]
+        readers: list[Callable[[], object]] = [_threads, is_deterministic]
         if any(x.requires_grad for x in operands):
             readers.append(_grad_enabled)
         if plan is not self._incumbent:  # Torch itself honours modes and tangents.
-            readers += [_dispatch_modes, _forward_level]
+            readers += [dispatch_modes, forward_level]
         modes = tuple((read, read()) for read in readers)
-        self.shortcuts[count] = (*bucket, Shortcut(plan, extension.guard_for(operands), modes))
+        self.shortcuts[count] = (*bucket, Shortcut(plan, tensor_guard(*operands), modes))
 
 
 @extension.intercepted

@@ -11,13 +11,7 @@ from torch import Tensor
 from autoselect.backends.layout import row_major_strides
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.recognition import MAX_PLANS, Function
-
-_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
-
-
-def may_be_checkpointed() -> bool:
-    """Whether saved tensors go through hooks. Torch 2.7 cannot say that they do not."""
-    return bool(_top_hooks(True))
+from autoselect.torch_internals import base_of, may_be_checkpointed, writes_to
 
 
 @contextmanager
@@ -58,7 +52,7 @@ def _arrangement(x: Tensor) -> tuple[object, ...]:
 
 
 def _is_part_of(tensor: Tensor, whole: object) -> bool:
-    return tensor is whole or tensor._base is whole
+    return tensor is whole or base_of(tensor) is whole
 
 
 class Rehearsals:
@@ -94,12 +88,12 @@ class Rehearsals:
         self, operands: Sequence[Any], shape: tuple[int, ...], training: bool
     ) -> Conduct | None:
         saved: list[tuple[Tensor, int]] = []
-        recording = own_autograd(lambda x: saved.append((x, x._version)))
+        recording = own_autograd(lambda x: saved.append((x, writes_to(x))))
         # Inference tensors do not count their writes.
         with torch.inference_mode(False), torch.no_grad():
             given = [self._stand_in(x, training) for x in operands]
             tensors = {k: x for k, x in enumerate(given) if isinstance(x, Tensor)}
-            versions = {k: x._version for k, x in tensors.items() if self._may_write}
+            versions = {k: writes_to(x) for k, x in tensors.items() if self._may_write}
             try:
                 with recording if training else nullcontext():
                     result = self._original(*given)
@@ -109,12 +103,12 @@ class Rehearsals:
         kept, saved[:] = list(saved), []
         if type(result) is not Tensor or result.shape != shape or result.requires_grad != training:
             return None
-        if any(x._version != version for x, version in kept):
+        if any(writes_to(x) != version for x, version in kept):
             return None
         return Conduct(
             result.dtype,
             None if result.stride() == row_major_strides(shape) else result.stride(),
-            written=frozenset(k for k in versions if given[k]._version != versions[k]),
+            written=frozenset(k for k in versions if writes_to(given[k]) != versions[k]),
             aliased=frozenset(k for k, x in tensors.items() if trial_data.overlap(result, x)),
             saved=frozenset(k for k in tensors if any(_is_part_of(x, given[k]) for x, _ in kept)),
             saves_result=any(_is_part_of(x, result) for x, _ in kept),

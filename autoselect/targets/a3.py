@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autoselect import triton_internals
 from autoselect.backends.triton_source import Tile
 from autoselect.digest import digest
 from autoselect.dtypes import short_name
@@ -49,9 +50,7 @@ def _compiler() -> Path | None:
 def is_installed() -> bool:
     if _compiler() is None or not all(map(importlib.util.find_spec, ("triton", "pybind11"))):
         return False
-    import triton
-
-    return "ascend" in triton.backends.backends
+    return triton_internals.has_ascend_backend()
 
 
 def require() -> None:
@@ -63,23 +62,8 @@ def require() -> None:
 
 
 def _to_linalg(function: Any, signature: dict[str, str]) -> str:
-    """`triton.compile` would go on into CANN, so its first two stages are driven from here."""
-    from triton._C.libtriton import ir
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource, make_backend
-
-    target = GPUTarget("npu", ARCHITECTURE, 0)
     with _front_end:
-        backend, context = make_backend(target), ir.context()
-        options = backend.parse_options({})
-        ir.load_dialects(context)
-        generators = backend.get_codegen_implementation(), backend.get_module_map()
-        module = ASTSource(function, signature).make_ir(options, *generators, context)
-        stages: dict[str, Any] = {}
-        backend.add_stages(stages, options)
-        metadata = {"target": target, **vars(options)}
-        text = str(stages["ttir"](module, metadata))
-    return re.sub(r', mix_mode\s*=\s*"[^"]*"', "", stages["ttadapter"](text, metadata))
+        return triton_internals.ascend_linalg(function, signature, ARCHITECTURE)
 
 
 def _to_hivm(linalg: str) -> str:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 
-import torch
+from autoselect import torch_internals
 
 _PAUSE_SOFT = 1
 
@@ -12,7 +12,7 @@ _PAUSE_SOFT = 1
 @functools.cache
 def entry_points() -> tuple[int, ...] | None:
     """The addresses that driver.h's plan holds, or None if torch was built without OpenMP."""
-    runtime = ctypes.CDLL(torch._C.__file__)
+    runtime = ctypes.CDLL(torch_internals.extension_file())
     names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
     if not all(hasattr(runtime, name) for name in names):
         return None

@@ -1,0 +1,91 @@
+"""What the package uses of Triton beyond its documented interface. Importing it needs no Triton.
+
+Each raises if Triton has changed. That fails one candidate or one selection, and the original runs.
+"""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def _is_a(value: object, *classes: str) -> bool:
+    return any(kind.__name__ in classes for kind in type(value).__mro__)
+
+
+def is_jit(value: object) -> bool:
+    return _is_a(value, "JITFunction", "InterpretedFunction")
+
+
+def is_launchable(value: object) -> bool:
+    """A jit function, or one under `autotune` and the like."""
+    return is_jit(value) or _is_a(value, "KernelInterface")
+
+
+def is_interpreted(jit: object) -> bool:
+    return _is_a(jit, "InterpretedFunction")
+
+
+def source_text(jit: Any) -> str:
+    # `src` was read at decoration, so it stays true if the file is edited afterwards.
+    return str(getattr(jit, "src", None) or textwrap.dedent(inspect.getsource(jit.fn)))
+
+
+def compiler_flags(jit: Any) -> dict[str, Any]:
+    """Those for Huawei's compiler, as the keyword that triton-ascend's `jit` takes them in."""
+    flags = getattr(jit, "bishengir_option", None)
+    return {"options": flags} if flags else {}
+
+
+def as_builtin(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Triton calls such a function while compiling, instead of trying to compile it."""
+
+    def builtin(*arguments: Any, _semantic: Any = None, _builder: Any = None) -> Any:
+        return function(*arguments)
+
+    vars(builtin)["__triton_builtin__"] = True
+    return builtin
+
+
+@contextmanager
+def interpreting_int_to_pointer_as(action: Callable[..., object]) -> Iterator[None]:
+    from triton.runtime.interpreter import interpreter_builder
+
+    interpreter_builder.create_int_to_ptr = action
+    try:
+        yield
+    finally:
+        del interpreter_builder.create_int_to_ptr
+
+
+def has_ascend_backend() -> bool:
+    import triton
+
+    return "ascend" in triton.backends.backends
+
+
+def ascend_vector_cores(index: int) -> int:
+    import triton
+
+    return int(triton.runtime.driver.active.utils.get_device_properties(index)["num_vectorcore"])
+
+
+def ascend_linalg(function: Any, signature: dict[str, str], architecture: str) -> str:
+    """`triton.compile` would go on into CANN, so its first two stages are driven from here."""
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+
+    target = GPUTarget("npu", architecture, 0)
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options({})
+    ir.load_dialects(context)
+    generators = backend.get_codegen_implementation(), backend.get_module_map()
+    module = ASTSource(function, signature).make_ir(options, *generators, context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options)
+    metadata = {"target": target, **vars(options)}
+    text = str(stages["ttir"](module, metadata))
+    return re.sub(r', mix_mode\s*=\s*"[^"]*"', "", stages["ttadapter"](text, metadata))
