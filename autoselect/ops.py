@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autoselect.catalogue.definition import Backward, Definition, Function
 from autoselect.op.built_in import BinaryOp, RowOp, UnaryOp
-from autoselect.op.definition import Backward, Definition, Function
 
 __all__ = [
     "abs",

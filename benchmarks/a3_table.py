@@ -12,9 +12,9 @@ import torch
 from autoselect import ops
 from autoselect.backends import best_device
 from autoselect.backends.protocol import default_settings
+from autoselect.catalogue.published import Replacement, replacements
+from autoselect.catalogue.subject import IN_HALF
 from autoselect.dtypes import short_name
-from autoselect.op.published import Replacement, replacements
-from autoselect.op.subject import IN_HALF
 from autoselect.report.terminal import table
 from benchmarks.harness import empty_cache, hardware, interleaved, on_device, ratio
 from benchmarks.speed import operands

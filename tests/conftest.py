@@ -12,8 +12,8 @@ import pytest
 
 from autoselect import configure, notices
 from autoselect.backends import is_present
-from autoselect.pointwise.dispatch import forget_all_plans
 from autoselect.selection import race, resolution
+from autoselect.selection.dispatch import forget_all_plans
 from autoselect.targets import a3
 from tests import scripted
 

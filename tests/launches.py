@@ -10,8 +10,8 @@ from autoselect.backends.layout import analyse
 from autoselect.backends.protocol import default_settings
 from autoselect.model import backend as dynamo_backend
 from autoselect.model import partition
-from autoselect.model.subject import RegionSubject
-from autoselect.model.training import TrainingSubject
+from autoselect.region.subject import RegionSubject
+from autoselect.region.training import TrainingSubject
 from tests.processes import ROOT
 
 ATTENTION = ROOT / "examples" / "attention.py"

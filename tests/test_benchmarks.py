@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from autoselect.op.published import replacements
+from autoselect.catalogue.published import replacements
 from benchmarks import a3_table
 from tests.processes import ROOT, finish, start
 from tests.stand_ins.queued_cpu import queued_cpu

@@ -28,10 +28,10 @@ class Target(str, Enum):
 
 
 def _compiled(advice: "Advice", variant: str | None = None) -> "Compiled | CompileError":
+    from autoselect.catalogue.subject import variant_formula
     from autoselect.formula import tree
     from autoselect.formula.program import Input, Program
     from autoselect.kernel.site_gate import arguments, retyped
-    from autoselect.op.subject import variant_formula
     from autoselect.targets import a3
 
     site = advice.site

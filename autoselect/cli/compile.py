@@ -78,7 +78,7 @@ def command(
 ) -> None:
     """Show what each variant becomes on an Ascend chip. No device is needed."""
     from autoselect.backends import require_triton
-    from autoselect.op.callable import registered_ops
+    from autoselect.catalogue.registry import registered_ops
     from autoselect.targets import a3
     from autoselect.warming.jobs import parse_op
 

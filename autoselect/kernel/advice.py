@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from autoselect.catalogue import published
+from autoselect.catalogue.definition import Definition
 from autoselect.dtypes import FLOATS, HALVES
 from autoselect.errors import UnsupportedError
 from autoselect.formula import primitives, text, tree
@@ -12,8 +14,6 @@ from autoselect.kernel.replacement import Pick, pick_for
 from autoselect.kernel.site_gate import SiteGate, arguments, retyped
 from autoselect.kernel.sites import Site
 from autoselect.kernel.values import INTEGER, NUMBER
-from autoselect.op import published
-from autoselect.op.definition import Definition
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance
 

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.registry import definitions
 from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
-from autoselect.op.callable import registered_ops
-from autoselect.op.definition import Definition
 
 _MIRRORED = {"gt": "lt", "ge": "le"}
 
@@ -22,7 +22,7 @@ class Pattern:
 def all_patterns() -> list[Pattern]:
     """The largest first, so that `x * sigmoid(x)` is silu and not a product around sigmoid."""
     patterns = []
-    for op in [op._definition for op in registered_ops().values()]:
+    for op in definitions():
         arguments = tuple(tree.argument(k, "float32") for k in range(op.arity or 0))
         for name, jit in op.variants.items():
             nodes = tree.walk(formula := op.read(jit, arguments))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autoselect.catalogue.subject import IN_HALF
 from autoselect.dtypes import HALVES
 from autoselect.formula import text, tree
 from autoselect.formula.scope import Scope, TritonName
@@ -15,7 +16,6 @@ from autoselect.formula.tree import Node
 from autoselect.kernel.document import Document, Edit
 from autoselect.kernel.site_gate import arguments
 from autoselect.kernel.sites import Function, Site
-from autoselect.op.subject import IN_HALF
 
 _INLINE_UP_TO = 12
 _SIMPLE = re.compile(r"[\w.]+(\[[\w:, ]*\])?")

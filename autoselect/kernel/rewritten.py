@@ -1,24 +1,33 @@
 """One formulation of a user's kernel: the kernel with some of its sites replaced."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from autoselect.backends.protocol import LaunchSettings
 from autoselect.digest import digest
 from autoselect.kernel import live, replacement
-from autoselect.kernel.sites import Site
+from autoselect.kernel.devices import Device, Interpreter
+from autoselect.kernel.sandbox import Sandbox
+from autoselect.kernel.sites import Function, Site
 from autoselect.selection.subject import Runner
 from autoselect.store.decision import Verdict
+from autoselect.tolerance import Tolerance
 
-if TYPE_CHECKING:
-    from autoselect.kernel.subject import KernelSubject
+
+class Owner(Protocol):
+    """What a formulation needs of the subject that built it."""
+
+    functions: Sequence[Function]
+    device: Device | Interpreter
+    sandbox: Sandbox | None
+    tolerance: str | Tolerance
+
+    def launch(self, kernel: Any, warmup: bool = False) -> Any: ...
 
 
 class Rewritten:
-    def __init__(self, subject: KernelSubject, picks: Mapping[Site, replacement.Pick]) -> None:
+    def __init__(self, subject: Owner, picks: Mapping[Site, replacement.Pick]) -> None:
         self._subject = subject
         rewrites = replacement.rewrite(subject.functions, picks, subject.device.library_function)
         self.kernel = live.build(subject.functions, rewrites)
@@ -40,6 +49,10 @@ class Rewritten:
         return subject.sandbox.judge(
             functools.partial(subject.launch, self.kernel), subject.tolerance
         )
+
+    def vouch(self, settings: LaunchSettings) -> Verdict:
+        """The key holds the kernel's whole source, so no caller differs from the first."""
+        return Verdict(0.0)
 
     def confirm(self, settings: LaunchSettings) -> Verdict:
         """The gate already runs at the real shape. A second run catches a result that varies."""

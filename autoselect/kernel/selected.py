@@ -19,10 +19,9 @@ from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.sites import Function
 from autoselect.kernel.subject import KernelSubject
 from autoselect.notices import warn_once
-from autoselect.pointwise.dispatch import plan_holders, undisturbed
 from autoselect.pointwise.recognition import MAX_PLANS
-from autoselect.selection import resolution, usage
-from autoselect.selection.fallback import Retries
+from autoselect.selection.dispatch import Dispatch, NotNow, plan_holders
+from autoselect.selection.subject import Choice
 from autoselect.tolerance import Tolerance
 from autoselect.triton_internals import is_jit
 
@@ -43,6 +42,11 @@ def _is_under_libentry() -> bool:
     )
 
 
+def _rewritten_kernel(subject: KernelSubject, choice: Choice) -> Any:
+    assert isinstance(choice.formulation, Rewritten)
+    return choice.formulation.kernel
+
+
 class SelectedKernel(Heuristics):  # type: ignore[misc]
     """Launches like the jit function in `fn`, whose other attributes it also answers for.
 
@@ -59,7 +63,7 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
             n for n, p in parameters.items() if "constexpr" not in str(p.annotation)
         }
         self._winners: dict[tuple[object, ...], Any] = {}
-        self._retries = Retries()
+        self._dispatch = Dispatch(self.__name__, jit)
         plan_holders.add(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -127,32 +131,22 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         if _is_under_libentry():
             warn_once(f"libentry {self.__name__}", f"{self.__name__} runs unchanged under libentry")
             return None
-        if _is_being_autotuned() or self._retries.must_wait():
+        if _is_being_autotuned() or self._dispatch.is_waiting():
             return None
         if any(
             type(x) not in (torch.Tensor, torch.nn.Parameter) or (not x.numel() and x is tensors[0])
             for x in tensors
         ):
             return None
-        try:
+
+        def find_subject() -> KernelSubject:
             device = device_for(self.fn, tensors)
             if device is None or device.is_capturing():
-                return None
+                raise NotNow
             tolerance = self._tolerance or settings.current().tolerance
-            with undisturbed():
-                subject = KernelSubject(
-                    self.fn, self._functions, device, given, traits, grid, tolerance
-                )
-                try:
-                    choice = resolution.resolve(subject)
-                finally:
-                    subject.release()
-        except Exception as error:
-            return None if self._retries.worthwhile_after(self.__name__, error) else self.fn
-        if choice is None or not isinstance(choice.formulation, Rewritten):
-            return self.fn
-        usage.note_kernel()
-        return choice.formulation.kernel
+            return KernelSubject(self.fn, self._functions, device, given, traits, grid, tolerance)
+
+        return self._dispatch.plan(find_subject, _rewritten_kernel)
 
 
 def select_kernel(kernel: Any, tolerance: str | Tolerance | None) -> Any:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.subject import variant_formula
 from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.tree import Node
-from autoselect.op.definition import Definition
-from autoselect.op.subject import variant_formula
 from autoselect.selection import probes
 from autoselect.selection.gate import Standard
 from autoselect.store.decision import Verdict

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from autoselect.catalogue.definition import Definition
 from autoselect.formula.scope import JitSource, Scope, resolve
 from autoselect.formula.tree import Node
 from autoselect.kernel import patterns
@@ -11,7 +12,6 @@ from autoselect.kernel.document import Document, Span
 from autoselect.kernel.patterns import Pattern
 from autoselect.kernel.roundings import feeding_roundings
 from autoselect.kernel.values import INTEGER, NUMBER, Values
-from autoselect.op.definition import Definition
 
 # An operand is a stretch of the source, or text that names it at that point.
 Operand = Span | str

@@ -12,6 +12,9 @@ import torch
 from autoselect import settings
 from autoselect.backends.layout import power_of_two
 from autoselect.backends.protocol import LaunchSpace
+from autoselect.catalogue import published
+from autoselect.catalogue.definition import gate_of
+from autoselect.catalogue.subject import IN_HALF
 from autoselect.digest import digest
 from autoselect.dtypes import HALVES, dtype_name
 from autoselect.errors import UnsupportedError
@@ -25,9 +28,6 @@ from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.site_gate import SiteGate
 from autoselect.kernel.sites import Function, Site, find_sites
-from autoselect.op import published
-from autoselect.op.definition import gate_of
-from autoselect.op.subject import IN_HALF
 from autoselect.selection import storage
 from autoselect.selection.candidates import Field
 from autoselect.selection.subject import Formulations, Runner, picks_of

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from torch import fx
 
-from autoselect.model import graph
+from autoselect.region import graph
 
 # The graph's inputs may all be views of one tensor: Dynamo does not guard against that.
 _OUTSIDE = "outside"

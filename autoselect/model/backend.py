@@ -12,12 +12,13 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from autoselect import torch_internals
 from autoselect.backends import require_triton
 from autoselect.errors import InputError
-from autoselect.model import graph, partition, pins
+from autoselect.model import partition, pins
 from autoselect.model.dispatcher import region_function
 from autoselect.model.partition import Chain
-from autoselect.model.region import Region
-from autoselect.model.site_code import SiteCode
-from autoselect.selection.fallback import report_fallback
+from autoselect.region import graph
+from autoselect.region.region import Region
+from autoselect.region.site_code import SiteCode
+from autoselect.selection.dispatch import report_fallback
 from autoselect.tolerance import Tolerance, parse_tolerance
 
 

@@ -15,14 +15,14 @@ from autoselect.errors import UnsupportedError
 from autoselect.formula.program import Program
 from autoselect.model import pins
 from autoselect.model.lone_op import LoneOp
-from autoselect.model.region import Region
-from autoselect.model.subject import RegionSubject
-from autoselect.model.training import TrainingSubject
 from autoselect.op.dispatcher import OpDispatcher
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.subject import PointwiseSubject
+from autoselect.region.region import Region
+from autoselect.region.subject import RegionSubject
+from autoselect.region.training import TrainingSubject
 from autoselect.store.decision import Decision
 from autoselect.tolerance import Tolerance
 

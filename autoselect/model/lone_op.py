@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from autoselect.backends.layout import Layout
-from autoselect.model.region import Region
-from autoselect.op.definition import Definition
+from autoselect.catalogue.definition import Definition
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import Conduct, own_autograd
+from autoselect.region.region import Region
 from autoselect.selection import probes
 from autoselect.selection.gate import Array, flat64
 

@@ -9,10 +9,10 @@ from torch import fx
 from autoselect.dtypes import dtype_name
 from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
-from autoselect.model import graph, idioms
 from autoselect.model.aliasing import Aliasing
-from autoselect.model.spellings import NotFusable, read_step, restores_last_dimension
-from autoselect.model.terms import sites
+from autoselect.region import graph, idioms
+from autoselect.region.spellings import NotFusable, read_step, restores_last_dimension
+from autoselect.region.terms import sites
 
 MAX_STEPS = 48
 MAX_OPERANDS = 12

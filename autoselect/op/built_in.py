@@ -5,16 +5,19 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from autoselect.catalogue.definition import Definition
 from autoselect.native.extension import intercepted
-from autoselect.op.callable import Op, registry
-from autoselect.op.definition import Definition
+from autoselect.op.callable import Op
 
 
 class BuiltInOp(Op):
     def __init__(self, definition: Definition) -> None:
         definition.built_in = True
         self._adopt(definition)
-        registry[definition.name] = self
+        self.__module__ = "autoselect.ops"
+
+    def __reduce__(self) -> str:
+        return self.name
 
 
 @intercepted

@@ -1,6 +1,5 @@
 """The object that users call and register variants on."""
 
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,38 +7,24 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from autoselect.catalogue import registry, tracing
+from autoselect.catalogue.definition import Definition, Function
 from autoselect.errors import InputError
 from autoselect.native.extension import intercepted
-from autoselect.op import tracing
-from autoselect.op.definition import Definition, Function
 from autoselect.op.dispatcher import OpDispatcher
-from autoselect.pointwise.dispatch import forget_all_plans
 from autoselect.pointwise.subject import LOOKUP
+from autoselect.selection.dispatch import forget_all_plans
 from autoselect.triton_internals import is_jit
 
 Jit = TypeVar("Jit")
 
 _RESERVED = ("torch", "original", LOOKUP)
 
-registry: dict[str, "Op"] = {}
-# Users' ops that have a built-in's name.
-_namesakes: dict[str, "Op"] = {}
-
-
-def registered_ops() -> dict[str, "Op"]:
-    """Every op by name: the built-in ones, then the latest of each of the user's."""
-    importlib.import_module("autoselect.ops")
-    return registry
-
 
 def op_named(name: str) -> "Op":
-    return registered_ops()[name]
-
-
-def namesake_of(name: str) -> "Op":
-    if name not in _namesakes:
-        raise InputError(f"this needs your own op {name!r}; import the module that defines it")
-    return _namesakes[name]
+    """Pickles of earlier releases call this."""
+    op: Op = registry.registered_ops()[name]
+    return op
 
 
 def _chain_rule(derivative: Callable[..., Any]) -> Callable[..., Sequence[Tensor]]:
@@ -76,10 +61,7 @@ class Op:
             raise InputError(f"the atol of {name} must be finite and at least 0, not {atol!r}")
         backward = derivative and _chain_rule(derivative)
         self._adopt(Definition(name, reference, reference, backward, atol=float(atol)))
-        self._token = tracing.token_for(self)
-        # A built-in keeps its name on the command line.
-        is_taken = name in registered_ops() and registry[name]._definition.built_in
-        (_namesakes if is_taken else registry)[name] = self
+        self._token = tracing.token_for(self._definition)
 
     def _adopt(self, definition: Definition) -> None:
         self.name = definition.name
@@ -87,6 +69,7 @@ class Op:
         self._incumbent = definition.incumbent
         self._dispatcher = OpDispatcher(definition)
         self._shortcuts = self._dispatcher.plans.shortcuts
+        registry.register(self)
 
     def variant(self, jit: Jit) -> Jit:
         """Register a `@triton.jit` function of values under its own name. Returns it unchanged."""
@@ -130,7 +113,6 @@ class Op:
     def __deepcopy__(self, memo: object) -> "Op":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         """By name, as functions are pickled."""
-        is_namesake = self.name in _namesakes and not self._definition.built_in
-        return namesake_of if is_namesake else op_named, (self.name,)
+        return registry.users_op, (self.name,)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autoselect.catalogue.definition import Definition
 from autoselect.errors import summary
 from autoselect.notices import warn_once
-from autoselect.op.definition import Definition
 from autoselect.pointwise.rehearsal import own_autograd
 from autoselect.selection import probes
 from autoselect.selection.gate import conclude, flat64, worst_of

@@ -8,10 +8,10 @@ import torch
 from autoselect import settings
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend
+from autoselect.catalogue.definition import Definition, Function
+from autoselect.catalogue.subject import OpSubject
 from autoselect.op import gradient
-from autoselect.op.definition import Definition, Function
 from autoselect.op.derivative_check import has_sound_derivative
-from autoselect.op.subject import OpSubject
 from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher

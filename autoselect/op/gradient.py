@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoselect.op.definition import Definition, Function
+from autoselect.catalogue.definition import Definition, Function
 from autoselect.pointwise.differentiable import Differentiable
 from autoselect.pointwise.rehearsal import Conduct
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 
 from autoselect.backends.layout import Argument, Layout
-from autoselect.backends.protocol import Kernel, Launch, LaunchSettings
+from autoselect.backends.protocol import Backend, Kernel, Launch, LaunchSettings
 from autoselect.digest import digest
 from autoselect.formula.program import Program
+from autoselect.formula.tree import Node
 from autoselect.native.launch import CLaunch
 from autoselect.pointwise import guards, trial_data
 from autoselect.pointwise.plan import into_new_output, into_operand, reordered
@@ -19,9 +20,6 @@ from autoselect.pointwise.recognition import AsDispatched, Function
 from autoselect.selection import probes
 from autoselect.selection.subject import Runner
 from autoselect.store.decision import Verdict
-
-if TYPE_CHECKING:
-    from autoselect.pointwise.subject import PointwiseSubject
 
 UNWRITTEN = Verdict(None, "it leaves part of its output unwritten")
 
@@ -32,11 +30,35 @@ def _raise(error: Exception) -> NoReturn:
     raise error
 
 
+class Owner(Protocol):
+    """What a formulation needs of the subject that built it. `PointwiseSubject` says the rest."""
+
+    backend: Backend
+    dtype: str
+    destination: int | None
+    incumbent: Function
+    table_source: str
+    operands: Sequence[Argument]
+    layout: Layout
+    trial_operands: Sequence[Argument]
+    trial_layout: Layout
+
+    def describe(self, name: str, formula: Node) -> str: ...
+    def table(self, every_value: torch.Tensor) -> torch.Tensor: ...
+    def verdict_name(self, code: str) -> str: ...
+    def result_strides(self, operands: Sequence[Argument], layout: Layout) -> tuple[int, ...]: ...
+    def where_safe(self, run: Function, operands: Sequence[Argument]) -> Function: ...
+    def on_trial_operands(self, function: Function) -> Runner: ...
+    def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict: ...
+    def vouch(self, built: Built, launch_settings: LaunchSettings) -> Verdict: ...
+    def judge(self, operands: Sequence[Argument], result: torch.Tensor) -> Verdict: ...
+
+
 class Built:
     patch: str | None = None
 
     def __init__(
-        self, subject: PointwiseSubject, name: str, program: Program, source: str, kernel: Kernel
+        self, subject: Owner, name: str, program: Program, source: str, kernel: Kernel
     ) -> None:
         self.subject, self.name, self.program, self.kernel = subject, name, program, kernel
         self.code = digest(source)
@@ -86,7 +108,9 @@ class Built:
         """All that a user's call goes through, except that a failure is raised."""
         run, subject = self.plan(operands, layout, launch_settings), self.subject
         run = guards.guarded(run, subject.incumbent, subject.backend, _raise)
-        if subject.stopwatch:  # It has to ask this if it wins eager calls and not captured ones.
+        if (
+            subject.backend.stopwatch
+        ):  # It has to ask this if it wins eager calls and not captured ones.
             run = guards.unless_captured(run, subject.incumbent, subject.backend)
         return AsDispatched(run)
 
@@ -103,6 +127,9 @@ class Built:
 
     def gate(self, settings: LaunchSettings) -> Verdict:
         return self.subject.gate(self, settings)
+
+    def vouch(self, settings: LaunchSettings) -> Verdict:
+        return self.subject.vouch(self, settings)
 
     def _judge(
         self, operands: Sequence[Argument], layout: Layout, result: torch.Tensor | None

@@ -18,6 +18,7 @@ from autoselect.errors import PostponedError, UnsupportedError
 from autoselect.formula import text, tree
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
+from autoselect.native import extension
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.recognition import Function
@@ -132,7 +133,6 @@ class PointwiseSubject(ABC):
         return run
 
     def vouch(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
-        """What is left to check of a winner that was chosen elsewhere under this key."""
         return Verdict(0.0)
 
     def result_strides(self, operands: Sequence[Argument], layout: Layout) -> tuple[int, ...]:
@@ -150,6 +150,7 @@ class PointwiseSubject(ABC):
         return self.backend.has_lookup and self.dtype in HALVES and only and not self.layout.reduces
 
     def prepare(self) -> tuple[int, ...]:
+        extension.load()  # The race times the path that will serve the winner.
         part = trial_data.part_to_time(self.operands, self.layout, self.backend.timed_elements)
         layout = analyse(part, self.layout.reduces)
         if layout is None or layout.accesses != self.layout.accesses:
@@ -216,7 +217,6 @@ class PointwiseSubject(ABC):
         return digest(circumstances, key.toolchain, code, compiled, row)
 
     def release(self) -> None:
-        """A winner outlives its tuning, and must not keep any tensor alive."""
         self.operands = self.timed_part = self.trial_operands = ()
         self.scratch.clear()
 

@@ -8,9 +8,9 @@ from autoselect.digest import digest
 # Every file that holds probes, references or bounds, or the rule that compares them.
 GATE_FILES = (
     *("dtypes.py", "tolerance.py", "ops.py", "selection/gate.py", "selection/probes.py"),
-    *("pointwise/trial_data.py", "op/definition.py", "op/subject.py", "formula/evaluation.py"),
-    *("model/cases.py", "model/expectation.py", "model/site_code.py", "model/subject.py"),
-    *("model/training.py", "kernel/sandbox.py", "kernel/site_gate.py"),
+    *("pointwise/trial_data.py", "catalogue/definition.py", "catalogue/subject.py"),
+    *("region/cases.py", "region/expectation.py", "region/site_code.py", "region/subject.py"),
+    *("region/training.py", "kernel/sandbox.py", "kernel/site_gate.py", "formula/evaluation.py"),
 )
 
 

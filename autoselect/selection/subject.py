@@ -73,6 +73,9 @@ class Formulation(Protocol):
 
     def gate(self, settings: LaunchSettings) -> Verdict: ...
 
+    def vouch(self, settings: LaunchSettings) -> Verdict:
+        """What is left to check, for this caller, of a winner that was chosen elsewhere."""
+
     def confirm(self, settings: LaunchSettings) -> Verdict:
         """The last check, of the winner at the real shape and through the path that serves it."""
 
@@ -111,6 +114,9 @@ class Subject(Protocol):
     def synchronise(self) -> None: ...
 
     def miss(self) -> Miss: ...
+
+    def release(self) -> None:
+        """A winner outlives its tuning, and must not keep any of the caller's tensors alive."""
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 import functools
 from dataclasses import dataclass
 
+from autoselect.catalogue.published import read_table
 from autoselect.dtypes import FLOATS, short_name
 from autoselect.formula import primitives
 from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
-from autoselect.op.published import read_table
 
 _TYPES = {
     "float32": "float",

@@ -10,14 +10,14 @@ import torch
 
 from autoselect import settings
 from autoselect.backends.npu import runs_in_half_on_ascend
+from autoselect.catalogue import published
+from autoselect.catalogue.subject import IN_HALF, variant_formula
 from autoselect.dtypes import HALVES
 from autoselect.errors import CompileError, UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
-from autoselect.op import published
 from autoselect.op.built_in import RowOp
 from autoselect.op.callable import Op
-from autoselect.op.subject import IN_HALF, variant_formula
 from autoselect.selection import probes
 from autoselect.selection.gate import Standard
 from autoselect.store.records import to_json

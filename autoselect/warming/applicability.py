@@ -8,10 +8,10 @@ from autoselect import settings
 from autoselect.backends import DEVICE_TYPES, backend_for, is_present
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend, fits
+from autoselect.catalogue.definition import gate_of
+from autoselect.catalogue.registry import registered_ops
+from autoselect.catalogue.subject import IN_HALF
 from autoselect.errors import ToolchainError
-from autoselect.op.callable import registered_ops
-from autoselect.op.definition import gate_of
-from autoselect.op.subject import IN_HALF
 from autoselect.pointwise.subject import LOOKUP
 from autoselect.store.decision import BUILD_FIELDS, Decision
 

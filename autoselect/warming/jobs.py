@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from autoselect.backends import DEVICE_TYPES, best_device, is_present
+from autoselect.catalogue.registry import registered_ops
 from autoselect.dtypes import FLOATS, parse_dtype, short_name
 from autoselect.errors import InputError, unknown
 from autoselect.op.built_in import RowOp
-from autoselect.op.callable import Op, registered_ops
+from autoselect.op.callable import Op
 from autoselect.store.miss import Miss
 from autoselect.warming.shapes import parse_shape
 
@@ -55,7 +56,7 @@ def parse_op(given: str | Op) -> Op:
 
 
 def _op_called(name: str) -> Op:
-    known = registered_ops()
+    known: dict[str, Op] = registered_ops()
     folded = {known_name.lower(): op for known_name, op in reversed(known.items())}
     spelling = name.lower().replace("-", "_").replace(" ", "_")
     op = known.get(name) or folded.get(name.lower()) or folded.get(spelling)

@@ -12,9 +12,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from autoselect.backends import backend_for
 from autoselect.errors import ToolchainError, summary
 from autoselect.notices import AutoselectWarning
-from autoselect.pointwise.dispatch import forget_all_plans, undisturbed
 from autoselect.report.wording import printable
 from autoselect.selection import resolution, storage
+from autoselect.selection.dispatch import forget_all_plans, undisturbed
 from autoselect.settings import configure
 from autoselect.store import ranks
 from autoselect.store.decision import Decision, Key

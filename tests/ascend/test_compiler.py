@@ -9,8 +9,8 @@ import torch
 from autoselect.backends.layout import Layout
 from autoselect.backends.npu import explain_ascend_failure
 from autoselect.backends.protocol import default_settings
+from autoselect.catalogue import published
 from autoselect.errors import CompileError
-from autoselect.op import published
 from autoselect.targets import a3
 from tests import launches
 from tests.catalogue import CATALOGUE, operands_for, subject_for

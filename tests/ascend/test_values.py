@@ -9,11 +9,11 @@ from autoselect import autoselect, configure, decisions, ops
 from autoselect.backends import contract, triton_source
 from autoselect.backends.layout import analyse
 from autoselect.backends.protocol import default_settings
+from autoselect.catalogue import published
+from autoselect.catalogue.subject import IN_HALF
 from autoselect.dtypes import short_name
 from autoselect.formula import primitives, tree
 from autoselect.formula.program import Input, Program
-from autoselect.op import published
-from autoselect.op.subject import IN_HALF
 from autoselect.selection import probes
 from autoselect.selection.candidates import Field
 from autoselect.targets import a3, as_compiled, survey

@@ -63,7 +63,7 @@ def test_last_check_sees_a_fault_that_only_the_served_path_has(device, monkeypat
 
 
 def test_last_check_sees_a_fault_that_only_the_served_backward_has(device, monkeypatch):
-    monkeypatch.setattr("autoselect.model.backward._with_strides", lambda operand, _: operand)
+    monkeypatch.setattr("autoselect.region.backward._with_strides", lambda operand, _: operand)
     leaves = [LAYOUTS["transposed"]().requires_grad_() for _ in range(2)]
     autoselect(lambda x, y: torch.tanh(x + y) * 3)(*leaves)
     [decision] = decisions()

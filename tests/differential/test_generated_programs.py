@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from autoselect import autoselect, decisions, notices
-from autoselect.model import spellings
-from autoselect.model.subject import RegionSubject
 from autoselect.pointwise.dispatch import Dispatcher
+from autoselect.region import spellings
+from autoselect.region.subject import RegionSubject
 from autoselect.selection import race
 from tests.differential import oracle, programs, steps
 from tests.differential.arguments import Arguments

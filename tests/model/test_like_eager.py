@@ -9,7 +9,8 @@ from torch import fx, nn
 from torch.testing import assert_close
 
 from autoselect import AutoselectWarning, autoselect, configure, decisions, ops
-from autoselect.model import partition, spellings
+from autoselect.model import partition
+from autoselect.region import spellings
 from autoselect.selection import race
 from tests import scripted
 

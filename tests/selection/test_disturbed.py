@@ -16,8 +16,8 @@ import triton
 
 from autoselect import AutoselectWarning, Op, configure, decisions, ops, report, warm
 from autoselect.errors import PostponedError
-from autoselect.pointwise.dispatch import forget_all_plans
 from autoselect.selection import exclusion, race, resolution
+from autoselect.selection.dispatch import forget_all_plans
 from autoselect.selection.race import Entrant, Race
 from autoselect.store import bundle
 from autoselect.store.cache import DiskCache

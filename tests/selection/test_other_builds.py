@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from autoselect import autoselect, configure, decisions, ops, warm
-from autoselect.op import definition
-from autoselect.op.definition import Definition
+from autoselect.catalogue import definition
+from autoselect.catalogue.definition import Definition
 from autoselect.selection import race, resolution
 from autoselect.store import bundle
 from autoselect.store.cache import DiskCache

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from autoselect.op import definition
+from autoselect.catalogue import definition
 
 
 def _row_major(allocate):

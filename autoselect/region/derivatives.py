@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from autoselect.errors import UnsupportedError
 from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
-from autoselect.model.terms import BOTH_BOUNDS, Term
+from autoselect.region.terms import BOTH_BOUNDS, Term
 
 _CUBIC = math.sqrt(2 / math.pi)
 

@@ -12,16 +12,16 @@ from autoselect.digest import digest
 from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
-from autoselect.model.backward import backward_of, by_kernels
-from autoselect.model.cases import Case
-from autoselect.model.expectation import Expectation
-from autoselect.model.region import Region
-from autoselect.model.subject import RegionSubject
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
 from autoselect.pointwise.differentiable import Differentiable
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import own_autograd
+from autoselect.region.backward import backward_of, by_kernels
+from autoselect.region.cases import Case
+from autoselect.region.expectation import Expectation
+from autoselect.region.region import Region
+from autoselect.region.subject import RegionSubject
 from autoselect.selection.subject import Runner
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance

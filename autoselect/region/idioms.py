@@ -8,7 +8,7 @@ from numpy.polynomial import Polynomial
 from autoselect.dtypes import HALVES
 from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
-from autoselect.model.terms import Term, function_of, unmarked
+from autoselect.region.terms import Term, function_of, unmarked
 
 _CUBIC = math.sqrt(2 / math.pi)
 _KINKS = ("relu", *primitives.EXTREMA)

@@ -11,10 +11,10 @@ from autoselect.backends.protocol import Launch
 from autoselect.formula import tree
 from autoselect.formula.program import Input
 from autoselect.formula.tree import Node
-from autoselect.model import derivatives
-from autoselect.model.region import Region
 from autoselect.pointwise.differentiable import Gradients
 from autoselect.pointwise.recognition import signature
+from autoselect.region import derivatives
+from autoselect.region.region import Region
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from torch import Tensor
 from autoselect.backends.layout import Layout, analyse
 from autoselect.dtypes import FLOATS, dtype_name, narrowest
 from autoselect.formula import tree
-from autoselect.model.cases import Case
-from autoselect.model.region import Region
-from autoselect.model.site_code import Nudge
 from autoselect.pointwise.rehearsal import own_autograd
+from autoselect.region.cases import Case
+from autoselect.region.region import Region
+from autoselect.region.site_code import Nudge
 from autoselect.selection.gate import (
     Array,
     Mask,

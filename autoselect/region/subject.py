@@ -8,19 +8,19 @@ import torch
 
 from autoselect.backends.layout import Argument, Layout, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings
+from autoselect.catalogue.definition import Definition, gate_of
+from autoselect.catalogue.subject import OpSubject
 from autoselect.digest import digest
 from autoselect.formula.tree import Node
-from autoselect.model import cases, lowering, refusals
-from autoselect.model.cases import Case
-from autoselect.model.expectation import Expectation, Site
-from autoselect.model.region import Region
-from autoselect.op.definition import Definition, gate_of
-from autoselect.op.subject import OpSubject
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import LOOKUP, PointwiseSubject
+from autoselect.region import cases, lowering, refusals
+from autoselect.region.cases import Case
+from autoselect.region.expectation import Expectation, Site
+from autoselect.region.region import Region
 from autoselect.selection import storage
 from autoselect.selection.candidates import Field
 from autoselect.selection.gate import worst_of

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from autoselect.catalogue.definition import Definition
 from autoselect.digest import digest
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
-from autoselect.model import idioms, lowering, terms
-from autoselect.model.site_code import SiteCode
-from autoselect.op.definition import Definition
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import Rehearsals
+from autoselect.region import idioms, lowering, terms
+from autoselect.region.site_code import SiteCode
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
+from autoselect.catalogue import tracing
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.formula import primitives, tree
-from autoselect.model import graph
-from autoselect.model.terms import BOTH_BOUNDS, PART_OF_SUM, Term, node_of
-from autoselect.op import tracing
+from autoselect.region import graph
+from autoselect.region.terms import BOTH_BOUNDS, PART_OF_SUM, Term, node_of
 
 Value = Term | float
 
@@ -248,7 +248,7 @@ def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
     if graph.is_float_cast(node):
         return args[0].apply("cast")  # type: ignore[no-any-return]
     if node.target is tracing.call:
-        op = tracing.op_for(args[0])._definition
+        op = tracing.op_for(args[0])
         _require(op.arity == len(args[1]) and all(x.node.dtype == dtype for x in args[1]))
         return result.site(op, *args[1])
     if node.op == "call_method" and node.target == "where" and len(args) > 1:

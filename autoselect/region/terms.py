@@ -12,11 +12,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.registry import built_in_ops
 from autoselect.dtypes import HALVES
 from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
-from autoselect.op.callable import registered_ops
-from autoselect.op.definition import Definition
 
 #: The `value` of the minimum that ends a clamp with two bounds, whose gradient is its own.
 BOTH_BOUNDS = "both bounds"
@@ -64,7 +64,7 @@ class Term:
         return self.step(op, self)
 
     def site(self, op: str | Definition, *operands: Term | float) -> Term:
-        definition = registered_ops()[op]._definition if isinstance(op, str) else op
+        definition = built_in_ops()[op]._definition if isinstance(op, str) else op
         return self.step("site", *(operands or [self]), value=definition)
 
     def widened(self) -> Term:

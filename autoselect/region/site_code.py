@@ -9,7 +9,7 @@ from torch import fx
 
 from autoselect.digest import digest
 from autoselect.dtypes import FLOATS, dtype_name
-from autoselect.model import graph
+from autoselect.region import graph
 
 # A float32 variant is good to a few last places, not to half of one.
 _LEAST_NUDGE = 2 * FLOATS["float32"].epsilon

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.subject import IN_HALF, variant_formula
 from autoselect.dtypes import HALVES, short_name
 from autoselect.errors import UnsupportedError
 from autoselect.formula import primitives, text, tree
 from autoselect.formula.tree import Node
-from autoselect.model.terms import PART_OF_SUM, ScalarUse, function_of, sites, unmarked
-from autoselect.op.definition import Definition
-from autoselect.op.subject import IN_HALF, variant_formula
+from autoselect.region.terms import PART_OF_SUM, ScalarUse, function_of, sites, unmarked
 
 # The sites of one op in one dtype all take the same variant.
 Axis = tuple[Definition, str]

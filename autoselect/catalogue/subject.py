@@ -7,13 +7,13 @@ import torch
 
 from autoselect.backends.layout import Layout, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings
+from autoselect.catalogue import published
+from autoselect.catalogue.definition import Definition, gate_of
 from autoselect.dtypes import HALVES, dtype_name
 from autoselect.errors import UnsupportedError
 from autoselect.formula import text, tree
 from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
-from autoselect.op import published
-from autoselect.op.definition import Definition, gate_of
 from autoselect.pointwise.built import UNWRITTEN, Built
 from autoselect.pointwise.recognition import AsDispatched
 from autoselect.pointwise.rehearsal import Conduct

@@ -8,10 +8,10 @@ import torch
 
 from autoselect.dtypes import FLOATS
 from autoselect.formula import primitives, tree
-from autoselect.model import terms
-from autoselect.model.region import Region
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.recognition import Function
+from autoselect.region import terms
+from autoselect.region.region import Region
 
 
 def unless_write_is_unsafe(run: Function, original: Function, destination: int) -> Function:
