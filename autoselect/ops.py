@@ -1,4 +1,4 @@
-"""The built-in ops, each with its reference, derivative and slack. Each is called like torch's."""
+"""The built-in ops, one record each. Each is called like torch's."""
 
 import math
 from typing import Any
@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autoselect.catalogue.definition import Backward, Definition, Function
-from autoselect.op.built_in import BinaryOp, RowOp, UnaryOp
+from autoselect.catalogue.definition import Definition
+from autoselect.formula.primitives import PRIMITIVES
+from autoselect.formula.terms import Term
+from autoselect.op.built_in import BinaryOp, ByRowOp, UnaryOp
 
 __all__ = [
     "abs",
@@ -31,99 +33,152 @@ __all__ = [
     "tanh",
 ]
 
-_aten = torch.ops.aten
-_LN2 = math.log(2)
 # Formulations built on 1 + tanh or 1 + erf cancel, as torch's own do.
 _CANCELLATION_ATOL = 1e-6
+_SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
 
 
-def _of_result(name: str, function: Function, backward: Function, atol: float = 0.0) -> UnaryOp:
-    """An op whose derivative is best written in terms of its result."""
+def _primitive(name: str, *other_spellings: str, **more: Any) -> UnaryOp:
+    """An op that is also a primitive, and so has its derivative."""
+    function, derivative = getattr(torch, name), PRIMITIVES[name].derivative
+    spellings = (name, *other_spellings)
     return UnaryOp(
-        Definition(name, function, function, lambda g, y: [backward(g, y)], True, atol=atol)
+        Definition(name, function, function, derivative, spellings, primitive=name, **more)
     )
 
 
-def _of_input(
-    name: str,
-    function: Function,
-    backward: Function,
-    reference: Function | None = None,
-    atol: float = 0.0,
-) -> UnaryOp:
-    return UnaryOp(
-        Definition(name, function, reference or function, lambda g, x: [backward(g, x)], atol=atol)
+exp = _primitive("exp")
+exp2 = _primitive("exp2")
+log = _primitive("log")
+log2 = _primitive("log2")
+sqrt = _primitive("sqrt")
+rsqrt = _primitive("rsqrt", written_out=("inverse_sqrt",))
+sigmoid = _primitive("sigmoid", "expit", written_out=("reciprocal",))
+# People rely on its sign, as in `exp(-1 / abs(x))`, which -0 would turn from 0 into inf.
+abs = _primitive("abs", "absolute", signs_zero=True)
+
+relu = UnaryOp(
+    Definition(
+        "relu",
+        torch.relu,
+        reference=torch.relu,
+        derivative=lambda g, y, x: [(y <= 0).where(0, g)],
+        spellings=("relu",),
+        has_kink=True,
     )
+)
+
+tanh = UnaryOp(
+    Definition(
+        "tanh",
+        torch.tanh,
+        reference=torch.tanh,
+        derivative=lambda g, y, x: [g * (1 - y * y)],
+        spellings=("tanh",),
+        primitive="tanh",
+        atol=_CANCELLATION_ATOL,
+    )
+)
 
 
-def _gelu_tanh(x: Tensor) -> Tensor:
+def _silu_derivative(g: Term, y: Term, x: Term) -> list[Term]:
+    gate = x.apply("sigmoid")
+    return [g * gate * (1 + x * (1 - gate))]
+
+
+silu = UnaryOp(
+    Definition(
+        "silu",
+        F.silu,
+        reference=F.silu,
+        derivative=_silu_derivative,
+        spellings=("silu",),
+        written_out=("times_sigmoid", "quotient"),
+    )
+)
+
+
+def _torchs_gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
-# torch's float64 gelu cancels below -7, so the references are written not to.
-def _gelu_reference(x: Tensor) -> Tensor:
-    return 0.5 * x * torch.erfc(-x / math.sqrt(2))
+def _gelu_tanh_derivative(g: Term, y: Term, x: Term) -> list[Term]:
+    # The slope is exactly 0 or 1 beyond 12, and x^3 would overflow further out.
+    c = x.clamp(-12, 12)
+    linear, cubic = 2 * _SQRT_2_OVER_PI, 2 * _SQRT_2_OVER_PI * 0.044715
+    gate = (c * (linear + c * c * cubic)).apply("sigmoid")
+    return [g * (gate + gate * (1 - gate) * x * (linear + c * c * (3 * cubic)))]
 
 
-def _gelu_tanh_reference(x: Tensor) -> Tensor:
-    return x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+def _gelu_derivative(g: Term, y: Term, x: Term) -> list[Term]:
+    density = (x * x * -0.5).apply("exp") * (1 / math.sqrt(2 * math.pi))
+    return [g * (0.5 * (1 + (x * math.sqrt(0.5)).apply("erf")) + x * density)]
 
 
-def _silu_backward(grad: Tensor, x: Tensor) -> Any:
-    if not torch.is_grad_enabled():
-        return _aten.silu_backward(grad, x)  # Faster, but it has no derivative of its own.
-    gate = torch.sigmoid(x)
-    return grad * gate * (1 + x * (1 - gate))
-
-
-def _quotient(name: str) -> Definition:
-    def has_extreme_divisor(x: Any, y: Any) -> Any:
-        size = np.abs(y)
-        return (size > 0) & (size < math.inf) & ((size < 2.0**-126) | (size > 2.0**126))
-
-    def backward(grad: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
-        return [grad / y, -grad * (x / y / y)]
-
-    return Definition(name, torch.div, torch.div, backward, is_exempt=has_extreme_divisor)
-
-
-def _extremum_backward(loses: Function) -> Backward:
-    def backward(grad: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
-        share = torch.where(x == y, grad / 2, grad)
-        return [share.masked_fill(loses(x, y), 0), share.masked_fill(loses(y, x), 0)]
-
-    return backward
-
-
-exp = _of_result("exp", torch.exp, lambda g, y: g * y)
-exp2 = _of_result("exp2", torch.exp2, lambda g, y: g * y * _LN2)
-relu = _of_result("relu", torch.relu, lambda g, y: _aten.threshold_backward(g, y, 0))
-sigmoid = _of_result("sigmoid", torch.sigmoid, lambda g, y: _aten.sigmoid_backward(g, y))
-tanh = _of_result("tanh", torch.tanh, lambda g, y: _aten.tanh_backward(g, y), _CANCELLATION_ATOL)
-sqrt = _of_result("sqrt", torch.sqrt, lambda g, y: g / (2 * y))
-rsqrt = _of_result("rsqrt", torch.rsqrt, lambda g, y: -0.5 * g * y**3)
-# People rely on its sign, as in `exp(-1 / abs(x))`, which -0 would turn from 0 into inf.
-abs = UnaryOp(Definition("abs", torch.abs, torch.abs, lambda g, x: [g * x.sgn()], signs_zero=True))
-log = _of_input("log", torch.log, lambda g, x: g / x)
-log2 = _of_input("log2", torch.log2, lambda g, x: g / (x * _LN2))
-silu = _of_input("silu", F.silu, _silu_backward)
-gelu = _of_input(
-    "gelu", F.gelu, lambda g, x: _aten.gelu_backward(g, x), _gelu_reference, _CANCELLATION_ATOL
+# torch's float64 gelu cancels below -7, so these references are written not to.
+gelu_tanh = UnaryOp(
+    Definition(
+        "gelu_tanh",
+        _torchs_gelu_tanh,
+        reference=lambda x: x * torch.sigmoid(2 * _SQRT_2_OVER_PI * (x + 0.044715 * x**3)),
+        derivative=_gelu_tanh_derivative,
+        spellings=("gelu",),
+        signature=lambda input, approximate="none": (input,) if approximate == "tanh" else None,
+        written_out=("library",),
+        atol=_CANCELLATION_ATOL,
+    )
 )
-gelu_tanh = _of_input(
-    "gelu_tanh",
-    _gelu_tanh,
-    lambda g, x: _aten.gelu_backward(g, x, approximate="tanh"),
-    _gelu_tanh_reference,
-    _CANCELLATION_ATOL,
+gelu = UnaryOp(
+    Definition(
+        "gelu",
+        F.gelu,
+        reference=lambda x: 0.5 * x * torch.erfc(-x / math.sqrt(2)),
+        derivative=_gelu_derivative,
+        spellings=("gelu",),
+        signature=lambda input, approximate="none": (input,) if approximate == "none" else None,
+        written_out=("error_function",),
+        atol=_CANCELLATION_ATOL,
+        # torch_npu's is the tanh form whatever `approximate` says. The two differ by up to 5e-4.
+        lookalike=gelu_tanh._definition,
+    )
 )
-# torch_npu's gelu is the tanh form whatever `approximate` says, and the two differ by up to 5e-4.
-gelu._definition.lookalike = gelu_tanh._definition
-div = BinaryOp(_quotient("div"))
-normalise = RowOp(_quotient("normalise"))
-minimum = BinaryOp(
-    Definition("minimum", torch.minimum, torch.minimum, _extremum_backward(torch.gt))
-)
-maximum = BinaryOp(
-    Definition("maximum", torch.maximum, torch.maximum, _extremum_backward(torch.lt))
-)
+
+
+def _has_extreme_divisor(x: Any, y: Any) -> Any:
+    size = np.abs(y)
+    return (size > 0) & (size < math.inf) & ((size < 2.0**-126) | (size > 2.0**126))
+
+
+def _quotient(name: str, by_row: bool) -> Definition:
+    """Model code reaches these through its divisions, whose shapes decide between the two."""
+    return Definition(
+        name,
+        torch.div,
+        reference=torch.div,
+        derivative=PRIMITIVES["div"].derivative,
+        primitive="div",
+        by_row=by_row,
+        is_exempt=_has_extreme_divisor,
+    )
+
+
+div = BinaryOp(_quotient("div", by_row=False))
+normalise = ByRowOp(_quotient("normalise", by_row=True))
+
+
+def _extremum(name: str, short_name: str, loses: str) -> BinaryOp:
+    def derivative(g: Term, y: Term, a: Term, b: Term) -> list[Term]:
+        share = a.compare("eq", b).where(g * 0.5, g)
+        return [a.compare(loses, b).where(0, share), b.compare(loses, a).where(0, share)]
+
+    def signature(input: Any, other: Any) -> tuple[Any, ...] | None:
+        return (input, other) if torch.is_tensor(other) else None  # `x.max(1)` is a reduction.
+
+    function, spellings = getattr(torch, name), (name, short_name)
+    return BinaryOp(
+        Definition(name, function, function, derivative, spellings, signature, has_kink=True)
+    )
+
+
+minimum = _extremum("minimum", "min", loses="gt")
+maximum = _extremum("maximum", "max", loses="lt")

@@ -12,6 +12,8 @@ from autoselect.backends.layout import row_major_strides
 from autoselect.digest import digest
 from autoselect.dtypes import dtype_name
 from autoselect.formula.fingerprint import callable_digest, callable_outline, jit_digest
+from autoselect.formula.primitives import Derivative
+from autoselect.formula.program import Access
 from autoselect.formula.reader import read_or_call
 from autoselect.formula.tree import Node
 from autoselect.pointwise.rehearsal import Conduct, Rehearsals
@@ -22,20 +24,37 @@ from autoselect.tolerance import Bound, Tolerance, bound_for
 from autoselect.torch_internals import is_autocast_on
 
 Function = Callable[..., torch.Tensor]
-# Called as backward(grad, *saved), it gives one gradient for each argument.
+# Called as backward(grad, *operands), it gives one gradient for each argument.
 Backward = Callable[..., Sequence[torch.Tensor]]
+
+
+def one_tensor(input: Any) -> tuple[Any, ...]:
+    return (input,)
 
 
 @dataclass(eq=False)
 class Definition:
+    """An op's record. Its variants are in the module of the same name under `variants/`."""
+
     name: str
     #: torch's own op, or for a user's op the reference.
     incumbent: Function
     #: The true value, on float64 CPU tensors. It must not cancel.
     reference: Function
-    backward: Backward | None = None
-    #: Whether `backward` is given the result instead of the arguments.
-    saves_result: bool = False
+    #: It serves `ops.*` and regions alike.
+    derivative: Derivative | None = None
+    #: The names that torch has for it, as functions or methods.
+    spellings: tuple[str, ...] = ()
+    #: Takes the arguments of such a call, and gives the op's. None if the call means another op.
+    signature: Callable[..., tuple[Any, ...] | None] = one_tensor
+    #: The variants that are recognised in model code. Each has the op's values and gradient.
+    written_out: tuple[str, ...] = ()
+    #: The primitive or library function that computes the same, if there is one.
+    primitive: str | None = None
+    #: Whether its last operand has one value for each row.
+    by_row: bool = False
+    #: Whether it compares its operands, so that their rounding can change its gradient.
+    has_kink: bool = False
     #: The op's own slack, which `strict` ignores: an atol, and inputs that are not checked.
     atol: float = 0.0
     is_exempt: Callable[..., Any] | None = None
@@ -43,6 +62,8 @@ class Definition:
     signs_zero: bool = False
     #: Another op, which some devices compute when they are asked for this one.
     lookalike: "Definition | None" = None
+    #: From a user's `derivative`, which is torch code.
+    backward: Backward | None = None
     built_in: bool = False
     registered: dict[str, Any] = field(default_factory=dict)
     _digest: str | None = None
@@ -58,6 +79,17 @@ class Definition:
     def arity(self) -> int | None:
         first = next(iter(self.variants.values()), None)
         return None if first is None else int(first.fn.__code__.co_argcount)
+
+    @property
+    def accesses(self) -> list[Access]:
+        """How its operands are read in the usual call."""
+        usual: list[Access] = ["full"] * (self.arity or 1)
+        return [*usual[:-1], "row"] if self.by_row else usual
+
+    def example(self, shape: Sequence[int], dtype: str, device: torch.device) -> list[torch.Tensor]:
+        """The operands of the usual call. They are uninitialised, so no memory is touched."""
+        first = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        return [first if a == "full" else first.new_empty((*shape[:-1], 1)) for a in self.accesses]
 
     def bound(self, tolerance: str | Tolerance, dtype: str) -> Bound:
         bound = bound_for(tolerance, dtype, self.atol)

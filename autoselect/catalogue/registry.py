@@ -48,3 +48,12 @@ def definitions() -> list[Definition]:
     """Also of the built-in ops whose names a user's have taken."""
     ops = dict.fromkeys([*built_in_ops().values(), *registered_ops().values()])
     return [op._definition for op in ops]
+
+
+def op_computing(primitive: str, by_row: bool = False) -> Definition:
+    ops: list[Definition] = [op._definition for op in built_in_ops().values()]
+    return next(op for op in ops if (op.primitive, op.by_row) == (primitive, by_row))
+
+
+def ops_spelled(name: str) -> list[Definition]:
+    return [op for op in definitions() if name in op.spellings]

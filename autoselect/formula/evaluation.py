@@ -57,7 +57,12 @@ IN_TORCH: dict[str, Callable[..., Any]] = {
     "cast": lambda node, x: x.to(getattr(torch, node.dtype)),
     "bitcast": _bitcast,
     "call": _only_triton,
+    "site": lambda node, *args: node.value.incumbent(*args),
 }
+
+
+def _row_length(operands: Sequence[Any]) -> int:
+    return max(x.shape[-1] for x in operands if isinstance(x, torch.Tensor) and x.dim())
 
 
 def evaluate(root: Node, operands: Sequence[Any], exact: bool = False) -> torch.Tensor:
@@ -77,7 +82,10 @@ def evaluate(root: Node, operands: Sequence[Any], exact: bool = False) -> torch.
             if not isinstance(value, torch.Tensor):
                 value = torch.tensor(value, dtype=torch.float64)
         else:
-            value = IN_TORCH[node.op](node, *(values[arg] for arg in node.args))
+            args = [values[arg] for arg in node.args]
+            if node.op in primitives.REDUCTIONS:  # A value of the row counts once for each column.
+                args = [args[0].expand(*args[0].shape[:-1], _row_length(operands))]
+            value = IN_TORCH[node.op](node, *args)
         is_float = node.dtype in FLOATS
         if not (exact and is_float):
             value = value.to(own)

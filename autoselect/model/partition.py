@@ -8,11 +8,11 @@ from torch import fx
 
 from autoselect.dtypes import dtype_name
 from autoselect.formula import primitives, tree
+from autoselect.formula.terms import sites
 from autoselect.formula.tree import Node
 from autoselect.model.aliasing import Aliasing
-from autoselect.region import graph, idioms
+from autoselect.region import graph, written_out
 from autoselect.region.spellings import NotFusable, read_step, restores_last_dimension
-from autoselect.region.terms import sites
 
 MAX_STEPS = 48
 MAX_OPERANDS = 12
@@ -154,7 +154,7 @@ class _Partition:
         terms = {node: _operand(node, k, device) for k, node in enumerate(operands)}
         for node in members:
             terms[node] = read_step(node, terms.__getitem__)
-        if not sites(idioms.recognise(terms[members[-1]])):
+        if not sites(written_out.recognise(terms[members[-1]])):
             if len(members) == MAX_STEPS:  # Or each of them would be tried again as a last step.
                 self.free -= set(members)
             return None

@@ -36,7 +36,7 @@ class BinaryOp(BuiltInOp):
         return (self._dispatcher.plan((input, other)) or self._incumbent)(input, other)
 
 
-class RowOp(BinaryOp):
+class ByRowOp(BinaryOp):
     """The second operand has one value for each row of the first."""
 
     def __call__(self, input: Any, other: Any, **keywords: Any) -> Tensor:

@@ -60,7 +60,7 @@ class Op:
         if not 0 <= atol < math.inf:
             raise InputError(f"the atol of {name} must be finite and at least 0, not {atol!r}")
         backward = derivative and _chain_rule(derivative)
-        self._adopt(Definition(name, reference, reference, backward, atol=float(atol)))
+        self._adopt(Definition(name, reference, reference, atol=float(atol), backward=backward))
         self._token = tracing.token_for(self._definition)
 
     def _adopt(self, definition: Definition) -> None:

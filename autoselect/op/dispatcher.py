@@ -55,18 +55,15 @@ class OpDispatcher(Dispatcher):
         layout: Layout,
         training: bool,
     ) -> Function | None:
-        run = built.plan(operands, layout, decision.settings)
         if not training:
-            return run
+            return built.plan(operands, layout, decision.settings)
         times = {outcome.name: outcome.time_us or 0.0 for outcome in decision.candidates}
         saved_us = times.get(decision.incumbent, 0.0) - times[decision.winner]
         pays, backend = saved_us >= gradient.OVERHEAD_US, built.subject.backend
-        # Without a derivative, the backward pass would have to run the reference anyway.
-        if not (pays or backend.stopwatch) or not has_sound_derivative(self.op, operands[0]):
+        if not (pays or backend.stopwatch):
             return None
-        conduct = self.op.conduct(operands, layout.shape, training=True)
-        if conduct is None:
+        run = gradient.differentiable(built, decision.settings, operands, layout)
+        if run is None:
             return None
-        run = gradient.differentiable(self.op, run, conduct, operands)
         # A graph replays no Python, so there the autograd function costs nothing.
         return run if pays else guards.only_if_captured(run, self.incumbent, backend)

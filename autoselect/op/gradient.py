@@ -6,30 +6,53 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoselect.catalogue.definition import Definition, Function
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import LaunchSettings
+from autoselect.catalogue.subject import OpSubject
+from autoselect.dtypes import dtype_name
+from autoselect.op.derivative_check import has_sound_derivative
+from autoselect.pointwise.built import Built
 from autoselect.pointwise.differentiable import Differentiable
-from autoselect.pointwise.rehearsal import Conduct
+from autoselect.pointwise.recognition import Function
+from autoselect.region.region import region_of
+from autoselect.region.training import TrainingSubject
 
 # About what a Python autograd function adds to a forward and backward pass. A kernel that
 # saves less than this would make training slower, so torch runs instead.
 OVERHEAD_US = 40.0
 
 
-def differentiable(
-    op: Definition, run: Function, conduct: Conduct, operands: Sequence[Tensor]
-) -> Function:
-    backward = op.backward
-    assert backward is not None
+def _by_users_derivative(
+    subject: OpSubject, run: Function, operands: Sequence[Tensor], layout: Layout
+) -> Function | None:
+    op = subject.op
+    conduct, backward = op.conduct(operands, layout.shape, training=True), op.backward
+    if conduct is None or backward is None or not has_sound_derivative(op, operands[0]):
+        return None
 
-    def built_in(grad: Tensor, given: list[Any], result: Tensor | None) -> Sequence[Tensor]:
-        if op.saves_result:
-            return backward(grad, result)
-        return backward(grad, *(grad.new_ones(()) if x is None else x for x in given))
-
-    def users(grad: Tensor, given: list[Any], result: Tensor | None) -> Sequence[Tensor] | None:
+    def gradients(grad: Tensor, given: list[Any], result: object) -> Sequence[Tensor] | None:
         # Only the derivative's values were checked, not its own derivative.
         return None if torch.is_grad_enabled() else backward(grad, *given)
 
-    # A built-in's derivative is torch's own, so it reads just what torch saves.
-    gradients, reads = (built_in, conduct.saved) if op.built_in else (users, range(len(operands)))
-    return Differentiable(run, gradients, reads, op.incumbent, conduct, operands)
+    return Differentiable(run, gradients, range(len(operands)), op.incumbent, conduct, operands)
+
+
+def differentiable(
+    built: Built, settings: LaunchSettings, operands: Sequence[Tensor], layout: Layout
+) -> Function | None:
+    """An op's winner, with a backward pass. None if autograd of the incumbent must run instead."""
+    subject = built.subject
+    assert isinstance(subject, OpSubject)
+    if not subject.op.built_in:
+        run = built.plan(operands, layout, settings)
+        return _by_users_derivative(subject, run, operands, layout)
+    region = region_of(subject.op, dtype_name(operands[0].dtype))
+    training = TrainingSubject(region, subject.backend, operands, layout, subject.tolerance)
+    try:
+        [trainable] = training.with_gradients([built])
+        if isinstance(trainable, Exception):
+            raise trainable
+        is_right = trainable.vouch(settings).passed
+        return trainable.plan(operands, layout, settings) if is_right else None
+    finally:
+        training.release()

@@ -2,57 +2,76 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Launch
 from autoselect.formula import tree
+from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input
 from autoselect.formula.tree import Node
 from autoselect.pointwise.differentiable import Gradients
 from autoselect.pointwise.recognition import signature
-from autoselect.region import derivatives
+from autoselect.pointwise.rehearsal import Conduct
+from autoselect.region import derivatives, lowering
 from autoselect.region.region import Region
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class Backward:
-    """`kept` are the operands that the gradients read; the incoming gradient follows them."""
+    """The gradients' inputs: the `kept` operands, the result if it is read, and its gradient."""
 
     wanted: Sequence[int]
     kept: list[int]
+    reads_result: bool
     formulas: list[Node]
 
     @property
     def dtypes(self) -> list[torch.dtype]:
         return [getattr(torch, formula.dtype) for formula in self.formulas]
 
+    def arguments(self, operands: Sequence[Item], result: Item, grad: Item) -> list[Item]:
+        return [*(operands[k] for k in self.kept), *([result] if self.reads_result else []), grad]
+
     def layout(self, forward: Layout) -> Layout:
-        return replace(
-            forward,
-            accesses=(*(forward.accesses[k] for k in self.kept), "full"),
-            row_strides=(*(forward.row_strides[k] for k in self.kept), forward.columns),
-        )
+        accesses = self.arguments(forward.accesses, "full", "full")
+        strides = self.arguments(forward.row_strides, forward.columns, forward.columns)
+        return replace(forward, accesses=tuple(accesses), row_strides=tuple(strides))
 
 
-def backward_of(region: Region, inputs: Sequence[Input], wanted: Sequence[int]) -> Backward:
+def _read_by(formulas: Sequence[Node], operands: int) -> list[int]:
+    inputs = {n.value for formula in formulas for n in tree.walk(formula) if n.op == "input"}
+    return [k for k in range(operands) if k in inputs]
+
+
+def backward_of(
+    region: Region, inputs: Sequence[Input], wanted: Sequence[int], conduct: Conduct
+) -> Backward:
+    root, count = region.recognised, len(inputs)
     arguments = [tree.argument(k, dtype) for k, (dtype, _) in enumerate(inputs)]
-    grad = tree.argument(len(inputs), region.written.dtype)
-    wide = derivatives.gradients(region.recognised, grad, [arguments[k] for k in wanted])
+    result, grad = tree.argument(count, root.dtype), tree.argument(count + 1, root.dtype)
+    wide = derivatives.gradients(root, grad, [arguments[k] for k in wanted])
     # The gradient of a broadcast operand has yet to be summed, and its terms may not fit 16 bits.
     formulas = [
         tree.convert(formula, inputs[k].dtype if inputs[k].access == "full" else "float32")
         for k, formula in zip(wanted, wide, strict=True)
     ]
-    read = {node for formula in formulas for node in tree.walk(formula)}
-    kept = [k for k, argument in enumerate(arguments) if argument in read]
+    kept = _read_by(formulas, count)
+    # An operand that the original does not save would have to be copied.
+    reads_result = conduct.saves_result and not conduct.saved.issuperset(kept)
+    if reads_result:
+        formulas = [tree.transform(f, lambda n: result if n is root else n) for f in formulas]
+        kept = _read_by(formulas, count)
+    order = [*kept, *([count] if reads_result else []), count + 1]
     renumbered = [
-        tree.argument(kept.index(k) if k in kept else len(kept), argument.dtype)
-        for k, argument in enumerate([*arguments, grad])
+        tree.argument(order.index(k), argument.dtype) if k in order else argument
+        for k, argument in enumerate([*arguments, result, grad])
     ]
-    return Backward(wanted, kept, [tree.substitute(formula, renumbered) for formula in formulas])
+    return Backward(wanted, kept, reads_result, [tree.substitute(f, renumbered) for f in formulas])
 
 
 def _with_strides(operand: Any, strides: tuple[int, ...]) -> Any:
@@ -69,6 +88,17 @@ def _form(operand: Any) -> object:
     return torch.is_tensor(operand) and (operand.shape, operand.dtype, operand.device)
 
 
+def _by_torch(backward: Backward, given: Sequence[Any]) -> list[torch.Tensor]:
+    """The same formulas as torch calls, which autograd and vmap can follow."""
+    grad = given[-1]
+
+    def kept_whole(site: Node, args: list[Node]) -> Node:
+        return tree.node("site", "float32", args, site.value)
+
+    lowered = [lowering.lower(formula, kept_whole, grad.device) for formula in backward.formulas]
+    return [evaluate(formula, given).expand(grad.shape) for formula in lowered]
+
+
 def by_kernels(
     backward: Backward,
     launches: Sequence[Launch],
@@ -77,25 +107,32 @@ def by_kernels(
     can_read: Callable[[torch.Tensor], bool],
 ) -> Gradients:
     dtypes, count = backward.dtypes, len(operands)
-    strides: list[tuple[int, ...]] = [
-        getattr(operands[k], "stride", tuple)() for k in backward.kept
-    ]
-
+    own_strides: list[Any] = [getattr(operand, "stride", tuple)() for operand in operands]
+    strides: list[tuple[int, ...]] = backward.arguments(own_strides, layout.strides, layout.strides)
     forms = [_form(operands[k]) for k in backward.kept]
 
-    def gradients(grad: torch.Tensor, saved: list[Any], result: object) -> list[Any] | None:
-        given = [*(saved[k] for k in backward.kept), grad]
-        # A gradient that is itself differentiated, or batched, is left to the original. So is a
-        # saved tensor that a hook or `module.half()` has changed since the forward pass.
-        if torch.is_grad_enabled() or not signature(given) or list(map(_form, given[:-1])) != forms:
+    def suits_kernels(given: Sequence[Any]) -> bool:
+        """Not if the gradient is differentiated or batched, or a saved tensor has changed."""
+        if torch.is_grad_enabled() or not signature(given):
+            return False
+        if list(map(_form, given[: len(forms)])) != forms:
+            return False
+        if backward.reads_result and _form(given[-2]) != _form(given[-1]):
+            return False
+        return all(can_read(x) for x in given if isinstance(x, torch.Tensor))
+
+    def gradients(grad: torch.Tensor, saved: list[Any], result: Any) -> list[Any] | None:
+        given = backward.arguments(saved, result, grad)
+        if suits_kernels(given):
+            given = list(map(_with_strides, given, strides))
+            found = [layout.empty(dtype, grad.device) for dtype in dtypes]
+            for out, launch in zip(found, launches, strict=True):
+                launch(out, *given)
+        elif backward.reads_result:  # The original's operands were not saved.
+            found = _by_torch(backward, given)
+        else:
             return None
-        if not all(can_read(x) for x in given if isinstance(x, torch.Tensor)):
-            return None
-        given = list(map(_with_strides, given, [*strides, layout.strides]))
-        found: list[Any] = [None] * count
-        for k, dtype, launch in zip(backward.wanted, dtypes, launches, strict=True):
-            found[k] = layout.empty(dtype, grad.device)
-            launch(found[k], *given)
-        return found
+        by_position = dict(zip(backward.wanted, found, strict=True))
+        return [by_position.get(k) for k in range(count)]
 
     return gradients

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from inspect import isfunction, signature
 from pathlib import Path
 from typing import Any
 
@@ -84,9 +85,21 @@ def name(node: fx.Node) -> str:
     return _AUGMENTED.get(node.target) or spelling.strip("_")  # type: ignore[arg-type]
 
 
+def _flag_position(node: fx.Node) -> int:
+    """Where a function such as `F.relu` takes `inplace`. Past the end if it has no such flag."""
+    names = list(signature(node.target).parameters) if isfunction(node.target) else []
+    return names.index("inplace") if "inplace" in names else len(node.args)
+
+
+def arguments(node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Without the `inplace` flag."""
+    keywords = {name: value for name, value in node.kwargs.items() if name != "inplace"}
+    return node.args[: _flag_position(node)], keywords
+
+
 def writes_in_place(node: fx.Node) -> bool:
     spelling = _spelling(node)
-    positional_flag = spelling in ("relu", "silu") and node.args[1:2] == (True,)
+    positional_flag = any(node.args[_flag_position(node) :][:1])
     return (
         node.target in _AUGMENTED
         or (

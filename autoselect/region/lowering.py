@@ -3,29 +3,25 @@
 import functools
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from autoselect.catalogue.definition import Definition
-from autoselect.catalogue.subject import IN_HALF, variant_formula
 from autoselect.dtypes import HALVES, short_name
-from autoselect.errors import UnsupportedError
 from autoselect.formula import primitives, text, tree
+from autoselect.formula.terms import PART_OF_SUM, ScalarUse, primitive_of, sites, unmarked
 from autoselect.formula.tree import Node
-from autoselect.region.terms import PART_OF_SUM, ScalarUse, function_of, sites, unmarked
 
 # The sites of one op in one dtype all take the same variant.
 Axis = tuple[Definition, str]
 
-_PRODUCTS = ("mul", "div", "normalise", "neg")
 _ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
     "mul": operator.mul,
     "div": torch.div,
-    "normalise": torch.div,
 }
 
 
@@ -63,7 +59,7 @@ def _only_scaled(root: Node) -> set[Node]:
     for node in reversed(tree.walk(root)):
         if node not in rounded and node.dtype == root.dtype:
             found.add(node)
-        if node not in found or function_of(node) not in _PRODUCTS:
+        if node not in found or primitive_of(node) not in primitives.SCALING:
             rounded.update(node.args)
     return found
 
@@ -79,20 +75,20 @@ def _scalar(node: Node, value: Node, device: torch.device) -> Node:
 
 def lower(
     root: Node,
-    labels: Mapping[Axis, str],
-    picks: Mapping[str, str],
+    at_site: Callable[[Node, list[Node]], Node],
     device: torch.device,
     rounds_every_step: bool = False,
 ) -> Node:
-    """Each step is computed in float32, and its result is rounded as eager rounds it."""
-    if picks.keys() != set(labels.values()) or any(p.endswith(IN_HALF) for p in picks.values()):
-        raise UnsupportedError("it does not pick one variant for each op")
+    """Each step is computed in float32, and its result is rounded as eager rounds it.
+
+    `at_site` is given a site and its arguments in float32, and gives what computes it.
+    """
     unrounded = {root} if rounds_every_step else _only_scaled(root)
     wide: dict[Node, Node] = {}
     for node in tree.walk(root):
         args = [wide[arg] for arg in node.args]
         if node.op == "site":
-            result = variant_formula(node.value, picks[labels[node.value, node.dtype]], args)
+            result = at_site(node, args)
         elif node.op == "scalar":
             result = _scalar(node, args[0], device)
         elif node.op == "cast":

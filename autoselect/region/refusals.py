@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from autoselect.dtypes import FLOATS
-from autoselect.formula import primitives, tree
+from autoselect.formula import primitives, terms, tree
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.recognition import Function
-from autoselect.region import terms
 from autoselect.region.region import Region
 
 

@@ -7,12 +7,12 @@ import torch
 
 from autoselect.catalogue.definition import Definition
 from autoselect.digest import digest
-from autoselect.formula import tree
+from autoselect.formula import terms, tree
 from autoselect.formula.tree import Node
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import Rehearsals
-from autoselect.region import idioms, lowering, terms
-from autoselect.region.site_code import SiteCode
+from autoselect.region import lowering, written_out
+from autoselect.region.site_code import OpCode, SiteCode
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Region:
 
     written: Node
     operands: int
-    code: SiteCode
+    code: SiteCode | OpCode
     spelling: tuple[str, ...]
     destination: int | None
     location: str | None
@@ -49,7 +49,7 @@ class Region:
 
     @functools.cached_property
     def recognised(self) -> Node:
-        return self.written if self.rounds_every_step else idioms.recognise(self.written)
+        return self.written if self.rounds_every_step else written_out.recognise(self.written)
 
     @functools.cached_property
     def axes(self) -> dict[lowering.Axis, str]:
@@ -81,3 +81,11 @@ class Region:
     @property
     def source_digest(self) -> str:
         return digest(self._structure, [op.source_digest for op, _ in self.axes])
+
+
+@functools.lru_cache(maxsize=256)
+def region_of(op: Definition, dtype: str) -> Region:
+    """One call of an op."""
+    inputs = [tree.argument(k, dtype) for k in range(op.arity or 1)]
+    site = tree.node("site", dtype, inputs, op)
+    return Region(site, len(inputs), OpCode(op, dtype), (op.name,), None, None)

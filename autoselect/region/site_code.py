@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from autoselect.catalogue.definition import Definition
 from autoselect.digest import digest
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.region import graph
@@ -64,3 +65,18 @@ class SiteCode:
             if nudge and nudge.step == number:
                 _move(values[step], dtype, nudge)
         return values[self._steps[-1][0]]  # type: ignore[no-any-return]
+
+
+class OpCode:
+    """In the place of a site's code, for a call of `ops.*`: one step, which is torch's op."""
+
+    rounding_steps = (0,)
+
+    def __init__(self, op: Definition, dtype: str) -> None:
+        self.run, self.digest, self._dtype = op.incumbent, op.name, dtype
+
+    def in_float64(self, operands: Sequence[Any], nudge: Nudge | None = None) -> torch.Tensor:
+        result = self.run(*operands)
+        if nudge:
+            _move(result, self._dtype, nudge)
+        return result

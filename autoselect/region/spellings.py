@@ -10,10 +10,11 @@ import torch
 from torch import fx
 
 from autoselect.catalogue import tracing
+from autoselect.catalogue.registry import op_computing, ops_spelled
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.formula import primitives, tree
+from autoselect.formula.terms import BOTH_BOUNDS, PART_OF_SUM, Term, node_of
 from autoselect.region import graph
-from autoselect.region.terms import BOTH_BOUNDS, PART_OF_SUM, Term, node_of
 
 Value = Term | float
 
@@ -59,7 +60,7 @@ def _divide(call: Call, input: Value, other: Value, rounding_mode: None = None) 
     if not graph.is_float_tensor(divisor):
         return call.result.step("div", input, other)
     by_row = graph.shape(divisor)[-1:] == ("1",) != graph.shape(call.node)[-1:]
-    op = "normalise" if by_row else "div"
+    op = op_computing("div", by_row)
     if call.node.target is operator.truediv and graph.is_number(dividend) and input != 1:
         return call.result.site(op, 1, other) * input  # As Tensor.__rtruediv__ computes it.
     return call.result.site(op, input, other)
@@ -68,19 +69,15 @@ def _divide(call: Call, input: Value, other: Value, rounding_mode: None = None) 
 def _power(call: Call, input: Value, exponent: Value) -> Term:
     if isinstance(exponent, Term):
         _require(input == 2)
-        return exponent.site("exp2")
+        return exponent.site(op_computing("exp2"))
     assert isinstance(input, Term)
     if exponent in (0.5, -0.5):
-        return input.site("sqrt" if exponent > 0 else "rsqrt")
+        return input.site(op_computing("sqrt" if exponent > 0 else "rsqrt"))
     _require(exponent in (2, 3, 4, -1, -2))
     product = functools.reduce(Term.__mul__, [input.widened()] * abs(int(exponent)))
     if exponent < 0:
-        return input.site("div", 1, product)
+        return input.site(op_computing("div"), 1, product)
     return Term(tree.node("mul", input.dtype, product.node.args), input.dtype)
-
-
-def _gelu(call: Call, input: Term, approximate: str = "none") -> Term:
-    return input.site("gelu_tanh" if approximate == "tanh" else "gelu")
 
 
 def _clamp(call: Call, input: Term, min: Value | None = None, max: Value | None = None) -> Term:
@@ -88,17 +85,6 @@ def _clamp(call: Call, input: Term, min: Value | None = None, max: Value | None 
     if max is None:
         return result
     return result.step("minimum_nan", result, max, value=None if min is None else BOTH_BOUNDS)
-
-
-def _extremum(op: str) -> Callable[..., Term]:
-    def read(call: Call, input: Term, other: Term) -> Term:
-        # `x.max(1)` is a reduction, and so it is if the dimension is symbolic.
-        _require(
-            isinstance(other, Term) and all(map(graph.is_float_tensor, call.node.all_input_nodes))
-        )
-        return input.site(op, input, other)
-
-    return read
 
 
 def _compare(op: str) -> Callable[..., Term]:
@@ -151,7 +137,7 @@ def _length(x: Term) -> Term:
     wide = x.widened()
     squares = (wide * wide).apply("sum")
     # torch gives a norm the gradient 0 at 0, where a bare root would give NaN.
-    return x.site("sqrt", squares.compare("eq", 0).where(0, squares))
+    return x.site(op_computing("sqrt"), squares.compare("eq", 0).where(0, squares))
 
 
 def _norm(call: Call, input: Term, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Term:
@@ -165,7 +151,7 @@ def _normalize(
 ) -> Term:
     call.require_last(dim)
     _require(p == 2 and out is None)
-    return input.site("normalise", input, _clamp(call, _length(input), eps))
+    return input.site(op_computing("div", by_row=True), input, _clamp(call, _length(input), eps))
 
 
 def _rms_norm(
@@ -176,12 +162,8 @@ def _rms_norm(
     wide = input.widened()
     scale = (
         (wide * wide).apply("mean") + (FLOATS["float32"].epsilon if eps is None else eps)
-    ).site("rsqrt")
+    ).site(op_computing("rsqrt"))
     return input * scale if weight is None else input.step("mul", wide * scale, weight)
-
-
-def _site(op: str) -> Callable[..., Term]:
-    return lambda call, input, inplace=False: input.site(op)
 
 
 def _step(op: str) -> Callable[..., Term]:
@@ -193,9 +175,7 @@ def _where(call: Call, condition: Term, input: Value, other: Value) -> Term:
     return call.result.step("where", condition, input, other)
 
 
-_SITES = ("exp", "exp2", "relu", "sigmoid", "tanh", "abs", "silu", "sqrt", "rsqrt", "log", "log2")
 _READERS: dict[str, Callable[..., Term]] = {
-    **{op: _site(op) for op in _SITES},
     **{op: _step(op) for op in ("neg", "erf")},
     **{op: _compare(op) for op in primitives.COMPARISONS},
     **{op: _reduction(op) for op in ("sum", "mean")},
@@ -203,8 +183,6 @@ _READERS: dict[str, Callable[..., Term]] = {
     **dict.fromkeys(
         ("mul", "multiply"), lambda c, input, other: c.result.step("mul", input, other)
     ),
-    **dict.fromkeys(("min", "minimum"), _extremum("minimum")),
-    **dict.fromkeys(("max", "maximum"), _extremum("maximum")),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
     **dict.fromkeys(("norm", "vector_norm"), _norm),
     **dict.fromkeys(("getitem", "unsqueeze"), _restored),
@@ -216,16 +194,25 @@ _READERS: dict[str, Callable[..., Term]] = {
     ),
     "clamp_max": lambda call, input, max: _clamp(call, input, max=max),
     "square": lambda call, input: input * input,
-    "reciprocal": lambda call, input: input.site("div", 1, input),
-    "absolute": _site("abs"),
-    "expit": _site("sigmoid"),
+    "reciprocal": lambda call, input: input.site(op_computing("div"), 1, input),
     "negative": _step("neg"),
-    "gelu": _gelu,
     "pow": _power,
     "where": _where,
     "normalize": _normalize,
     "rms_norm": _rms_norm,
 }
+
+
+def _op_called(node: fx.Node, result: Term, as_term: Callable[[fx.Node], Term]) -> Term:
+    """A call of one of the spellings in an op's record."""
+    fakes: Any = fx.map_arg(graph.arguments(node), graph.value)
+    args, keywords = fakes
+    sources = {id(graph.value(arg)): arg for arg in node.all_input_nodes}
+    for op in ops_spelled(graph.name(node)):
+        if given := op.signature(*args, **keywords):
+            _require(all(graph.is_float_tensor(sources.get(id(x))) for x in given))
+            return result.site(op, *(as_term(sources[id(x)]) for x in given))
+    raise NotFusable
 
 
 def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
@@ -242,7 +229,7 @@ def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
             scalar = None if graph.shape(arg) else "tensor"
         return Term(term, dtype, scalar)
 
-    given: Any = fx.map_arg((node.args, node.kwargs), as_term)
+    given: Any = fx.map_arg(graph.arguments(node), as_term)
     args, keywords = given
     result = Term(node_of(0), dtype)
     if graph.is_float_cast(node):
@@ -253,11 +240,11 @@ def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
         return result.site(op, *args[1])
     if node.op == "call_method" and node.target == "where" and len(args) > 1:
         args = (args[1], args[0], *args[2:])
-    reader = _READERS.get(graph.name(node))
-    _require(reader and not str(node.target).startswith("__r"))
-    assert reader is not None
+    _require(not str(node.target).startswith("__r"))
     try:
-        return reader(Call(node, result), *args, **keywords)
+        if reader := _READERS.get(graph.name(node)):
+            return reader(Call(node, result), *args, **keywords)
+        return _op_called(node, result, as_term)
     except (TypeError, AttributeError):  # An overload that is not pointwise, or a complex number.
         raise NotFusable from None
 

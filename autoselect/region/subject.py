@@ -1,6 +1,6 @@
 """A region on given operands: its ops' variants are chosen together, and judged as a whole."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from autoselect.backends.layout import Argument, Layout, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings
 from autoselect.catalogue.definition import Definition, gate_of
-from autoselect.catalogue.subject import OpSubject
+from autoselect.catalogue.subject import IN_HALF, OpSubject, variant_formula
 from autoselect.digest import digest
+from autoselect.errors import UnsupportedError
 from autoselect.formula.tree import Node
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
@@ -61,8 +62,7 @@ class RegionSubject(PointwiseSubject):
 
     def _admitted(self, op: Definition, dtype: str) -> tuple[list[str], list[Outcome]]:
         """A variant that fails its own op's gate has no place in a region."""
-        full = torch.empty(64, 64, dtype=getattr(torch, dtype), device=self.backend.device)
-        operands = [full, full[:, :1]] if op.name == "normalise" else [full] * (op.arity or 1)
+        operands = op.example((64, 64), dtype, self.backend.device)
         layout = analyse(operands)
         assert layout is not None
         field = Field(OpSubject(op, self.backend, operands, layout, self.tolerance))
@@ -77,12 +77,23 @@ class RegionSubject(PointwiseSubject):
             excluded += [replace(outcome, name=f"{label}={outcome.name}") for outcome in refused]
         return Formulations(axes, [LOOKUP] if self.can_look_up else [], excluded)
 
-    def lower(self, root: Node, name: str) -> Node:
-        region, device = self.region, self.backend.device
-        return lowering.lower(root, region.axes, picks_of(name), device, region.rounds_every_step)
+    def lower(self, root: Node, picks: Mapping[str, str]) -> Node:
+        """An op with no pick, which only a gradient may have, gets its first precise variant."""
+
+        def variant(site: Node, args: list[Node]) -> Node:
+            label = self.region.axes.get((site.value, site.dtype), "")
+            names = [picks[label]] if label in picks else self._admitted(site.value, site.dtype)[0]
+            if not names:
+                raise UnsupportedError(f"no variant of {site.value.name} is precise enough")
+            return variant_formula(site.value, names[0], args)
+
+        return lowering.lower(root, variant, self.backend.device, self.region.rounds_every_step)
 
     def formula(self, name: str) -> Node:
-        return self.lower(self.region.recognised, name)
+        picks, labels = picks_of(name), set(self.region.axes.values())
+        if picks.keys() != labels or any(pick.endswith(IN_HALF) for pick in picks.values()):
+            raise UnsupportedError("it does not pick one variant for each op")
+        return self.lower(self.region.recognised, picks)
 
     def where_safe(self, run: Function, operands: Sequence[Argument]) -> Function:
         if self.destination is not None:

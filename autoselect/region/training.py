@@ -22,7 +22,7 @@ from autoselect.region.cases import Case
 from autoselect.region.expectation import Expectation
 from autoselect.region.region import Region
 from autoselect.region.subject import RegionSubject
-from autoselect.selection.subject import Runner
+from autoselect.selection.subject import Runner, picks_of
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance
 
@@ -42,7 +42,10 @@ class TrainingSubject(RegionSubject):
         self.wanted = [k for k, x in enumerate(operands) if getattr(x, "requires_grad", False)]
         suffix = f", with the gradient of {', '.join(f'x{k}' for k in self.wanted)}"
         super().__init__(region, backend, operands, layout, tolerance, suffix)
-        self.backward = backward_of(region, self.inputs, self.wanted)
+        conduct = self.conduct(operands, layout)
+        if conduct is None:
+            raise UnsupportedError("the original raises on these operands")
+        self.backward = backward_of(region, self.inputs, self.wanted, conduct)
 
     def leaves(self, operands: Sequence[Any]) -> list[Any]:
         wanted = self.wanted
@@ -78,11 +81,16 @@ class TrainingSubject(RegionSubject):
         return UNWRITTEN if outputs is None else expected.judge(outputs[0], outputs[1:])
 
     def build(self, names: Sequence[str]) -> Sequence[Built | Exception]:
-        results = list(super().build(names))
-        inputs = (*(self.inputs[k] for k in self.backward.kept), Input(self.dtype))
+        return self.with_gradients(super().build(names))
+
+    def with_gradients(self, forwards: Sequence[Built | Exception]) -> list[Built | Exception]:
+        results = list(forwards)
+        inputs = tuple(self.backward.arguments(self.inputs, Input(self.dtype), Input(self.dtype)))
         programs = {
             position: [
-                Program(tree.convert(self.lower(formula, built.name), formula.dtype), inputs)
+                Program(
+                    tree.convert(self.lower(formula, picks_of(built.name)), formula.dtype), inputs
+                )
                 for formula in self.backward.formulas
             ]
             for position, built in enumerate(results)
@@ -110,7 +118,10 @@ class _Trainable(Built):
     ) -> None:
         sources = digest(forward.code, [subject.backend.source(program) for program in programs])
         super().__init__(subject, forward.name, forward.program, sources, forward.kernel)
-        self._kernels = kernels
+        self._forward, self._kernels = forward, kernels
+
+    def launch(self, layout: Layout, launch_settings: LaunchSettings) -> Launch:
+        return self._forward.launch(layout, launch_settings)
 
     def _launches(self, layout: Layout, settings: LaunchSettings) -> list[Launch]:
         backward_layout = self.subject.backward.layout(layout)
@@ -122,12 +133,12 @@ class _Trainable(Built):
         """The result and the unsummed gradients. None if part of one was left unwritten."""
         backward, result = self.subject.backward, self.run(operands, layout, settings)
         gradients = [layout.empty(dtype, grad.device) for dtype in backward.dtypes]
-        kept = [operands[k] for k in backward.kept]
+        if result is None:
+            return None
+        given = backward.arguments(operands, result, grad)
         writes = zip(gradients, self._launches(layout, settings), strict=True)
-        filled = all(
-            trial_data.fills(out, partial(launch, out, *kept, grad)) for out, launch in writes
-        )
-        return [result, *gradients] if filled and result is not None else None
+        filled = all(trial_data.fills(out, partial(launch, out, *given)) for out, launch in writes)
+        return [result, *gradients] if filled else None
 
     def confirm(self, settings: LaunchSettings) -> Verdict:
         verdict = super().confirm(settings)

@@ -16,7 +16,6 @@ from autoselect.dtypes import HALVES
 from autoselect.errors import CompileError, UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
-from autoselect.op.built_in import RowOp
 from autoselect.op.callable import Op
 from autoselect.selection import probes
 from autoselect.selection.gate import Standard
@@ -32,9 +31,7 @@ _FOUND_ON_A3 = (
 
 
 def _inputs(op: Op, dtype: str) -> tuple[Input, ...]:
-    if isinstance(op, RowOp):
-        return (Input(dtype), Input(dtype, "row"))
-    return (Input(dtype),) * (op._definition.arity or 0)
+    return tuple(Input(dtype, access) for access in op._definition.accesses)
 
 
 def programs(op: Op, dtype: str) -> Iterator[tuple[str, Program]]:

@@ -12,7 +12,6 @@ from autoselect.backends import DEVICE_TYPES, best_device, is_present
 from autoselect.catalogue.registry import registered_ops
 from autoselect.dtypes import FLOATS, parse_dtype, short_name
 from autoselect.errors import InputError, unknown
-from autoselect.op.built_in import RowOp
 from autoselect.op.callable import Op
 from autoselect.store.miss import Miss
 from autoselect.warming.shapes import parse_shape
@@ -42,10 +41,7 @@ class Job:
         if self.miss:
             layouts = zip(self.miss.shapes, self.miss.strides, strict=True)
             return [torch.empty_strided(*layout, dtype=dtype, device=device) for layout in layouts]
-        first = torch.empty(self.shape, dtype=dtype, device=device)
-        if isinstance(self.op, RowOp):
-            return [first, first.new_empty((*self.shape[:-1], 1))]
-        return [first] * (self.op._definition.arity or 1)
+        return self.op._definition.example(self.shape, self.dtype, device)
 
 
 def parse_op(given: str | Op) -> Op:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from autoselect import autoselect, decisions, notices
+from autoselect.catalogue import registry
 from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.region import spellings
 from autoselect.region.subject import RegionSubject
@@ -112,4 +113,6 @@ def test_generated_programs_do_what_eager_does(start, monkeypatch, record_proper
 def test_every_spelling_that_is_read_is_also_generated():
     text = " ".join(template for kind, _ in steps.KINDS for template in kind)
     operators = {"truediv", "getitem", "lt", "ge", "eq", "ne"}
-    assert [name for name in spellings._READERS.keys() - operators if name not in text] == []
+    of_ops = {name for op in registry.built_in_ops().values() for name in op._definition.spellings}
+    read = spellings._READERS.keys() | of_ops
+    assert [name for name in read - operators if name not in text] == []

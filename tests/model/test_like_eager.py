@@ -57,7 +57,7 @@ def test_read_of_an_alias_sees_the_write_before_it(read, either_winner):
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_misread_op_is_caught_by_the_gate(trains, monkeypatch):
-    monkeypatch.setitem(spellings._READERS, "log2", spellings._READERS["log"])
+    monkeypatch.setattr(ops.log._definition, "spellings", ("log", "log2"))
     x = (torch.rand(999) + 2).requires_grad_(trains)
     assert torch.equal(autoselect(lambda v: v.log2() * 3)(x), x.log2() * 3)
     [decision] = decisions()
@@ -65,7 +65,7 @@ def test_misread_op_is_caught_by_the_gate(trains, monkeypatch):
 
 
 def test_misread_lone_op_does_not_borrow_the_other_ops_kernel(monkeypatch):
-    monkeypatch.setitem(spellings._READERS, "log2", spellings._READERS["log"])
+    monkeypatch.setattr(ops.log._definition, "spellings", ("log", "log2"))
     x = torch.rand(999) + 2
     ops.log(x)
     assert torch.equal(autoselect(lambda v: v.log2())(x), x.log2())

@@ -8,12 +8,10 @@ stands for a whole op, for which a variant is chosen later. A `scalar` node mark
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from autoselect.catalogue.definition import Definition
-from autoselect.catalogue.registry import built_in_ops
 from autoselect.dtypes import HALVES
 from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
@@ -51,8 +49,8 @@ class Term:
         use = ScalarUse(step, position, is_tensor=kind == "tensor")
         return tree.node("scalar", self.dtype, [node], use) if kind else node
 
-    def step(self, op: str, *operands: Term | float, value: object = None) -> Term:
-        name = value.name if isinstance(value, Definition) else op
+    def step(self, op: str, *operands: Term | float, value: Any = None) -> Term:
+        name = (value.primitive or op) if op == "site" else op
         args = [self.marked(operand, name, k) for k, operand in enumerate(operands)]
         for position in range(op == "where", len(args)):  # As in `x * (x > 0)`.
             if args[position].dtype == "bool":
@@ -63,15 +61,18 @@ class Term:
     def apply(self, op: str) -> Term:
         return self.step(op, self)
 
-    def site(self, op: str | Definition, *operands: Term | float) -> Term:
-        definition = built_in_ops()[op]._definition if isinstance(op, str) else op
-        return self.step("site", *(operands or [self]), value=definition)
+    def site(self, op: Any, *operands: Term | float) -> Term:
+        """`op` is a `Definition`."""
+        return self.step("site", *(operands or [self]), value=op)
 
     def widened(self) -> Term:
         return Term(self.node, "float32")
 
     def where(self, chosen: Term | float, otherwise: Term | float) -> Term:
         return self.step("where", self, chosen, otherwise)
+
+    def clamp(self, low: float, high: float) -> Term:
+        return self.step("minimum_nan", self.step("maximum_nan", self, low), high)
 
     def compare(self, op: str, other: Term | float) -> Term:
         return self.step(op, self, other)
@@ -123,9 +124,9 @@ def unmarked(root: Node) -> Node:
     return tree.without("scalar", root)
 
 
-def function_of(node: Node) -> str:
-    """What a node computes, whether it is a built-in op's site or a plain step."""
-    return str(node.value.name) if node.op == "site" and node.value.built_in else node.op
+def primitive_of(node: Node) -> str:
+    """What a node computes, whether it is a plain step or the site of an op that is one too."""
+    return (node.value.primitive or node.op) if node.op == "site" else node.op
 
 
 def sites(root: Node) -> list[Node]:
