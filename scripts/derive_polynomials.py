@@ -65,6 +65,8 @@ def fits() -> Iterator[Fit]:
     f = nodes(math.sqrt(0.5) - 1, math.sqrt(2) - 1)
     yield minimax("log2(1 + f)", powers(f, 1, 8), np.log2(1 + f), 1 / np.abs(np.log2(1 + f)))
     yield minimax("log(1 + f) - f", powers(f, 2, 9), np.log1p(f) - f, 1 / np.abs(np.log1p(f)))
+    e = nodes(0, 1)
+    yield minimax("log(1 + e), e up to 1", powers(e, 1, 8), np.log1p(e), 1 / np.log1p(e))
     yield tanh_ratio()
     a = nodes(0, 6)
     tail = erfc(a / math.sqrt(2)) / 2

@@ -1,9 +1,9 @@
-"""Sees broadcast, strided operands as [rows, columns], which is all that kernels handle."""
+"""Sees broadcast, strided operands as rows of columns, which is all that kernels handle."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -12,9 +12,20 @@ from autoselect.formula.program import Access
 Argument = torch.Tensor | int | float
 
 
+class Level(NamedTuple):
+    """One dimension of the rows, with each operand's stride along it."""
+
+    size: int
+    strides: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Layout:
-    """The output is dense: its dimensions lie in the order that the operands agree on."""
+    """The output is dense, with these `strides`.
+
+    Most operands' rows are evenly spaced, `row_strides` apart. Where they are not, that holds
+    within a matrix, and `stacks` are the levels of matrices above it, the innermost first.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -23,6 +34,12 @@ class Layout:
     accesses: tuple[Access, ...]
     row_strides: tuple[int, ...]
     reduces: bool = False
+    stacks: tuple[Level, ...] = ()
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        in_a_matrix = self.rows // math.prod(level.size for level in self.stacks)
+        return (Level(in_a_matrix, self.row_strides), *self.stacks)
 
     @property
     def elements(self) -> int:
@@ -50,12 +67,23 @@ class Layout:
         steps = [step for size, step in dims if size > 1]
         return any(s >= self.columns for s in steps), any(s < self.columns for s in steps)
 
-    def matrix(self, operand: torch.Tensor, position: int) -> torch.Tensor:
-        """A view of an operand as [rows or 1, columns or 1]."""
-        access = self.accesses[position]
-        rows = self.rows if access in ("full", "row") else 1
-        columns = self.columns if access in ("full", "column") else 1
-        return operand.as_strided((rows, columns), (self.row_strides[position], 1))
+    def row_starts(self, position: int, rows: torch.Tensor) -> torch.Tensor:
+        """Where these rows begin in an operand."""
+        starts = torch.zeros_like(rows)
+        for size, strides in self.levels:
+            starts, rows = starts + rows % size * strides[position], rows // size
+        return starts
+
+    def reading(self, positions: Sequence[int | None]) -> "Layout":
+        """For some of the operands, in a new order. None is a tensor laid out as the output."""
+        levels, dense = [], self.columns
+        for size, strides in self.levels:
+            levels.append(Level(size, tuple(dense if k is None else strides[k] for k in positions)))
+            dense *= size
+        accesses = tuple("full" if k is None else self.accesses[k] for k in positions)
+        return replace(
+            self, accesses=accesses, row_strides=levels[0].strides, stacks=tuple(levels[1:])
+        )
 
 
 def power_of_two(count: int) -> int:
@@ -79,17 +107,13 @@ def _broadcast_strides(operand: Argument, rank: int) -> list[int]:
     return [0] * (rank - len(own)) + own
 
 
-def _memory_order(shape: Sequence[int], strides: Sequence[list[int]]) -> list[int] | None:
-    """Dimensions longer than 1, outermost first, if every operand agrees on their order."""
+def _memory_order(
+    shape: Sequence[int], strides: Sequence[list[int]], like: Sequence[int] | None
+) -> list[int] | None:
+    """Dimensions longer than 1, outermost first. None unless some operand spans them all."""
     dims = [dim for dim, size in enumerate(shape) if size > 1]
     leader = next((steps for steps in strides if all(steps[dim] for dim in dims)), None)
-    if leader is None:
-        return None
-    dims.sort(key=leader.__getitem__, reverse=True)
-    for steps in strides:
-        if any(outer <= inner for outer, inner in pairwise(steps[d] for d in dims if steps[d])):
-            return None
-    return dims
+    return None if leader is None else sorted(dims, key=(like or leader).__getitem__, reverse=True)
 
 
 def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -106,14 +130,19 @@ def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return _dense_strides(shape, range(len(shape)))
 
 
-def analyse(operands: Sequence[Argument], reduces: bool = False) -> Layout | None:
-    """None where a kernel does not apply: no elements, or more than two levels of stride."""
+def analyse(
+    operands: Sequence[Argument], reduces: bool = False, like: Sequence[int] | None = None
+) -> Layout | None:
+    """None where a kernel does not apply: no elements, or steps within a row.
+
+    The dimensions are ordered as the strides `like` are, or else as the first whole operand's.
+    """
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
     shape = _broadcast_shape(tensors)
     if shape is None or 0 in shape:
         return None
     strides = [_broadcast_strides(operand, len(shape)) for operand in operands]
-    order = _memory_order(shape, strides)
+    order = _memory_order(shape, strides, like)
     if order is None or (reduces and order[-1:] != [len(shape) - 1]):
         return None
 
@@ -128,23 +157,29 @@ def analyse(operands: Sequence[Argument], reduces: bool = False) -> Layout | Non
             groups[-1].append(dim)
         else:
             groups.append([dim])
-    if len(groups) > 2:
-        return None
-
-    columns, rows = [*(math.prod(shape[dim] for dim in group) for group in groups), 1, 1][:2]
+    levels = [
+        Level(math.prod(shape[dim] for dim in group), tuple(steps[group[0]] for steps in strides))
+        for group in groups
+    ]
+    columns, *outer = levels or [Level(1, (1,) * len(operands))]
     accesses: list[Access] = []
-    row_strides = []
-    for operand, steps in zip(operands, strides, strict=True):
-        column_step = steps[groups[0][0]] if groups else 1
-        row_step = steps[groups[1][0]] if rows > 1 else 0
+    for k, operand in enumerate(operands):
+        differs_by_row = any(level.strides[k] for level in outer)
         if not isinstance(operand, torch.Tensor):
             accesses.append("number")
-        elif column_step == 1:
-            accesses.append("full" if row_step or rows == 1 else "column")
-        elif column_step == 0:
-            accesses.append("row" if row_step else "scalar")
+        elif columns.strides[k] == 1:
+            accesses.append("full" if differs_by_row or not outer else "column")
+        elif columns.strides[k] == 0:
+            accesses.append("row" if differs_by_row else "scalar")
         else:
             return None
-        row_strides.append(row_step)
-    dense = _dense_strides(shape, order)
-    return Layout(shape, dense, rows, columns, tuple(accesses), tuple(row_strides), reduces)
+    return Layout(
+        shape,
+        _dense_strides(shape, order),
+        rows=math.prod(level.size for level in outer),
+        columns=columns.size,
+        accesses=tuple(accesses),
+        row_strides=outer[0].strides if outer else (0,) * len(operands),
+        reduces=reduces,
+        stacks=tuple(outer[1:]),
+    )

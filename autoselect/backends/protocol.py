@@ -12,7 +12,7 @@ from autoselect.formula.program import Program
 LaunchSettings = Mapping[str, int]
 # The values that each setting may take, its default first.
 LaunchSpace = Mapping[str, Sequence[int]]
-# Called as launch(output, *operands).
+# Called as launch(*outputs, *operands).
 Launch = Callable[..., object]
 # Runs a call once, with a cold cache, and gives the seconds that it kept the device busy.
 Stopwatch = Callable[[Callable[[], object]], float]

@@ -20,7 +20,7 @@ from autoselect.backends.triton_source import Tile
 from autoselect.digest import digest
 from autoselect.errors import CompileError, summary
 from autoselect.formula.fingerprint import jit_digest
-from autoselect.formula.program import Program
+from autoselect.formula.program import Input, Program
 from autoselect.triton_internals import has_ascend_backend, is_interpreted
 
 # Triton specialises a kernel on whether each pointer is a multiple of this.
@@ -65,7 +65,7 @@ class TritonKernel:
             return None
         operands = [
             0.5 if access == "number" else getattr(torch, dtype)
-            for dtype, access in [(self._program.formula.dtype, "full"), *self._program.inputs]
+            for dtype, access in [*map(Input, self._program.output_dtypes), *self._program.inputs]
         ]
         sizes, options = triton_source.size_arguments(layout), self._options(settings)
         try:
@@ -156,7 +156,8 @@ class TritonBackend(ABC):
     def source(self, program: Program) -> str:
         for name in triton_source.library_names(program):
             self.library_function(name)
-        templates = [triton_source.kernel_source(program, Tile(2, rows)) for rows in (None, 2)]
+        tiles = [Tile(2), Tile(2, 2), Tile(2, 1, stacks=1, in_passes=program.reduces)]
+        templates = [triton_source.kernel_source(program, tile) for tile in tiles]
         called = map(jit_digest, triton_source.called_variants(program).values())
         return "\n".join([*templates, digest(*called)])
 

@@ -106,14 +106,14 @@ class OpSubject(PointwiseSubject):
             for operands, standard in self._probes():
                 layout = analyse(operands)
                 assert layout is not None
-                result = built.run(operands, layout, launch_settings)
-                verdicts.append(UNWRITTEN if result is None else standard.judge(result))
+                results = built.run(operands, layout, launch_settings)
+                verdicts.append(UNWRITTEN if results is None else standard.judge(results[0]))
             return worst_of(verdicts)
 
         return storage.verdict(self.verdict_name(built.code, launch_settings), judge)
 
-    def judge(self, operands: Sequence[Any], result: torch.Tensor) -> Verdict:
-        return self.op.standard(operands, self.tolerance).judge(result)
+    def judge(self, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> Verdict:
+        return self.op.standard(operands, self.tolerance).judge(results[0])
 
     def incumbent_error(self) -> float | None:
         def judge() -> Verdict:

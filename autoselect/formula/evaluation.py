@@ -35,6 +35,8 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "fence": lambda x: x,
     "sum": lambda x: x.sum(-1, keepdim=True),
     "mean": lambda x: x.mean(-1, keepdim=True),
+    "max": lambda x: x.masked_fill(x.isnan(), -torch.inf).amax(-1, keepdim=True),
+    "sum_exp": lambda x: (x - x.amax(-1, keepdim=True)).exp().sum(-1, keepdim=True),
 }
 
 

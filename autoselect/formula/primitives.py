@@ -40,6 +40,8 @@ class Primitive:
     scales: bool = False
     #: For a reduction along the row, the value that changes nothing.
     identity: float | None = None
+    #: For a step of model code that no backend has: the same in other primitives, as a `Term`.
+    expansion: Callable[..., Any] | None = None
 
 
 def _function(derivative: Derivative | None = None) -> Primitive:
@@ -61,6 +63,39 @@ def _abs(g: Any, y: Any, x: Any) -> list[Any]:
 
 def _where(g: Any, y: Any, condition: Any, a: Any, b: Any) -> list[Any]:
     return [None, condition.where(g, 0), condition.where(0, g)]
+
+
+def _amax(x: Any) -> Any:
+    nans = x.compare("ne", x).where(x, 0).apply("sum")
+    return nans.compare("ne", nans).where(nans, x.apply("max"))
+
+
+def _amax_derivative(g: Any, y: Any, x: Any) -> list[Any]:
+    is_top = x.compare("eq", y).where(1, 0)
+    return [g.apply("sum") / is_top.apply("sum") * is_top]
+
+
+def _power(x: Any, y: Any) -> Any:
+    """2^(y log2|x|), with C's rules for the sign and for 0, 1 and inf."""
+
+    def is_whole(value: Any) -> Any:
+        return value.apply("floor").compare("eq", value)
+
+    log = x.apply("abs").apply("log2")
+    size = y.compare("eq", 0).where(1, log.compare("eq", 0).where(1, (y * log).apply("exp2")))
+    of_fraction = (log.apply("abs") >= math.inf).where(size, math.nan)
+    of_negative = is_whole(y * 0.5).where(size, is_whole(y).where(-size, of_fraction))
+    is_negative = x.compare("eq", 0).where(x.step("div", 1, x), x) < 0
+    return is_negative.where(of_negative, size)
+
+
+def _power_derivative(g: Any, y: Any, x: Any, exponent: Any) -> list[Any]:
+    slope = exponent * x.step("pow", x, exponent - 1)
+    growth = y * x.apply("log")
+    return [
+        exponent.compare("eq", 0).where(0, g * slope),
+        g * x.compare("eq", 0).where((exponent >= 0).where(0, growth), growth),
+    ]
 
 
 PRIMITIVES = {
@@ -113,6 +148,12 @@ PRIMITIVES = {
     "fence": Primitive(1, REALS),
     "sum": Primitive(1, REALS, lambda g, y, x: [g.apply("sum")], identity=0.0),
     "mean": Primitive(1, REALS, lambda g, y, x: [g.apply("mean")], identity=0.0),
+    # As Triton's, it may skip a NaN. `amax` is torch's, which does not.
+    "max": Primitive(1, REALS, identity=-math.inf),
+    "amax": Primitive(1, REALS, _amax_derivative, identity=-math.inf, expansion=_amax),
+    # The sum of exp(x - max(x)), found in the same pass as the maximum.
+    "sum_exp": Primitive(1, REALS, identity=-math.inf),
+    "pow": Primitive(2, REALS, _power_derivative, expansion=_power),
 }
 
 #: The nodes that compute nothing of their own, with what `value` holds for each.
@@ -120,6 +161,7 @@ PLACEHOLDERS = {
     "input": "an operand's position",
     "const": "the number",
     "call": "a jit function that could not be read, and that only Triton can run",
+    "results": "nothing: its arguments are a kernel's several results",
     "lookup": "nothing: the argument's result is in a table",
     # Only in regions. Lowering removes them.
     "site": "the op whose variant is chosen later",
@@ -147,7 +189,7 @@ COMPARISONS = _those(lambda p: p.compares)
 PASSING_ON = _those(lambda p: p.passes_on)
 SCALING = _those(lambda p: p.scales)
 EXTREMA = _those(lambda p: p.passes_on and p.arity == 2)
-DIVISIONS = _those(lambda p: p.takes == REALS and p.arity == 2)
+DIVISIONS = _those(lambda p: p.takes == REALS and p.arity == 2 and not p.expansion)
 REDUCTIONS = _those(lambda p: p.identity is not None)
 #: Triton's own one-argument float functions.
 FUNCTIONS = tuple(

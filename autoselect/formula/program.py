@@ -18,10 +18,14 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """One kernel's work: `formula`, whose dtype is the output's, at every element."""
+    """One kernel's work: `formula` at every element. Each of its results has an output."""
 
     formula: Node
     inputs: tuple[Input, ...]
+
+    @property
+    def output_dtypes(self) -> list[str]:
+        return [result.dtype for result in tree.results(self.formula)]
 
     @property
     def nodes(self) -> list[Node]:

@@ -38,7 +38,8 @@ _KEEPING_NAN = "({args}, propagate_nan={tl}.PropagateNan.ALL)"
 IN_TRITON = {
     **{name: _operator(primitives.PRIMITIVES[name]) for name in primitives.OPERATORS},
     **dict.fromkeys(_SAME_NAME, "{tl}.{node.op}({args})"),
-    **dict.fromkeys((*primitives.REDUCTIONS, "lookup"), "{node.op}({0})"),
+    **dict.fromkeys(("sum", "mean", "max", "sum_exp", "lookup"), "{node.op}({0})"),
+    "results": "{args}",
     "maximum_nan": "{tl}.maximum" + _KEEPING_NAN,
     "minimum_nan": "{tl}.minimum" + _KEEPING_NAN,
     "cast": "{0}.to({tl}.{dtype})",
@@ -82,7 +83,8 @@ def statements(
         else:
             args = [_grouped(node, k, arg, text[arg]) for k, arg in enumerate(node.args)]
             spelled = override(node, args) or _spell(node, args, tl, library)
-        if temporaries and node.args and (uses[node] > 1 or nesting[node] > _MAX_NESTING):
+        is_named = uses[node] > 1 or nesting[node] > _MAX_NESTING
+        if temporaries and node.args and node.op != "results" and is_named:
             lines.append(f"{temporaries}{len(lines)} = {spelled}")
             spelled, nesting[node] = f"{temporaries}{len(lines) - 1}", 0
         text[node] = spelled

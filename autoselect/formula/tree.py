@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,15 @@ def cast(operand: Node, dtype: str) -> Node:
 
 def convert(operand: Node, dtype: str) -> Node:
     return operand if operand.dtype == dtype else cast(operand, dtype)
+
+
+def together(several: Sequence[Node]) -> Node:
+    """One root for a kernel's results. It has the last one's dtype."""
+    return several[0] if len(several) == 1 else node("results", several[-1].dtype, several)
+
+
+def results(root: Node) -> tuple[Node, ...]:
+    return root.args if root.op == "results" else (root,)
 
 
 def _common_dtype(operands: Sequence[Operand]) -> str:
@@ -121,6 +130,15 @@ def transform(root: Node, change: Callable[[Node], Node]) -> Node:
     rebuilt: dict[Node, Node] = {}
     for old in walk(root):
         rebuilt[old] = change(node(old.op, old.dtype, [rebuilt[a] for a in old.args], old.value))
+    return rebuilt[root]
+
+
+def replaced(root: Node, replacements: Mapping[Node, Node]) -> Node:
+    """A replaced node may lie inside another that is replaced too."""
+    rebuilt: dict[Node, Node] = {}
+    for old in walk(root):
+        same = node(old.op, old.dtype, [rebuilt[arg] for arg in old.args], old.value)
+        rebuilt[old] = replacements.get(old, same)
     return rebuilt[root]
 
 

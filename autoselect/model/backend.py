@@ -3,6 +3,7 @@
 It rewrites Dynamo's own graph, because AOTAutograd is slower and refuses double backward.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,13 +18,13 @@ from autoselect.model.dispatcher import region_function
 from autoselect.model.partition import Chain
 from autoselect.region import graph
 from autoselect.region.region import Region
-from autoselect.region.site_code import SiteCode
+from autoselect.region.site_code import SiteCode, as_module
 from autoselect.selection.dispatch import report_fallback
 from autoselect.tolerance import Tolerance, parse_tolerance
 
 
 def _region(chain: Chain) -> Region:
-    code = SiteCode(chain.operands, chain.steps)
+    code = SiteCode(as_module(chain.operands, chain.steps, chain.results))
     spelling = tuple(
         graph.name(step) + ("_" if graph.writes_in_place(step) else "") for step in chain.steps
     )
@@ -57,17 +58,37 @@ def _restore_checkpoints(module: fx.GraphModule, tolerance: str | Tolerance | No
             _rewrite(getattr(module, node.args[0].target), tolerance)
 
 
-def _fuse(dynamo_graph: fx.Graph, tolerance: str | Tolerance | None) -> None:
-    require_triton()
-    partition.normalise(dynamo_graph)
-    chains = partition.find_chains(dynamo_graph)
-    functions = [region_function(_region(chain), tolerance) for chain in chains]
-    for chain, function in zip(chains, functions, strict=True):
-        *inner, last = chain.steps
+def _in_parts(chain: Chain, tolerance: str | Tolerance | None) -> Callable[..., Any] | None:
+    """A region of several results as regions of one, for where its own kernel cannot run."""
+    if len(chain.results) == 1:
+        return None
+    module = as_module(chain.operands, chain.steps, chain.results)
+    _fuse(module.graph, partition.find_chains(module.graph, most_results=1), tolerance)
+    module.recompile()
+    return module.forward
+
+
+def _put_in_place(dynamo_graph: fx.Graph, chain: Chain, function: Callable[..., Any]) -> None:
+    *inner, last = chain.steps
+    if len(chain.results) == 1:
         last.op, last.target = "call_function", function
         last.args, last.kwargs = tuple(chain.operands), {}
-        for step in reversed(inner):
-            dynamo_graph.erase_node(step)
+    else:
+        with dynamo_graph.inserting_before(last):
+            call = dynamo_graph.call_function(function, tuple(chain.operands))
+            for position, result in enumerate(chain.results):
+                taken = dynamo_graph.call_function(operator.getitem, (call, position))
+                result.replace_all_uses_with(taken, lambda user: user not in chain.steps)
+        dynamo_graph.erase_node(last)
+    for step in reversed(inner):
+        dynamo_graph.erase_node(step)
+
+
+def _fuse(dynamo_graph: fx.Graph, chains: list[Chain], tolerance: str | Tolerance | None) -> None:
+    """From the last chain to the first, so each one's operands are still in the graph."""
+    functions = [region_function(_region(c), tolerance, _in_parts(c, tolerance)) for c in chains]
+    for chain, function in zip(chains, functions, strict=True):
+        _put_in_place(dynamo_graph, chain, function)
 
 
 def _rewrite(module: fx.GraphModule, tolerance: str | Tolerance | None) -> None:
@@ -75,7 +96,9 @@ def _rewrite(module: fx.GraphModule, tolerance: str | Tolerance | None) -> None:
     try:
         # The graph changes only in ways that keep its meaning, so a failure leaves it runnable.
         with torch_internals.real_tensors():
-            _fuse(module.graph, tolerance)
+            require_triton()
+            partition.normalise(module.graph)
+            _fuse(module.graph, partition.find_chains(module.graph), tolerance)
     except Exception as error:
         report_fallback("a captured graph", error)
     module.recompile()

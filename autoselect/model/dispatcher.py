@@ -1,7 +1,7 @@
 """What stands in a rewritten graph in the place of a region."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend
 from autoselect.dtypes import dtype_name
 from autoselect.errors import UnsupportedError
+from autoselect.formula import tree
 from autoselect.formula.program import Program
 from autoselect.model import pins
 from autoselect.model.lone_op import LoneOp
@@ -19,15 +20,13 @@ from autoselect.op.dispatcher import OpDispatcher
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.pointwise.recognition import Function
+from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.region.region import Region
 from autoselect.region.subject import RegionSubject
 from autoselect.region.training import TrainingSubject
 from autoselect.store.decision import Decision
 from autoselect.tolerance import Tolerance
-
-# The gate checks whole rows in float64, so this bounds its memory.
-MAX_SUMMED_ROW = 2**20
 
 
 class RegionDispatcher(Dispatcher):
@@ -40,24 +39,35 @@ class RegionDispatcher(Dispatcher):
             self._lone_op = LoneOp(region, op)
             self._as_op = OpDispatcher(op, tolerance, region.location)
 
+    def conduct(self, operands: Sequence[Any], layout: Layout, training: bool) -> Conduct | None:
+        region, destination = self.region, self.region.destination
+        if destination is not None and training:
+            return None
+        conduct = region.rehearsals.conduct(operands, layout.shape, training)
+        if conduct is None or (training and conduct.earlier):
+            return None
+        dtypes = [dtype_name(result.dtype) for result in conduct.results]
+        if dtypes != [result.dtype for result in tree.results(region.written)]:
+            return None
+        return conduct if conduct.written == conduct.aliased == {destination} - {None} else None
+
     def subject(
         self, backend: Backend, operands: Sequence[Any], layout: Layout, training: bool
     ) -> PointwiseSubject | None:
         tolerance = self.tolerance or settings.current().tolerance
         region = self.region.under_strict if tolerance == "strict" else self.region
-        if not region.axes or (layout.reduces and layout.columns > MAX_SUMMED_ROW):
+        conduct, destination = self.conduct(operands, layout, training), region.destination
+        if not region.axes or conduct is None:
             return None
-        destination = region.destination
-        if destination is not None and (training or not layout.is_of(operands[destination])):
+        if destination is not None and not layout.is_of(operands[destination]):
             return None
-        conduct = region.rehearsals.conduct(operands, layout.shape, training)
-        if conduct is None or dtype_name(conduct.dtype) != region.written.dtype:
-            return None
-        if not conduct.written == conduct.aliased == {destination} - {None}:
+        strides = [result.strides_for(layout.shape) for result in conduct.results]
+        if conduct.earlier and not all(map(layout.is_ordered_as, strides)):
             return None
         # A lone op shares its decisions with `ops`.
         if region.lone_op and self._lone_op.is_the_op(operands, layout, conduct, training):
-            return self._as_op.subject(backend, operands, layout, training)
+            is_taken = self._as_op.conduct(operands, layout, training)
+            return self._as_op.subject(backend, operands, layout, training) if is_taken else None
         if (region, backend.device) not in self._followed:
             self._followed[region, backend.device] = region.as_torch_has_it(backend.device)
         region = self._followed[region, backend.device]
@@ -97,13 +107,18 @@ def _dispatcher_for(region: Region, tolerance: str | Tolerance | None) -> Dispat
     return dispatcher
 
 
-def region_function(region: Region, tolerance: str | Tolerance | None) -> Function:
-    plan, original = _dispatcher_for(region, tolerance).plan, region.original
-    label, overseer = pins.RegionLabel(region.name, region.location), pins.overseer.get
+def region_function(
+    region: Region, tolerance: str | Tolerance | None, in_parts: Function | None = None
+) -> Callable[..., Any]:
+    """`in_parts` runs where no kernel does. It is the same code, as several smaller regions."""
+    dispatcher, original = _dispatcher_for(region, tolerance), region.original
+    find_plan, no_kernel, otherwise = dispatcher.plan, dispatcher.incumbent, in_parts or original
+    label, pinning = pins.RegionLabel(region.name, region.location), pins.overseer.get
 
-    def selected_region(*operands: Any) -> torch.Tensor:
-        if (active := overseer()) is not None and active.keeps_original(label):
+    def selected_region(*operands: Any) -> Any:
+        if (active := pinning()) is not None and active.keeps_original(label):
             return original(*operands)
-        return (plan(operands) or original)(*operands)
+        plan = find_plan(operands)
+        return (otherwise if plan is None or plan is no_kernel else plan)(*operands)
 
     return selected_region

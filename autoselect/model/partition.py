@@ -1,4 +1,4 @@
-"""Finds the regions of a graph: chains of pointwise steps that end in one value."""
+"""Finds the regions of a graph: chains of pointwise steps that end in one value, or in a few."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,14 +16,16 @@ from autoselect.region.spellings import NotFusable, read_step, restores_last_dim
 
 MAX_STEPS = 48
 MAX_OPERANDS = 12
+MAX_RESULTS = 4
 
 
 @dataclass(frozen=True)
 class Chain:
-    """`steps` are in graph order. `destination` is the operand that the last one writes into."""
+    """`steps` and `results` are in graph order. `destination` is an operand that is written."""
 
     steps: list[fx.Node]
     operands: list[fx.Node]
+    results: list[fx.Node]
     formula: Node
     destination: int | None
     location: str | None
@@ -66,9 +68,22 @@ def _reduces(step: Node) -> bool:
     return any(node.op in primitives.REDUCTIONS for node in tree.walk(step))
 
 
+def _keeps_its_rows(reducing: fx.Node) -> bool:
+    """As a softmax does, and a sum does not."""
+    shape = graph.shape(reducing)
+    return shape == graph.shape(graph.subject_of(reducing)) and shape[-1:] != ("1",)
+
+
+def _results(members: list[fx.Node]) -> list[fx.Node]:
+    """The steps that other code reads, and the last step even if none does."""
+    inside = set(members)
+    return [node for node in members if not node.users or not inside.issuperset(node.users)]
+
+
 class _Partition:
-    def __init__(self, nodes: list[fx.Node]) -> None:
-        self.nodes = nodes
+    def __init__(self, nodes: list[fx.Node], most_results: int) -> None:
+        self.nodes, self.most_results = nodes, most_results
+        self.positions = {node: position for position, node in enumerate(nodes)}
         untouchable = _feeding_integers(nodes)
         self.readings = {node: step for node in nodes if (step := _alone(node))}
         self.free = set(self.readings) - untouchable
@@ -76,19 +91,42 @@ class _Partition:
         self.with_sites = {node for node, step in self.readings.items() if sites(step)}
         self.aliasing = Aliasing(nodes, self.readings)
 
-    def _fits(self, node: fx.Node, root: fx.Node, members: list[fx.Node]) -> bool:
+    def _fits(self, node: fx.Node, root: fx.Node) -> bool:
         full = graph.shape(root)
         # A comparison must see the rounded value that eager torch compares.
-        if any(self.readings[user].dtype == "bool" for user in node.users):
+        if any(
+            user in self.readings and self.readings[user].dtype == "bool" for user in node.users
+        ):
             return False
         if restores_last_dimension(node):
             source = graph.subject_of(node)
             return source in self.free and len(source.users) == 1
         if node in self.reducing:
-            is_only = self.reducing.isdisjoint(members)
-            return is_only and full[-1:] != ("1",) and graph.shape(graph.subject_of(node)) == full
+            return full[-1:] != ("1",) and graph.shape(graph.subject_of(node)) == full
         # A site with fewer elements than the result would be computed again for each row.
         return graph.shape(node) in (full, (*full[:-1], "1"), ()) or node not in self.with_sites
+
+    def _may_be_a_result(self, node: fx.Node, members: list[fx.Node]) -> bool:
+        """Whether a step that other code also reads may join, as a further result.
+
+        Not in training: that code could ask for its gradient, which would then lack our part.
+        """
+        root = members[0]
+        others = (user for user in node.users if user not in members)
+        return (
+            len(_results(members)) < self.most_results
+            and graph.is_float_tensor(node)
+            and graph.shape(node) == graph.shape(root)
+            and all(self.positions[user] > self.positions[root] for user in others)
+            and not any(graph.value(step).requires_grad for step in (node, *members))
+            and not any(map(graph.writes_in_place, (node, *members)))
+        )
+
+    def _may_join(self, node: fx.Node, members: list[fx.Node]) -> bool:
+        if graph.writes_in_place(node) and len(_results(members)) > 1:
+            return False
+        is_inner = set(node.users) <= set(members)
+        return (is_inner or self._may_be_a_result(node, members)) and self._fits(node, members[0])
 
     def _grow(self, position: int, barred: set[fx.Node]) -> list[fx.Node]:
         root = self.nodes[position]
@@ -100,7 +138,7 @@ class _Partition:
                 break
             joins = node in wanted and node in self.free and node not in barred
             wanted.discard(node)
-            if joins and set(node.users) <= set(members) and self._fits(node, root, members):
+            if joins and self._may_join(node, members):
                 members.append(node)
                 wanted.update(node.all_input_nodes)
             elif graph.writes_in_place(node) or not (
@@ -111,7 +149,7 @@ class _Partition:
 
     def _fits_as_root(self, root: fx.Node) -> bool:
         step = self.readings[root]
-        keeps_shape = root not in self.reducing or graph.name(root) in ("normalize", "rms_norm")
+        keeps_shape = root not in self.reducing or _keeps_its_rows(root)
         return step.dtype != "bool" and keeps_shape and not restores_last_dimension(root)
 
     def _is_read_meanwhile(self, write: fx.Node, members: list[fx.Node]) -> bool:
@@ -135,7 +173,6 @@ class _Partition:
                 (writes_outside and node not in in_place_chain)
                 or (writes_outside and self._is_read_meanwhile(node, members))
                 or (outside and restores_last_dimension(node))
-                or any(getattr(graph.value(arg), "dtype", None) == torch.bool for arg in outside)
             ):
                 return node
         return None
@@ -154,7 +191,9 @@ class _Partition:
         terms = {node: _operand(node, k, device) for k, node in enumerate(operands)}
         for node in members:
             terms[node] = read_step(node, terms.__getitem__)
-        if not sites(written_out.recognise(terms[members[-1]])):
+        results = _results(members)
+        formula = tree.together([terms[node] for node in results])
+        if not sites(written_out.recognise(formula)):
             if len(members) == MAX_STEPS:  # Or each of them would be tried again as a last step.
                 self.free -= set(members)
             return None
@@ -163,7 +202,7 @@ class _Partition:
             target = graph.subject_of(target)
         destination = operands.index(target) if target in operands else None
         first_site = next((node for node in members if node in self.with_sites), members[-1])
-        return Chain(members, operands, terms[members[-1]], destination, graph.location(first_site))
+        return Chain(members, operands, results, formula, destination, graph.location(first_site))
 
     def chains(self) -> Iterator[Chain]:
         for position in reversed(range(len(self.nodes))):
@@ -193,6 +232,6 @@ def normalise(dynamo_graph: fx.Graph) -> None:
             latest_name[first_name[node]] = node
 
 
-def find_chains(dynamo_graph: fx.Graph) -> list[Chain]:
+def find_chains(dynamo_graph: fx.Graph, most_results: int = MAX_RESULTS) -> list[Chain]:
     """From the last to the first."""
-    return list(_Partition(list(dynamo_graph.nodes)).chains())
+    return list(_Partition(list(dynamo_graph.nodes), most_results).chains())

@@ -119,8 +119,8 @@ static PyObject *intercept(PyObject *module, PyObject *class) {
 
 /* As in the CPU backend's driver.h. */
 typedef union { void *pointer; double number; } slot;
-typedef void kernel(const char *plan, const slot *slots);
-enum { OUTPUT, KERNEL, PLAN, TABLES, LAUNCH_FIELDS };
+typedef int kernel(const char *plan, const slot *slots);
+enum { OUTPUTS, KERNEL, PLAN, TABLES, LAUNCH_FIELDS };
 
 static int fill(slot *slots, PyObject *const *operands, Py_ssize_t count) {
     for (Py_ssize_t k = 0; k < count && !PyErr_Occurred(); k++) {
@@ -131,29 +131,43 @@ static int fill(slot *slots, PyObject *const *operands, Py_ssize_t count) {
     return !PyErr_Occurred();
 }
 
-static PyObject *launch(PyObject *fields, PyObject *const *operands, Py_ssize_t count) {
-    PyObject *tables = PyTuple_GET_ITEM(fields, TABLES);
-    slot slots[1 + count + PyTuple_GET_SIZE(tables)];
-    PyObject *output = PyObject_Call(allocate, PyTuple_GET_ITEM(fields, OUTPUT), NULL);
-    if (!output || !fill(slots, &output, 1) || !fill(slots + 1, operands, count) ||
-        !fill(slots + 1 + count, PySequence_Fast_ITEMS(tables), PyTuple_GET_SIZE(tables))) {
-        Py_XDECREF(output);
-        return NULL;
+static PyObject *new_outputs(PyObject *forms) {
+    PyObject *outputs = PyTuple_New(PyTuple_GET_SIZE(forms));
+    for (Py_ssize_t k = 0; outputs && k < PyTuple_GET_SIZE(forms); k++) {
+        PyObject *output = PyObject_Call(allocate, PyTuple_GET_ITEM(forms, k), NULL);
+        if (output) PyTuple_SET_ITEM(outputs, k, output);
+        else Py_CLEAR(outputs);
     }
-    kernel *run = PyLong_AsVoidPtr(PyTuple_GET_ITEM(fields, KERNEL));
-    const char *plan = PyBytes_AS_STRING(PyTuple_GET_ITEM(fields, PLAN));
-    Py_BEGIN_ALLOW_THREADS
-    run(plan, slots);
-    Py_END_ALLOW_THREADS
-    return output;
+    return outputs;
 }
 
-/* Takes (arguments of `allocate`, the kernel's address, its packed plan, its tables), and gives
-   a function of the operands that returns a new output. */
+static PyObject *launch(PyObject *fields, PyObject *const *operands, Py_ssize_t count) {
+    PyObject *tables = PyTuple_GET_ITEM(fields, TABLES), *result = NULL;
+    PyObject *outputs = new_outputs(PyTuple_GET_ITEM(fields, OUTPUTS));
+    if (!outputs) return NULL;
+    Py_ssize_t made = PyTuple_GET_SIZE(outputs);
+    slot slots[made + count + PyTuple_GET_SIZE(tables)];
+    if (fill(slots, PySequence_Fast_ITEMS(outputs), made) && fill(slots + made, operands, count) &&
+        fill(slots + made + count, PySequence_Fast_ITEMS(tables), PyTuple_GET_SIZE(tables))) {
+        kernel *run = PyLong_AsVoidPtr(PyTuple_GET_ITEM(fields, KERNEL));
+        const char *plan = PyBytes_AS_STRING(PyTuple_GET_ITEM(fields, PLAN));
+        int lacks_memory;
+        Py_BEGIN_ALLOW_THREADS
+        lacks_memory = run(plan, slots);
+        Py_END_ALLOW_THREADS
+        if (lacks_memory) PyErr_NoMemory();
+        else result = Py_NewRef(made == 1 ? PyTuple_GET_ITEM(outputs, 0) : outputs);
+    }
+    Py_DECREF(outputs);
+    return result;
+}
+
+/* Takes (each output's arguments of `allocate`, the kernel's address, its packed plan, its
+   tables), and gives a function of the operands that returns a new output, or a tuple of them. */
 static PyObject *launcher(PyObject *module, PyObject *fields) {
     static PyMethodDef method = {"launch", (PyCFunction)launch, METH_FASTCALL};
     PyObject *field[LAUNCH_FIELDS];
-    if (!PyArg_ParseTuple(fields, "O!O!O!O!", &PyTuple_Type, &field[OUTPUT], &PyLong_Type,
+    if (!PyArg_ParseTuple(fields, "O!O!O!O!", &PyTuple_Type, &field[OUTPUTS], &PyLong_Type,
                           &field[KERNEL], &PyBytes_Type, &field[PLAN], &PyTuple_Type,
                           &field[TABLES]))
         return NULL;

@@ -15,6 +15,7 @@ from autoselect.op.derivative_check import has_sound_derivative
 from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher
+from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.store.decision import Decision
 from autoselect.tolerance import Tolerance
@@ -28,17 +29,20 @@ class OpDispatcher(Dispatcher):
         self._tolerance, self._location = tolerance, location
         self.op = op
 
-    def subject(
-        self, backend: Backend, operands: Sequence[Any], layout: Layout, training: bool
-    ) -> PointwiseSubject | None:
+    def conduct(self, operands: Sequence[Any], layout: Layout, training: bool) -> Conduct | None:
         if len(operands) != self.op.arity or "number" in layout.accesses:
             return None
-        if len({x.dtype for x in operands}) > 1:
+        if len({x.dtype for x in operands}) > 1 or not operands[0].is_floating_point():
             return None
         # Autocast runs some ops in float32, and a user's reference may promote or work in place.
         conduct = self.op.conduct(operands, layout.shape)
-        if not conduct or conduct.dtype != operands[0].dtype or conduct.written or conduct.aliased:
+        if not conduct or conduct.dtype != operands[0].dtype:
             return None
+        return None if conduct.written or conduct.aliased or conduct.earlier else conduct
+
+    def subject(
+        self, backend: Backend, operands: Sequence[Any], layout: Layout, training: bool
+    ) -> PointwiseSubject | None:
         if training:  # A wrong derivative is worth its warning whoever wins.
             has_sound_derivative(self.op, operands[0])
         tolerance = self._tolerance or settings.current().tolerance

@@ -15,8 +15,9 @@ from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
 from autoselect.native.launch import CLaunch
 from autoselect.pointwise import guards, trial_data
-from autoselect.pointwise.plan import into_new_output, into_operand, reordered
+from autoselect.pointwise.plan import into_new_output, into_new_outputs, into_operand, reordered
 from autoselect.pointwise.recognition import AsDispatched, Function
+from autoselect.pointwise.rehearsal import as_results
 from autoselect.selection import probes
 from autoselect.selection.subject import Runner
 from autoselect.store.decision import Verdict
@@ -28,6 +29,9 @@ _tables: dict[str, torch.Tensor] = {}
 
 def _raise(error: Exception) -> NoReturn:
     raise error
+
+
+Strides = tuple[int, ...]
 
 
 class Owner(Protocol):
@@ -46,12 +50,12 @@ class Owner(Protocol):
     def describe(self, name: str, formula: Node) -> str: ...
     def table(self, every_value: torch.Tensor) -> torch.Tensor: ...
     def verdict_name(self, code: str) -> str: ...
-    def result_strides(self, operands: Sequence[Argument], layout: Layout) -> tuple[int, ...]: ...
+    def result_strides(self, operands: Sequence[Argument], layout: Layout) -> list[Strides]: ...
     def where_safe(self, run: Function, operands: Sequence[Argument]) -> Function: ...
     def on_trial_operands(self, function: Function) -> Runner: ...
     def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict: ...
     def vouch(self, built: Built, launch_settings: LaunchSettings) -> Verdict: ...
-    def judge(self, operands: Sequence[Argument], result: torch.Tensor) -> Verdict: ...
+    def judge(self, operands: Sequence[Argument], results: Sequence[torch.Tensor]) -> Verdict: ...
 
 
 class Built:
@@ -62,6 +66,7 @@ class Built:
     ) -> None:
         self.subject, self.name, self.program, self.kernel = subject, name, program, kernel
         self.code = digest(source)
+        self._dtypes = [getattr(torch, dtype) for dtype in program.output_dtypes]
         self._looks_up = program.formula.op == "lookup"
 
     @property
@@ -88,10 +93,13 @@ class Built:
     def _unchecked_plan(
         self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
     ) -> Function:
-        launch, dtype = self.launch(layout, launch_settings), getattr(torch, self.subject.dtype)
+        launch, dtype = self.launch(layout, launch_settings), self._dtypes[-1]
         if self.subject.destination is not None:
             return into_operand(launch, self.subject.destination)
-        strides = self.subject.result_strides(operands, layout)
+        *earlier, strides = self.subject.result_strides(operands, layout)
+        if earlier:
+            forms = list(zip([*earlier, strides], self._dtypes, strict=True))
+            return into_new_outputs(launch, layout.shape, forms, self.subject.backend.device)
         if layout.is_ordered_as(strides):
             return into_new_output(launch, replace(layout, strides=strides), operands, dtype)
         return reordered(into_new_output(launch, layout, operands, dtype), strides)
@@ -116,11 +124,11 @@ class Built:
 
     def run(
         self, operands: Sequence[Argument], layout: Layout, launch_settings: LaunchSettings
-    ) -> torch.Tensor | None:
-        """Into a new, poisoned output. None if part of that was left unwritten."""
-        out = layout.empty(getattr(torch, self.subject.dtype), self.subject.backend.device)
+    ) -> list[torch.Tensor] | None:
+        """Into new, poisoned outputs. None if part of one was left unwritten."""
+        outputs = [layout.empty(dtype, self.subject.backend.device) for dtype in self._dtypes]
         launch = self.launch(layout, launch_settings)
-        return out if trial_data.fills(out, lambda: launch(out, *operands)) else None
+        return outputs if trial_data.fills(outputs, lambda: launch(*outputs, *operands)) else None
 
     def machine_code(self, settings: LaunchSettings) -> str:
         return self.kernel.machine_code(self.subject.layout, settings)
@@ -132,19 +140,20 @@ class Built:
         return self.subject.vouch(self, settings)
 
     def _judge(
-        self, operands: Sequence[Argument], layout: Layout, result: torch.Tensor | None
+        self, operands: Sequence[Argument], layout: Layout, results: Sequence[torch.Tensor] | None
     ) -> Verdict:
-        if result is None:
+        if results is None:
             return UNWRITTEN
-        sample = trial_data.Sample(layout, result.device)
-        return self.subject.judge(sample.of_operands(operands), sample.of_output(result))
+        sample = trial_data.Sample(layout, results[0].device)
+        picked = [sample.of_output(result) for result in results]
+        return self.subject.judge(sample.of_operands(operands), picked)
 
-    def _serve_once(self, settings: LaunchSettings) -> torch.Tensor:
+    def _serve_once(self, settings: LaunchSettings) -> Sequence[torch.Tensor]:
         subject = self.subject
         given: list[Any] = list(subject.operands)
         if subject.destination is not None:
             given[subject.destination] = trial_data.copy_with_strides(given[subject.destination])
-        return self.as_served(given, subject.layout, settings)(*given)
+        return as_results(self.as_served(given, subject.layout, settings)(*given))
 
     def confirm(self, settings: LaunchSettings) -> Verdict:
         subject = self.subject

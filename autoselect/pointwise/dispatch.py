@@ -15,11 +15,15 @@ from autoselect.native import extension
 from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.recognition import Function, Plans
+from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.selection.dispatch import Dispatch, NotNow, plan_holders, report_fallback
 from autoselect.selection.subject import Choice
 from autoselect.store.decision import Decision
 from autoselect.torch_internals import may_be_checkpointed
+
+# The gate checks whole rows in float64, so this bounds its memory.
+MAX_REDUCED_ROW = 2**20
 
 
 class Dispatcher(ABC):
@@ -32,10 +36,16 @@ class Dispatcher(ABC):
         plan_holders.add(self)
 
     @abstractmethod
+    def conduct(
+        self, operands: Sequence[Argument], layout: Layout, training: bool
+    ) -> Conduct | None:
+        """Of the incumbent. None if this call is not one to accelerate."""
+
+    @abstractmethod
     def subject(
         self, backend: Backend, operands: Sequence[Argument], layout: Layout, training: bool
     ) -> PointwiseSubject | None:
-        """None if this call is not one to accelerate."""
+        """For a call that has a `conduct`."""
 
     @abstractmethod
     def function(
@@ -62,10 +72,10 @@ class Dispatcher(ABC):
         devices = {x.device for x in tensors}
         if len(devices) != 1 or tensors[0].device.type not in DEVICE_TYPES:
             return None
-        if any(dtype_name(x.dtype) not in FLOATS for x in tensors):
+        if any(dtype_name(x.dtype) not in (*FLOATS, "bool") for x in tensors):
             return None
         layout = analyse(operands, self.reduces)
-        if layout is None:
+        if layout is None or (layout.reduces and layout.columns > MAX_REDUCED_ROW):
             return None
         backend = backend_for(tensors[0].device)
         if not all(map(backend.can_read, tensors)):
@@ -73,6 +83,10 @@ class Dispatcher(ABC):
         if backend.is_capturing():
             raise NotNow
         extension.start_loading()
+        if (conduct := self.conduct(operands, layout, training)) is None:
+            return None
+        # In the order of the result, if that can be done, so that the result needs no copying.
+        layout = analyse(operands, self.reduces, conduct.strides_for(layout.shape)) or layout
         return self.subject(backend, operands, layout, training)
 
     def _new_plan(self, operands: Sequence[Any], training: bool) -> Function | None:

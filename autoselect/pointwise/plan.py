@@ -15,7 +15,7 @@ def into_new_output(
     launch: Launch, layout: Layout, operands: Sequence[Argument], dtype: torch.dtype
 ) -> Callable[..., Tensor]:
     if isinstance(launch, CLaunch) and (
-        native := launch.allocating(layout.shape, layout.strides, dtype)
+        native := launch.allocating((layout.shape, layout.strides, dtype))
     ):
         return native
     tensors = {k: x for k, x in enumerate(operands) if isinstance(x, Tensor)}
@@ -29,6 +29,24 @@ def into_new_output(
         out = layout.empty(dtype, device) if alike is None else torch.empty_like(given[alike])
         launch(out, *given)
         return out
+
+    return run
+
+
+def into_new_outputs(
+    launch: Launch,
+    shape: tuple[int, ...],
+    forms: Sequence[tuple[tuple[int, ...], torch.dtype]],
+    device: torch.device,
+) -> Callable[..., Any]:
+    """For several results, each given by its strides and dtype."""
+    if isinstance(launch, CLaunch) and (native := launch.allocating(*((shape, *f) for f in forms))):
+        return native
+
+    def run(*given: Any) -> tuple[Tensor, ...]:
+        outputs = tuple(torch.empty_strided(shape, s, dtype=d, device=device) for s, d in forms)
+        launch(*outputs, *given)
+        return outputs
 
     return run
 

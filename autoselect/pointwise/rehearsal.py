@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,10 @@ def own_autograd(pack: Callable[[Tensor], Any] | None = None) -> Iterator[None]:
     hooks = torch.autograd.graph.saved_tensors_hooks(pack or Tensor.detach, lambda x: x)
     with torch.enable_grad(), hooks if pack or may_be_checkpointed() else nullcontext():
         yield
+
+
+def as_results(returned: Any) -> tuple[Any, ...]:
+    return returned if type(returned) is tuple and returned else (returned,)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -40,6 +44,12 @@ class Conduct:
     #: What autograd keeps for the backward pass.
     saved: frozenset[int] = frozenset()
     saves_result: bool = False
+    #: The dtype and strides of each result before the last, if there are several.
+    earlier: tuple["Conduct", ...] = ()
+
+    @property
+    def results(self) -> tuple["Conduct", ...]:
+        return (*self.earlier, self)
 
     def strides_for(self, shape: Sequence[int]) -> tuple[int, ...]:
         return row_major_strides(shape) if self.strides is None else self.strides
@@ -75,7 +85,8 @@ class Rehearsals:
         if found is None and (found := self._watch(operands, tuple(shape), training)):
             if len(self._known) >= MAX_PLANS:
                 self._known.clear()
-            self._known[any_size if found.strides is None else this_size] = found
+            is_row_major = all(result.strides is None for result in found.results)
+            self._known[any_size if is_row_major else this_size] = found
         return found
 
     def _stand_in(self, operand: Any, training: bool) -> Any:
@@ -96,20 +107,29 @@ class Rehearsals:
             versions = {k: writes_to(x) for k, x in tensors.items() if self._may_write}
             try:
                 with recording if training else nullcontext():
-                    result = self._original(*given)
+                    results = as_results(self._original(*given))
             except Exception:
                 return None
         # The graph holds the hook, so what stays in its list would never be freed.
         kept, saved[:] = list(saved), []
-        if type(result) is not Tensor or result.shape != shape or result.requires_grad != training:
-            return None
+        for result in results:
+            if type(result) is not Tensor or (result.shape, result.requires_grad) != (
+                shape,
+                training,
+            ):
+                return None
         if any(writes_to(x) != version for x, version in kept):
             return None
-        return Conduct(
-            result.dtype,
-            None if result.stride() == row_major_strides(shape) else result.stride(),
+        *earlier, last = (
+            Conduct(x.dtype, None if x.stride() == row_major_strides(shape) else x.stride())
+            for x in results
+        )
+        overlaps = (k for k, x in tensors.items() for y in results if trial_data.overlap(y, x))
+        return replace(
+            last,
+            earlier=tuple(earlier),
             written=frozenset(k for k in versions if writes_to(given[k]) != versions[k]),
-            aliased=frozenset(k for k, x in tensors.items() if trial_data.overlap(result, x)),
+            aliased=frozenset(overlaps),
             saved=frozenset(k for k in tensors if any(_is_part_of(x, given[k]) for x, _ in kept)),
-            saves_result=any(_is_part_of(x, result) for x, _ in kept),
+            saves_result=any(_is_part_of(x, results[-1]) for x, _ in kept),
         )

@@ -20,9 +20,9 @@ from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
 from autoselect.native import extension
 from autoselect.pointwise import trial_data
-from autoselect.pointwise.built import Built
+from autoselect.pointwise.built import Built, Strides
 from autoselect.pointwise.recognition import Function
-from autoselect.pointwise.rehearsal import Conduct
+from autoselect.pointwise.rehearsal import Conduct, as_results
 from autoselect.selection.subject import Formulations, Runner
 from autoselect.store.decision import Key, Kind, Verdict
 from autoselect.store.miss import Miss
@@ -36,13 +36,15 @@ _MAX_TRIAL_BYTES = 2**31
 
 
 def _size(layout: Layout, shape_key: str) -> str:
-    reading = "" if set(layout.accesses) == {"full"} else f" ({', '.join(layout.accesses)})"
-    rows = "" if layout.is_flat else " in rows of "
     if shape_key == "exact":
-        shape = "x".join(map(str, layout.shape)) or "1"
-        return f"{shape}{rows and f'{rows}{layout.columns}'}{reading}"
-    columns = rows and f"{rows}up to {power_of_two(layout.columns)}"
-    return f"up to {power_of_two(layout.elements)}{columns}{reading}"
+        size, row = "x".join(map(str, layout.shape)) or "1", str(layout.columns)
+    else:
+        size, row = (f"up to {power_of_two(n)}" for n in (layout.elements, layout.columns))
+    if not layout.is_flat:
+        size += f" in rows of {row}"
+    if layout.stacks:
+        size += f" on {len(layout.levels)} levels"
+    return size if set(layout.accesses) == {"full"} else f"{size} ({', '.join(layout.accesses)})"
 
 
 class PointwiseSubject(ABC):
@@ -51,6 +53,7 @@ class PointwiseSubject(ABC):
     kind: Kind
     location: str | None = None
     untimed: str | None = None
+    results = 1
     #: The operand that receives the result, for an in-place computation.
     destination: int | None = None
     #: What fills a lookup table, in words.
@@ -82,7 +85,7 @@ class PointwiseSubject(ABC):
         self.device_identity, self.stopwatch = backend.identity(), backend.stopwatch
         size = _size(layout, settings.current().shape_key)
         if self.destination is None and not layout.is_ordered_as(
-            self.result_strides(operands, layout)
+            self.result_strides(operands, layout)[-1]
         ):
             size += ", reordered"
         self.key = Key(
@@ -108,7 +111,7 @@ class PointwiseSubject(ABC):
         """Raises UnsupportedError for a name that is not one of ours."""
 
     @abstractmethod
-    def reference(self, *operands: Any) -> torch.Tensor:
+    def reference(self, *operands: Any) -> Any:
         """On float64 CPU tensors."""
 
     @abstractmethod
@@ -119,8 +122,8 @@ class PointwiseSubject(ABC):
     def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict: ...
 
     @abstractmethod
-    def judge(self, operands: Sequence[Argument], result: torch.Tensor) -> Verdict:
-        """Of a result on operands that are few enough for float64."""
+    def judge(self, operands: Sequence[Argument], results: Sequence[torch.Tensor]) -> Verdict:
+        """Of results on operands that are few enough for float64."""
 
     @abstractmethod
     def incumbent_error(self) -> float | None: ...
@@ -135,24 +138,24 @@ class PointwiseSubject(ABC):
     def vouch(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
         return Verdict(0.0)
 
-    def result_strides(self, operands: Sequence[Argument], layout: Layout) -> tuple[int, ...]:
+    def result_strides(self, operands: Sequence[Argument], layout: Layout) -> list[Strides]:
         conduct = self.conduct(operands, layout)
         if conduct is None:
             raise UnsupportedError("the original raises on these operands")
-        return conduct.strides_for(layout.shape)
+        return [result.strides_for(layout.shape) for result in conduct.results]
 
     def describe(self, name: str, formula: Node) -> str:
         return text.one_line(formula, [f"x{k}" for k in range(len(self.inputs))])
 
     @property
     def can_look_up(self) -> bool:
-        only = self.inputs == (Input(self.dtype),)
+        only = self.inputs == (Input(self.dtype),) and self.results == 1
         return self.backend.has_lookup and self.dtype in HALVES and only and not self.layout.reduces
 
     def prepare(self) -> tuple[int, ...]:
         extension.load()  # The race times the path that will serve the winner.
         part = trial_data.part_to_time(self.operands, self.layout, self.backend.timed_elements)
-        layout = analyse(part, self.layout.reduces)
+        layout = analyse(part, self.layout.reduces, like=self.layout.strides)
         if layout is None or layout.accesses != self.layout.accesses:
             part, layout = list(self.operands), self.layout
         tensors = [x for x in part if isinstance(x, torch.Tensor)]
@@ -163,15 +166,21 @@ class PointwiseSubject(ABC):
         ):
             raise PostponedError("there is not enough free memory")
         self.timed_part, self.trial_layout = part, layout
-        # Negative values would time the NaN path of a logarithm, or cancel in a sum.
-        negative = [
-            torch.full((1, 2), -0.5, dtype=torch.float64) if torch.is_tensor(x) else x for x in part
-        ]
-        takes_negatives = not layout.reduces and bool(self.reference(*negative).isfinite().all())
+        positive = not self._takes_negatives(part)
         self.trial_operands = [
-            trial_data.noise_like(x, seed, not takes_negatives) for seed, x in enumerate(part)
+            trial_data.noise_like(x, seed, positive) for seed, x in enumerate(part)
         ]
         return layout.shape
+
+    def _takes_negatives(self, operands: Sequence[Any]) -> bool:
+        """They would time the NaN path of a logarithm, or cancel in a sum."""
+        if self.layout.reduces:
+            return False
+        negative = [
+            trial_data.widened(torch.full((1, 2), -0.5).to(x.dtype)) if torch.is_tensor(x) else x
+            for x in operands
+        ]
+        return all(result.isfinite().all() for result in as_results(self.reference(*negative)))
 
     def program(self, name: str) -> Program:
         if name == LOOKUP and self.can_look_up:

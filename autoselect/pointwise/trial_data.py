@@ -33,6 +33,13 @@ def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(tensor.shape, tensor.stride()).detach()
 
 
+def widened(operand: Argument) -> Argument:
+    """In float64, on the CPU. Masks and numbers stay what they are."""
+    if not isinstance(operand, torch.Tensor):
+        return operand
+    return operand.cpu().double() if operand.is_floating_point() else operand.cpu()
+
+
 def part_to_time(operands: Sequence[Argument], layout: Layout, limit: int) -> list[Argument]:
     """Views of the operands, cut along their outermost dimensions to about `limit` elements."""
     shape = list(layout.shape)
@@ -56,7 +63,8 @@ def noise_like(operand: Argument, seed: int, positive: bool) -> Argument:
     length = span(operand)
     noise = np.random.default_rng(seed).standard_normal(min(length, _NOISE_LENGTH), np.float32)
     noise += np.copysign(np.float32(0.01), noise)
-    block = torch.from_numpy(np.abs(noise) if positive else noise).to(operand.device, operand.dtype)
+    values = noise > 0 if operand.dtype == torch.bool else np.abs(noise) if positive else noise
+    block = torch.from_numpy(values).to(operand.device, operand.dtype)
     return block.repeat(-(-length // len(noise))).as_strided(operand.shape, operand.stride())
 
 
@@ -82,14 +90,17 @@ class Sample:
         )
         self._rows = _spread(layout.rows, max(elements // len(self._columns), 2), device)
 
-    def _pick(self, matrix: torch.Tensor) -> torch.Tensor:
-        rows = self._rows if matrix.shape[0] > 1 else self._rows[:1] * 0
-        columns = self._columns if matrix.shape[1] > 1 else self._columns[:1] * 0
-        return matrix[rows[:, None], columns]
+    def _pick(self, operand: torch.Tensor, layout: Layout, position: int) -> torch.Tensor:
+        """As [rows or 1, columns or 1]."""
+        access = layout.accesses[position]
+        rows = self._rows if access in ("full", "row") else self._rows[:1]
+        columns = self._columns if access in ("full", "column") else self._columns[:1]
+        memory = operand.as_strided((span(operand),), (1,))
+        return memory[layout.row_starts(position, rows)[:, None] + columns]
 
     def of_operands(self, operands: Sequence[Argument]) -> list[Argument]:
         return [
-            self._pick(self._layout.matrix(x, position)) if isinstance(x, torch.Tensor) else x
+            self._pick(x, self._layout, position) if isinstance(x, torch.Tensor) else x
             for position, x in enumerate(operands)
         ]
 
@@ -98,22 +109,25 @@ class Sample:
         layout = self._layout
         if not layout.is_of(output):
             output = layout.empty(output.dtype, output.device).copy_(output)
-        return self._pick(output.as_strided((layout.rows, layout.columns), (layout.columns, 1)))
+        return self._pick(output, layout.reading([None]), 0)
 
 
-def fills(output: torch.Tensor, write: Callable[[], object]) -> bool:
-    """Run `write` on a poisoned `output`, and say whether it left none of the poison."""
+def _poisoned(output: torch.Tensor, attempt: int) -> list[tuple[torch.Tensor, int]]:
+    """Its bits in chunks, each with the poison that it was filled with."""
     integer = torch.int16 if output.element_size() == 2 else torch.int32
-    bits = output.as_strided((output.numel(),), (1,)).view(integer)
-    first, second = _POISONS[output.element_size()]
-    bits.fill_(first)
+    poison = _POISONS[output.element_size()][attempt]
+    bits = output.as_strided((output.numel(),), (1,)).view(integer).fill_(poison)
+    return [(chunk, poison) for chunk in bits.split(_SCAN_ELEMENTS)]
+
+
+def fills(outputs: Sequence[torch.Tensor], write: Callable[[], object]) -> bool:
+    """Run `write` on poisoned `outputs`, and say whether it left none of the poison."""
+    chunks = [chunk for output in outputs for chunk in _poisoned(output, 0)]
     write()
-    suspects = [
-        (chunk, (chunk == first).nonzero()[:SAMPLED_ELEMENTS, 0].clone())
-        for chunk in bits.split(_SCAN_ELEMENTS)
-    ]
-    if not any(len(places) for _, places in suspects):
+    suspects = [(bits == poison).nonzero()[:SAMPLED_ELEMENTS, 0].clone() for bits, poison in chunks]
+    if not any(map(len, suspects)):
         return True
-    bits.fill_(second)
+    chunks = [chunk for output in outputs for chunk in _poisoned(output, 1)]
     write()
-    return not any(bool((chunk[places] == second).any()) for chunk, places in suspects)
+    pairs = zip(chunks, suspects, strict=True)
+    return not any(bool((bits[places] == poison).any()) for (bits, poison), places in pairs)

@@ -1,7 +1,7 @@
-"""The backward pass of a region: its formulas, and how their kernels are launched."""
+"""The backward pass of a region: its formulas, and how their kernel is launched."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -38,9 +38,7 @@ class Backward:
         return [*(operands[k] for k in self.kept), *([result] if self.reads_result else []), grad]
 
     def layout(self, forward: Layout) -> Layout:
-        accesses = self.arguments(forward.accesses, "full", "full")
-        strides = self.arguments(forward.row_strides, forward.columns, forward.columns)
-        return replace(forward, accesses=tuple(accesses), row_strides=tuple(strides))
+        return forward.reading(self.arguments(range(len(forward.accesses)), None, None))
 
 
 def _read_by(formulas: Sequence[Node], operands: int) -> list[int]:
@@ -49,7 +47,11 @@ def _read_by(formulas: Sequence[Node], operands: int) -> list[int]:
 
 
 def backward_of(
-    region: Region, inputs: Sequence[Input], wanted: Sequence[int], conduct: Conduct
+    region: Region,
+    inputs: Sequence[Input],
+    wanted: Sequence[int],
+    broadcast: Collection[int],
+    conduct: Conduct,
 ) -> Backward:
     root, count = region.recognised, len(inputs)
     arguments = [tree.argument(k, dtype) for k, (dtype, _) in enumerate(inputs)]
@@ -57,14 +59,14 @@ def backward_of(
     wide = derivatives.gradients(root, grad, [arguments[k] for k in wanted])
     # The gradient of a broadcast operand has yet to be summed, and its terms may not fit 16 bits.
     formulas = [
-        tree.convert(formula, inputs[k].dtype if inputs[k].access == "full" else "float32")
+        tree.convert(formula, "float32" if k in broadcast else inputs[k].dtype)
         for k, formula in zip(wanted, wide, strict=True)
     ]
     kept = _read_by(formulas, count)
     # An operand that the original does not save would have to be copied.
     reads_result = conduct.saves_result and not conduct.saved.issuperset(kept)
     if reads_result:
-        formulas = [tree.transform(f, lambda n: result if n is root else n) for f in formulas]
+        formulas = [tree.replaced(f, {root: result}) for f in formulas]
         kept = _read_by(formulas, count)
     order = [*kept, *([count] if reads_result else []), count + 1]
     renumbered = [
@@ -99,9 +101,9 @@ def _by_torch(backward: Backward, given: Sequence[Any]) -> list[torch.Tensor]:
     return [evaluate(formula, given).expand(grad.shape) for formula in lowered]
 
 
-def by_kernels(
+def by_kernel(
     backward: Backward,
-    launches: Sequence[Launch],
+    launch: Launch,
     layout: Layout,
     operands: Sequence[Any],
     can_read: Callable[[torch.Tensor], bool],
@@ -126,8 +128,7 @@ def by_kernels(
         if suits_kernels(given):
             given = list(map(_with_strides, given, strides))
             found = [layout.empty(dtype, grad.device) for dtype in dtypes]
-            for out, launch in zip(found, launches, strict=True):
-                launch(out, *given)
+            launch(*found, *given)
         elif backward.reads_result:  # The original's operands were not saved.
             found = _by_torch(backward, given)
         else:

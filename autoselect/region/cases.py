@@ -29,11 +29,22 @@ def _varying(operands: Sequence[Any], layout: Layout) -> dict[int, torch.Tensor]
     return {k: x for k, (x, access) in pairs if access not in ("scalar", "number")}
 
 
+def _float_dtype(operand: torch.Tensor) -> torch.dtype:
+    return torch.float32 if operand.dtype == torch.bool else operand.dtype
+
+
+def as_scalar(operand: torch.Tensor) -> torch.Tensor:
+    """A tensor whose elements are all one and the same, as a 1x1 matrix."""
+    return operand.as_strided((1, 1), (0, 1))
+
+
 def _with_callers_scalars(
     made: dict[int, torch.Tensor], operands: Sequence[Any], layout: Layout
 ) -> Case:
+    """Values that were made for a mask become one, by their sign."""
+    made = {k: v > 0 if operands[k].dtype == torch.bool else v for k, v in made.items()}
     return [
-        made[k].to(x.device) if k in made else x if access == "number" else layout.matrix(x, k)
+        made[k].to(x.device) if k in made else x if access == "number" else as_scalar(x)
         for k, (x, access) in enumerate(zip(operands, layout.accesses, strict=True))
     ]
 
@@ -59,7 +70,7 @@ def _rows_of_every_size(dtype: str, access: str, columns: int, seed: int) -> tor
 def hard(operands: Sequence[Any], layout: Layout, bound: Bound) -> list[Case]:
     """Special values and every exponent, where a kernel must be finite just if the original is."""
     varying = _varying(operands, layout)
-    dtypes = [dtype_name(x.dtype) for x in varying.values()]
+    dtypes = [dtype_name(_float_dtype(x)) for x in varying.values()]
     accesses = [layout.accesses[k] for k in varying]
     if layout.reduces:
         kinds = enumerate(zip(dtypes, accesses, strict=True))
@@ -92,7 +103,7 @@ def noise(operands: Sequence[Any], layout: Layout) -> Case:
     for k, x in _varying(operands, layout).items():
         access = layout.accesses[k]
         shape = (1 if access == "column" else rows, 1 if access == "row" else columns)
-        values = trial_data.noise_like(torch.empty(shape, dtype=x.dtype), k, positive=False)
+        values = trial_data.noise_like(torch.empty(shape, dtype=_float_dtype(x)), k, positive=False)
         assert isinstance(values, torch.Tensor)
         made[k] = values + 1 if layout.reduces else values  # So that a sum does not cancel.
     return _with_callers_scalars(made, operands, layout)
@@ -106,7 +117,7 @@ def _scaled(x: torch.Tensor, exponent: int) -> torch.Tensor:
 
 def at_every_scale(case: Case, layout: Layout) -> list[Case]:
     """All operands scaled alike, and then each one scaled down while the others go up."""
-    varying = _varying(case, layout)
+    varying = {k: x for k, x in _varying(case, layout).items() if x.is_floating_point()}
     choices = [dict.fromkeys(varying, exponent) for exponent in _SCALES]
     if len(varying) > 1:
         choices += [dict.fromkeys(varying, _UP) | {k: _DOWN} for k in varying]

@@ -12,7 +12,8 @@ from torch import Tensor
 from autoselect.backends.layout import Layout, analyse
 from autoselect.dtypes import FLOATS, dtype_name, narrowest
 from autoselect.formula import tree
-from autoselect.pointwise.rehearsal import own_autograd
+from autoselect.pointwise import trial_data
+from autoselect.pointwise.rehearsal import as_results, own_autograd
 from autoselect.region.cases import Case
 from autoselect.region.region import Region
 from autoselect.region.site_code import Nudge
@@ -41,7 +42,7 @@ class Site:
         wanted: Sequence[int] = (),
     ) -> None:
         self.region, self.wanted, self.reduces = region, wanted, layout.reduces
-        self._tolerance = tolerance
+        self._tolerance, self.results = tolerance, len(tree.results(region.written))
         self._forms = {
             k: (x.dim(), *layout.spanned_by(x))
             for k, x in enumerate(operands)
@@ -70,9 +71,9 @@ class Site:
         return matrix[0] if rank == 1 else matrix[(None,) * (rank - 2)]
 
     def outputs(
-        self, code: Callable[..., Tensor], case: Case, shape: Sequence[int], grad: Tensor | None
+        self, code: Callable[..., Any], case: Case, shape: Sequence[int], grad: Tensor | None
     ) -> list[Array]:
-        """The result, and given `grad` the gradient of each wanted operand."""
+        """The results, and given `grad` the gradient of each wanted operand."""
         wanted = () if grad is None else self.wanted
         with own_autograd():
             leaves: list[Any] = [
@@ -82,9 +83,9 @@ class Site:
             given = [
                 self._as_given(x, k, shape) if k in self._forms else x for k, x in enumerate(leaves)
             ]
-            result = code(*given).reshape(shape)
+            *earlier, result = (x.reshape(shape) for x in as_results(code(*given)))
             if grad is None:
-                return [flat64(result)]
+                return [flat64(x) for x in (*earlier, result)]
             inputs = [leaves[k] for k in wanted]
             found = torch.autograd.grad(result, inputs, grad.to(result), materialize_grads=True)
         return [flat64(x) for x in (result, *found)]
@@ -105,7 +106,7 @@ class Expectation:
 
     def _in_float64(self, nudge: Nudge | None = None) -> list[Array]:
         code = self._site.region.code
-        wide: Case = [x.cpu().double() if isinstance(x, Tensor) else x for x in self.case]
+        wide = [trial_data.widened(x) for x in self.case]
         shape = self.layout.shape
         return self._site.outputs(lambda *xs: code.in_float64(xs, nudge), wide, shape, self.grad)
 
@@ -132,7 +133,7 @@ class Expectation:
         is_finite = (np.abs(theirs) < limit) & ~(np.abs(truth) > limit)
         is_not_finite = ~np.isfinite(theirs) & ~np.isfinite(truth)
         errors = np.where(np.where(np.isfinite(got), is_not_finite, is_finite), np.inf, 0.0)
-        if index == 0:  # Later steps tell inf from -inf and from NaN.
+        if index < self._site.results:  # Later steps tell inf from -inf and from NaN.
             is_certain = is_not_finite & same_or_both_nan(theirs, truth)
             if self._site.slack:  # A tail may be 0 or tiny, and times inf that is NaN or inf.
                 is_certain &= ~(self._has_infinite_operand & (np.isnan(got) | np.isnan(truth)))
@@ -161,9 +162,12 @@ class Expectation:
         inputs = [flat64(x, shape) for x in shown.values()]
         return conclude(errors, got, self.original[index], inputs, [f"x{k}" for k in shown])
 
-    def judge(self, result: Tensor, gradients: Sequence[Tensor] = ()) -> Verdict:
+    def judge(self, results: Sequence[Tensor], gradients: Sequence[Tensor] = ()) -> Verdict:
         """`gradients` have the result's shape, as the kernels write them."""
-        verdicts = [self._verdict(0, flat64(result), dtype_name(result.dtype), self.layout.shape)]
+        verdicts = [
+            self._verdict(index, flat64(result), dtype_name(result.dtype), self.layout.shape)
+            for index, result in enumerate(results)
+        ]
         for index, terms in enumerate(gradients, 1):
             operand: Any = self.case[self._site.wanted[index - 1]]
             total = terms.cpu().double().sum_to_size(operand.shape).to(operand.dtype)

@@ -11,7 +11,7 @@ import torch
 from autoselect.catalogue.definition import Definition
 from autoselect.dtypes import HALVES, short_name
 from autoselect.formula import primitives, text, tree
-from autoselect.formula.terms import PART_OF_SUM, ScalarUse, primitive_of, sites, unmarked
+from autoselect.formula.terms import PART_OF_SUM, ScalarUse, Term, primitive_of, sites, unmarked
 from autoselect.formula.tree import Node
 
 # The sites of one op in one dtype all take the same variant.
@@ -22,6 +22,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
     "sub": torch.sub,
     "mul": operator.mul,
     "div": torch.div,
+    "pow": torch.pow,
 }
 
 
@@ -56,7 +57,10 @@ def _only_scaled(root: Node) -> set[Node]:
     """
     found: set[Node] = set()
     rounded: set[Node] = set()
-    for node in reversed(tree.walk(root)):
+    *earlier, last = tree.results(root)
+    for result in earlier:  # Later steps read these as they are stored.
+        rounded.update(tree.walk(result))
+    for node in reversed(tree.walk(last)):
         if node not in rounded and node.dtype == root.dtype:
             found.add(node)
         if node not in found or primitive_of(node) not in primitives.SCALING:
@@ -84,8 +88,11 @@ def lower(
     `at_site` is given a site and its arguments in float32, and gives what computes it.
     """
     unrounded = {root} if rounds_every_step else _only_scaled(root)
+    wanted = tree.results(root)
     wide: dict[Node, Node] = {}
     for node in tree.walk(root):
+        if node.op == "results":
+            return tree.together([tree.convert(wide[result], result.dtype) for result in wanted])
         args = [wide[arg] for arg in node.args]
         if node.op == "site":
             result = at_site(node, args)
@@ -95,12 +102,14 @@ def lower(
             result = tree.convert(args[0], node.dtype)
         elif node.op == "input" or node.dtype == "bool":
             result = tree.node(node.op, node.dtype, args, node.value)
+        elif node.args and (expansion := primitives.PRIMITIVES[node.op].expansion):
+            result = expansion(*(Term(arg, "float32") for arg in args)).node
         else:
             result = tree.node(node.op, "float32", args, node.value)
         if node not in unrounded and node.op != "scalar" and node.value != PART_OF_SUM:
             if node.dtype in HALVES:
                 result = tree.convert(result, node.dtype)
-            elif node.op in ("site", "mul", "div", "erf"):
+            elif node.op in ("site", "mul", "div", "erf", "sin", "cos", "pow"):
                 result = tree.node("fence", result.dtype, [result])
         is_final = node is root or node.dtype == "bool"
         wide[node] = result if is_final else tree.convert(result, "float32")
@@ -109,7 +118,7 @@ def lower(
 
 def describe(region: Node, operands: int) -> str:
     def override(node: Node, args: list[str]) -> str | None:
-        if node.op in primitives.OPERATORS:
+        if node.op in (*primitives.OPERATORS, "results"):
             return None
         if node.op == "cast" and len(node.args[0].args) == 2 and args[0].startswith("("):
             return f"{short_name(node.dtype)}{args[0]}"

@@ -32,26 +32,39 @@ def _move(result: torch.Tensor, dtype: str, nudge: Nudge) -> None:
     np.add(values, nudge.sign * directions * distance, out=values, where=np.isfinite(values))
 
 
+def as_module(
+    operands: Sequence[fx.Node], steps: Sequence[fx.Node], results: Sequence[fx.Node]
+) -> fx.GraphModule:
+    """A copy of these steps. Several results are returned as a tuple."""
+    own = fx.Graph()
+    copies = {operand: own.placeholder(f"x{k}") for k, operand in enumerate(operands)}
+    for step in steps:
+        arguments: Any = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
+        copies[step] = own.create_node(step.op, step.target, *arguments)
+    for node, copy in copies.items():
+        copy.meta = dict(node.meta)
+    own.output(tuple(map(copies.__getitem__, results)) if results[1:] else copies[results[0]])
+    return fx.GraphModule(torch.nn.Module(), own)
+
+
 class SiteCode:
-    def __init__(self, operands: Sequence[fx.Node], steps: Sequence[fx.Node]) -> None:
-        own = fx.Graph()
-        copies = {operand: own.placeholder(f"x{k}") for k, operand in enumerate(operands)}
-        for step in steps:
-            arguments: Any = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
-            copies[step] = own.create_node(step.op, step.target, *arguments)
-        own.output(copies[steps[-1]])
-        module = fx.GraphModule(torch.nn.Module(), own)
+    def __init__(self, module: fx.GraphModule) -> None:
+        """`module` is one that `as_module` made, and is ours from now on."""
         self.run = module.forward
         #: Equal only for the same calls with the same arguments.
         self.digest = digest(module.code)
-        self._operands = [copies[operand] for operand in operands]
-        self._steps = [(copies[step], dtype_name(graph.value(step).dtype)) for step in steps]
+        *nodes, self._output = module.graph.nodes
+        self._operands = [node for node in nodes if node.op == "placeholder"]
+        steps = nodes[len(self._operands) :]
+        self._steps = [(step, dtype_name(graph.value(step).dtype)) for step in steps]
+        for node in nodes:  # It would keep Dynamo's fake tensors alive.
+            node.meta = {}
 
     @property
     def rounding_steps(self) -> list[int]:
         return [number for number, (_, dtype) in enumerate(self._steps) if dtype in FLOATS]
 
-    def in_float64(self, operands: Sequence[Any], nudge: Nudge | None = None) -> torch.Tensor:
+    def in_float64(self, operands: Sequence[Any], nudge: Nudge | None = None) -> Any:
         """On float64 CPU tensors. A cast still rounds, but what follows it is float64 again."""
         values = dict(zip(self._operands, operands, strict=True))
         for number, (step, dtype) in enumerate(self._steps):
@@ -64,7 +77,7 @@ class SiteCode:
             values[step] = result.double() if dtype in FLOATS else result
             if nudge and nudge.step == number:
                 _move(values[step], dtype, nudge)
-        return values[self._steps[-1][0]]  # type: ignore[no-any-return]
+        return fx.map_arg(self._output.args[0], values.__getitem__)
 
 
 class OpCode:

@@ -12,6 +12,7 @@ from autoselect.catalogue.definition import Definition, gate_of
 from autoselect.catalogue.subject import IN_HALF, OpSubject, variant_formula
 from autoselect.digest import digest
 from autoselect.errors import UnsupportedError
+from autoselect.formula import tree
 from autoselect.formula.tree import Node
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
@@ -46,7 +47,7 @@ class RegionSubject(PointwiseSubject):
         suffix: str = "",
     ) -> None:
         self.region, self.location, self.destination = region, region.location, region.destination
-        self.incumbent = region.original
+        self.incumbent, self.results = region.original, len(tree.results(region.written))
         self.site = Site(region, operands, layout, tolerance, self.wanted)
         name, dtype, gate = region.name + suffix, region.written.dtype, gate_of(self._ops)
         super().__init__(
@@ -100,7 +101,7 @@ class RegionSubject(PointwiseSubject):
             run = refusals.unless_write_is_unsafe(run, self.incumbent, self.destination)
         return refusals.unless_number_overflows(run, self.region, operands)
 
-    def reference(self, *operands: Any) -> torch.Tensor:
+    def reference(self, *operands: Any) -> Any:
         return self.region.code.in_float64(operands)
 
     def table(self, every_value: torch.Tensor) -> torch.Tensor:
@@ -114,8 +115,8 @@ class RegionSubject(PointwiseSubject):
         return Expectation(self.site, case, None, by_value)
 
     def attempt(self, built: Built, expected: Expectation, settings: LaunchSettings) -> Verdict:
-        result = built.run(expected.case, expected.layout, settings)
-        return UNWRITTEN if result is None else expected.judge(result)
+        results = built.run(expected.case, expected.layout, settings)
+        return UNWRITTEN if results is None else expected.judge(results)
 
     def _attempt_all(
         self, built: Built, expectations: Iterable[Expectation], settings: LaunchSettings
@@ -150,8 +151,8 @@ class RegionSubject(PointwiseSubject):
 
         operands: Sequence[Any] = self.operands
         scalars = [
-            repr(x if access == "number" else self.layout.matrix(x, k).item())
-            for k, (x, access) in enumerate(zip(operands, self.layout.accesses, strict=True))
+            repr(x if access == "number" else cases.as_scalar(x).item())
+            for x, access in zip(operands, self.layout.accesses, strict=True)
             if access in ("scalar", "number")
         ]
         name = digest(self.verdict_name(built.code, launch_settings), scalars)
@@ -164,8 +165,8 @@ class RegionSubject(PointwiseSubject):
         expectations = self._expect_once("theirs", self._on_callers_inputs())
         return worst_of([verdict, self._attempt_all(built, expectations, launch_settings)])
 
-    def judge(self, operands: Sequence[Argument], result: torch.Tensor) -> Verdict:
-        return Expectation(self.site, list(operands)).judge(result)
+    def judge(self, operands: Sequence[Argument], results: Sequence[torch.Tensor]) -> Verdict:
+        return Expectation(self.site, list(operands)).judge(results)
 
     def incumbent_error(self) -> float | None:
         return self._expect_once("theirs", self._on_callers_inputs())[0].original_error()

@@ -17,7 +17,7 @@ from autoselect.pointwise.built import UNWRITTEN, Built
 from autoselect.pointwise.differentiable import Differentiable
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import own_autograd
-from autoselect.region.backward import backward_of, by_kernels
+from autoselect.region.backward import backward_of, by_kernel
 from autoselect.region.cases import Case
 from autoselect.region.expectation import Expectation
 from autoselect.region.region import Region
@@ -40,12 +40,18 @@ class TrainingSubject(RegionSubject):
     ) -> None:
         """Raises UnsupportedError where the gradient must be left to autograd."""
         self.wanted = [k for k, x in enumerate(operands) if getattr(x, "requires_grad", False)]
-        suffix = f", with the gradient of {', '.join(f'x{k}' for k in self.wanted)}"
+        counts = {k: x.numel() for k, x in enumerate(operands) if isinstance(x, torch.Tensor)}
+        whole = {k for k, access in enumerate(layout.accesses) if access == "full"}
+        # Such as a mask that all heads share, which is read as if it were whole.
+        shared = {k for k in whole if counts[k] < layout.elements}
+        names = (f"x{k} summed" if k in shared else f"x{k}" for k in self.wanted)
+        suffix = f", with the gradient of {', '.join(names)}"
         super().__init__(region, backend, operands, layout, tolerance, suffix)
         conduct = self.conduct(operands, layout)
         if conduct is None:
             raise UnsupportedError("the original raises on these operands")
-        self.backward = backward_of(region, self.inputs, self.wanted, conduct)
+        broadcast = counts.keys() - (whole - shared)
+        self.backward = backward_of(region, self.inputs, self.wanted, broadcast, conduct)
 
     def leaves(self, operands: Sequence[Any]) -> list[Any]:
         wanted = self.wanted
@@ -78,67 +84,57 @@ class TrainingSubject(RegionSubject):
     def attempt(self, built: Built, expected: Expectation, settings: LaunchSettings) -> Verdict:
         assert isinstance(built, _Trainable) and expected.grad is not None
         outputs = built.outputs(expected.case, expected.grad, expected.layout, settings)
-        return UNWRITTEN if outputs is None else expected.judge(outputs[0], outputs[1:])
+        return UNWRITTEN if outputs is None else expected.judge(outputs[:1], outputs[1:])
 
     def build(self, names: Sequence[str]) -> Sequence[Built | Exception]:
         return self.with_gradients(super().build(names))
 
+    def _backward_program(self, name: str) -> Program:
+        formulas = self.backward.formulas
+        lowered = [tree.convert(self.lower(f, picks_of(name)), f.dtype) for f in formulas]
+        inputs = self.backward.arguments(self.inputs, Input(self.dtype), Input(self.dtype))
+        return Program(tree.together(lowered), tuple(inputs))
+
     def with_gradients(self, forwards: Sequence[Built | Exception]) -> list[Built | Exception]:
-        results = list(forwards)
-        inputs = tuple(self.backward.arguments(self.inputs, Input(self.dtype), Input(self.dtype)))
-        programs = {
-            position: [
-                Program(
-                    tree.convert(self.lower(formula, picks_of(built.name)), formula.dtype), inputs
-                )
-                for formula in self.backward.formulas
-            ]
-            for position, built in enumerate(results)
-            if isinstance(built, Built)
-        }
-        kernels = iter(self.backend.compile([p for group in programs.values() for p in group]))
-        for position, group in programs.items():
-            own, forward = [next(kernels) for _ in group], results[position]
-            good = [kernel for kernel in own if not isinstance(kernel, Exception)]
-            assert isinstance(forward, Built)
-            failures = [kernel for kernel in own if isinstance(kernel, Exception)]
-            results[position] = failures[0] if failures else _Trainable(self, forward, group, good)
-        return results
+        """One more kernel for each, which writes all the gradients."""
+        programs = {b: self._backward_program(b.name) for b in forwards if isinstance(b, Built)}
+        kernels = dict(zip(programs, self.backend.compile(list(programs.values())), strict=True))
+
+        def trainable(forward: Built) -> Built | Exception:
+            if isinstance(kernel := kernels[forward], Exception):
+                return kernel
+            return _Trainable(self, forward, self.backend.source(programs[forward]), kernel)
+
+        return [trainable(built) if isinstance(built, Built) else built for built in forwards]
 
 
 class _Trainable(Built):
     subject: TrainingSubject
 
     def __init__(
-        self,
-        subject: TrainingSubject,
-        forward: Built,
-        programs: list[Program],
-        kernels: list[Kernel],
+        self, subject: TrainingSubject, forward: Built, backward_source: str, backward: Kernel
     ) -> None:
-        sources = digest(forward.code, [subject.backend.source(program) for program in programs])
+        sources = digest(forward.code, backward_source)
         super().__init__(subject, forward.name, forward.program, sources, forward.kernel)
-        self._forward, self._kernels = forward, kernels
+        self._forward, self._backward = forward, backward
 
     def launch(self, layout: Layout, launch_settings: LaunchSettings) -> Launch:
         return self._forward.launch(layout, launch_settings)
 
-    def _launches(self, layout: Layout, settings: LaunchSettings) -> list[Launch]:
-        backward_layout = self.subject.backward.layout(layout)
-        return [kernel.bind(backward_layout, settings) for kernel in self._kernels]
+    def _backward_launch(self, layout: Layout, settings: LaunchSettings) -> Launch:
+        return self._backward.bind(self.subject.backward.layout(layout), settings)
 
     def outputs(
         self, operands: Sequence[Any], grad: torch.Tensor, layout: Layout, settings: LaunchSettings
     ) -> list[torch.Tensor] | None:
         """The result and the unsummed gradients. None if part of one was left unwritten."""
-        backward, result = self.subject.backward, self.run(operands, layout, settings)
-        gradients = [layout.empty(dtype, grad.device) for dtype in backward.dtypes]
-        if result is None:
+        backward, results = self.subject.backward, self.run(operands, layout, settings)
+        if results is None:
             return None
-        given = backward.arguments(operands, result, grad)
-        writes = zip(gradients, self._launches(layout, settings), strict=True)
-        filled = all(trial_data.fills(out, partial(launch, out, *given)) for out, launch in writes)
-        return [result, *gradients] if filled else None
+        gradients = [layout.empty(dtype, grad.device) for dtype in backward.dtypes]
+        given = backward.arguments(operands, results[0], grad)
+        write = partial(self._backward_launch(layout, settings), *gradients, *given)
+        return [*results, *gradients] if trial_data.fills(gradients, write) else None
 
     def confirm(self, settings: LaunchSettings) -> Verdict:
         verdict = super().confirm(settings)
@@ -152,7 +148,7 @@ class _Trainable(Built):
         sample = trial_data.Sample(layout, grad.device)
         case = sample.of_operands(subject.timed_part)
         result, *gradients = map(sample.of_output, outputs)
-        verdict = Expectation(subject.site, case, sample.of_output(grad)).judge(result, gradients)
+        verdict = Expectation(subject.site, case, sample.of_output(grad)).judge([result], gradients)
         return self._served_gradients(grad, outputs[1:], settings) if verdict.passed else verdict
 
     def _served_gradients(
@@ -180,10 +176,10 @@ class _Trainable(Built):
         conduct = subject.conduct(operands, layout)
         if conduct is None:
             raise UnsupportedError("the original raises on these operands")
-        launches = self._launches(layout, launch_settings)
+        launch = self._backward_launch(layout, launch_settings)
         return Differentiable(
             super()._unchecked_plan(operands, layout, launch_settings),
-            by_kernels(backward, launches, layout, operands, subject.backend.can_read),
+            by_kernel(backward, launch, layout, operands, subject.backend.can_read),
             backward.kept,
             subject.region.original,
             conduct,

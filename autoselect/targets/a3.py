@@ -115,7 +115,7 @@ def compile_program(program: Program, block: int = BLOCK) -> Compiled:
     from autoselect.backends.npu import ascend_library_function, explain_ascend_failure
     from autoselect.backends.triton_backend import jit_kernel
 
-    has_rows = any(access != "full" for _, access in program.inputs)
+    has_rows = program.reduces or any(access != "full" for _, access in program.inputs)
     tile = Tile(_ROW_LENGTH, block // _ROW_LENGTH) if has_rows else Tile(block)
     try:
         function = jit_kernel(program, tile, ascend_library_function)

@@ -28,7 +28,7 @@ def run(program: Program, operands: Sequence[torch.Tensor]) -> torch.Tensor | No
     kernel = Kernel(a3.compile_program(program).hivm)
     out = layout.empty(getattr(torch, program.formula.dtype), operands[0].device)
     arguments = [out, *operands, *triton_source.size_arguments(layout)]
-    is_filled = trial_data.fills(out, lambda: kernel.launch((_PROGRAMS, 1, 1), *arguments))
+    is_filled = trial_data.fills([out], lambda: kernel.launch((_PROGRAMS, 1, 1), *arguments))
     return out if is_filled else None
 
 

@@ -64,7 +64,7 @@ def test_every_variant_goes_through_the_gate_as_compiled(npu, op, dtype):
     expected = CATALOGUE[op][0](*(x.double() for x in given)).to(dtype)
     ragged = subject_for(op, npu, given)
     for built in ragged.build(admitted):
-        result = built.run(ragged.operands, ragged.layout, field.defaults)
+        [result] = built.run(ragged.operands, ragged.layout, field.defaults)
         torch.testing.assert_close(result, expected, msg=built.name)
 
 
@@ -83,7 +83,7 @@ def test_fused_regions_pass_the_gate_as_compiled(only_device, kernels_win, regio
     if training:
         before = only_device.api.launches
         gradients = [torch.autograd.grad(y, given, torch.ones_like(y) / 64) for y in results]
-        assert only_device.api.launches == before + len(given)
+        assert only_device.api.launches == before + 1
         torch.testing.assert_close(*gradients, **slack)
 
 

@@ -41,11 +41,11 @@ def test_self_test_fails_where_torch_ran_instead_of_a_kernel():
 def test_contract_catches_a_kernel_that_writes_one_element_too_many(monkeypatch):
     from autoselect.backends.cpu import backend
 
-    real = backend.span_body
+    real = backend.kernel_template
     monkeypatch.setattr(
         backend,
-        "span_body",
-        lambda p: real(p).replace("left * sizeof *out", "(left + 1) * sizeof *out"),
+        "kernel_template",
+        lambda p: real(p).replace("left * sizeof *out0", "(left + 1) * sizeof *out0"),
     )
     with pytest.raises(contract.ContractError, match="wrote outside"):
         contract.computes_ragged_sizes(CpuBackend(), "float32")

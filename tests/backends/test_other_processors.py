@@ -22,9 +22,9 @@ CASES = [
 COUNT = 2**16 - 3
 MAIN = """
 long read(int, void *, unsigned long), write(int, const void *, unsigned long);
-static void run(void (*kernel)(const plan *, const slot *), long size) {
+static void run(int (*kernel)(const plan *, const slot *), long size) {
     static char in[4 * COUNT], out[4 * COUNT];
-    static long fields[11] = {1, COUNT, 0, 1};
+    static long fields[14] = {1, COUNT, 0, 1, 0, 0, 1, 1, 0, 0, 0, 4, 1, 0};
     for (long got = 0; got < size * COUNT;) got += read(0, in + got, size * COUNT - got);
     kernel((const plan *)fields, (slot[]){{out}, {in}});
     for (long put = 0; put < size * COUNT;) put += write(1, out + put, size * COUNT - put);
@@ -46,7 +46,7 @@ def cases():
 def build(tmp_path, *command):
     code, calls = compiler.prelude() + f"#define COUNT {COUNT}\n{MAIN}", ""
     for number, (subject, built) in enumerate(cases()):
-        code += source.exported(f"k{number}", source.span_body(built.program))
+        code += source.exported(f"k{number}", source.kernel_template(built.program))
         calls += f"run(k{number}, {subject.operands[0].element_size()});"
     code += f"int main(void) {{ {calls} return 0; }}"
     flags = [
@@ -76,7 +76,7 @@ def test_neon_kernels_give_this_machines_values_under_emulation(tmp_path):
     command = ["qemu-aarch64", build(tmp_path, "aarch64-linux-gnu-gcc")]
     output = subprocess.run(command, input=inputs, capture_output=True, check=True).stdout
     for subject, built in cases():
-        native = built.run(subject.operands, subject.layout, {"threads": 1})
+        [native] = built.run(subject.operands, subject.layout, {"threads": 1})
         own, output = output[: native.nbytes], output[native.nbytes :]
         emulated = torch.from_numpy(np.frombuffer(own, np.uint8).copy()).view(native.dtype)
         torch.testing.assert_close(

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from autoselect.backends import backend_for
 from autoselect.backends.cpu.expressions import IN_C
+from autoselect.backends.cpu.reductions import ACCUMULATIONS
 from autoselect.backends.layout import analyse
+from autoselect.backends.triton_source import REDUCED_AT_ONCE, REDUCED_IN_PASSES
 from autoselect.errors import UnsupportedError
 from autoselect.formula import primitives, text, tree
 from autoselect.formula.evaluation import IN_TORCH, evaluate
@@ -150,9 +152,11 @@ def test_c_functions_are_within_four_ulp_over_the_whole_range(name):
 
 
 def test_every_printer_has_an_entry_for_every_primitive_and_for_nothing_undeclared():
-    in_c = IN_C.keys() | primitives.REDUCTIONS
+    in_c = IN_C.keys() | ACCUMULATIONS.keys()
+    printed = {name for name, p in primitives.PRIMITIVES.items() if not p.expansion}
+    assert REDUCED_AT_ONCE.keys() == REDUCED_IN_PASSES.keys() == ACCUMULATIONS.keys()
     for table in (text.IN_TRITON.keys(), IN_TORCH.keys(), in_c):
-        assert table - primitives.PLACEHOLDERS.keys() == primitives.PRIMITIVES.keys()
+        assert table - primitives.PLACEHOLDERS.keys() == printed
 
 
 def test_node_of_an_undeclared_kind_cannot_be_made():

@@ -44,7 +44,7 @@ def run(backend, op, name, operands):
     settings = default_settings(subject.launch_space)
     # Few programs, so that each loops over several tiles.
     settings |= {"programs_per_core": 1} if "programs_per_core" in settings else {}
-    return built.run(subject.operands, subject.layout, settings)
+    return built.run(subject.operands, subject.layout, settings)[0]
 
 
 def interpretable(op):

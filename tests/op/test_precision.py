@@ -74,7 +74,7 @@ def test_every_candidate_that_can_win_meets_the_contract(device, name, dtype, fa
             [placed[0], placed[1][:, None]] if name == "normalise" else placed
         )
         for built in subject.build([c.name for c in first.candidates[1:] if c.status == "slower"]):
-            result = built.run(subject.operands, subject.layout, first.settings)
+            [result] = built.run(subject.operands, subject.layout, first.settings)
             assert len(violations(name, operands, result)) == 0, built.name
 
 

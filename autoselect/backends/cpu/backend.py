@@ -10,7 +10,7 @@ import torch
 from autoselect import budget, settings
 from autoselect.backends.cpu import host, openmp
 from autoselect.backends.cpu.compiler import Compiler
-from autoselect.backends.cpu.source import span_body
+from autoselect.backends.cpu.source import kernel_template
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace, Stopwatch
 from autoselect.digest import digest
@@ -40,17 +40,20 @@ class CpuKernel:
         return digest(self._body)
 
     def bind(self, layout: Layout, settings: LaunchSettings) -> Launch:
-        element_bytes = FLOATS[self._program.formula.dtype].size
+        sizes = [FLOATS[dtype].size for dtype in self._program.output_dtypes]
         # A smaller output would stay in the cache for the next op, which a race cannot see.
-        outgrows_cache = 2 * layout.elements * element_bytes >= host.largest_cache_bytes()
+        outgrows_cache = 2 * layout.elements * sum(sizes) >= host.largest_cache_bytes()
         streaming = outgrows_cache and settings.get("streaming", 0)
         fields = [
             *(layout.rows, layout.columns, layout.reduces, settings["threads"]),
-            *(element_bytes, settings.get("huge_pages", 0), streaming),
+            *(settings.get("huge_pages", 0), streaming),
+            *(len(sizes), len(layout.accesses)),
             *(openmp.entry_points() or (0, 0, 0)),
-            *layout.row_strides,
+            *sizes,
+            *(number for level in layout.levels for number in (level.size, *level.strides)),
         ]
-        slots = "".join("d" if access == "number" else "P" for access in layout.accesses)
+        operands = "".join("d" if access == "number" else "P" for access in layout.accesses)
+        slots = "P" * len(sizes) + operands
         return CLaunch(self._function, struct.pack(f"{len(fields)}q", *fields), slots)
 
 
@@ -87,10 +90,10 @@ class CpuBackend:
         return False
 
     def source(self, program: Program) -> str:
-        return span_body(program)
+        return kernel_template(program)
 
     def compile(self, programs: Sequence[Program]) -> list[Kernel | Exception]:
-        bodies = [span_body(program) for program in programs]
+        bodies = [kernel_template(program) for program in programs]
         with budget.compiling():
             functions = self._compiler.functions(bodies, settings.current().cache_dir)
         return [

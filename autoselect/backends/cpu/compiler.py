@@ -23,7 +23,7 @@ _GCC_SCHEDULING = ("-fschedule-insns", "-fsched-pressure")
 
 @functools.cache
 def prelude() -> str:
-    headers = ("vectors.h", "maths.h", "pages.h", "driver.h")
+    headers = ("vectors.h", "maths.h", "reductions.h", "pages.h", "driver.h")
     return "".join(Path(__file__).with_name(name).read_text() for name in headers)
 
 
@@ -65,7 +65,6 @@ class Compiler:
 
     def _keep(self, name: str, library: ctypes.CDLL, file: bytes) -> None:
         function = library[name]
-        function.restype = None
         self._loaded[name], self._files[name] = function, file
 
     def _build(self, bodies: Mapping[str, str]) -> dict[str, Exception]:

@@ -1,37 +1,79 @@
-/* Shares a [rows, columns] output between threads, and hands each run of columns to a kernel. */
+/* Shares [rows, columns] outputs between threads, and hands each run of columns to a kernel. */
 
 typedef union { void *pointer; double number; } slot;
 
-/* Packed by backend.py, field for field. */
+/* Packed by backend.py, field for field. `table` has each output's bytes per element. Then it has
+   for each level of rows, the innermost first, the level's size and each operand's stride. */
 typedef struct {
-    long rows, columns, whole_rows, threads, element_bytes, huge_pages, streaming;
+    long rows, columns, whole_rows, threads, huge_pages, streaming, outputs, operands;
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
     int (*thread_number)(void), (*thread_count)(void);
-    long row_strides[];
+    long table[];
 } plan;
 
-/* slots[0] is the output, and the operands follow. */
-typedef void span(const plan *p, const slot *slots, long row, long begin, long count);
-typedef struct { const plan *p; const slot *slots; span *run; int in_fresh_pages; } job;
+/* `starts` is where the row begins in each operand. `kept` holds values between passes. */
+typedef struct { long row, *starts; float *kept; } place;
 
-static void run_range(const job *j, long begin, long end) {
-    long columns = j->p->columns, row = begin / columns, column = begin % columns;
-    for (; begin < end; row++, column = 0) {
-        long count = end - begin < columns - column ? end - begin : columns - column;
-        j->run(j->p, j->slots, row, column, count);
-        begin += count;
+/* The outputs take the first slots, and the operands follow. */
+typedef void span(const plan *p, const slot *slots, const place *at, long begin, long count);
+typedef struct {
+    const plan *p;
+    const slot *slots;
+    span *run;
+    int in_fresh_pages;
+    float *kept;
+    long kept_per_thread;
+} job;
+
+void *aligned_alloc(unsigned long, unsigned long), free(void *);
+
+INLINE const long *level_of(const plan *p, long level) {
+    return p->table + p->outputs + level * (1 + p->operands);
+}
+
+/* With room for the last, partial step. */
+INLINE long kept_row_length(const plan *p) { return (p->columns | 255) + 1; }
+
+static void find_starts(const plan *p, const place *at) {
+    for (long k = 0; k < p->operands; k++) at->starts[k] = 0;
+    for (long level = 0, left = at->row; left; left /= *level_of(p, level++)) {
+        const long *sizes = level_of(p, level);
+        for (long k = 0; k < p->operands; k++) at->starts[k] += left % *sizes * sizes[1 + k];
     }
 }
 
+static void run_range(const job *j, float *kept, long begin, long end) {
+    const plan *p = j->p;
+    const long *innermost = level_of(p, 0);
+    long starts[p->operands], column = begin % p->columns, rows_left = 0;
+    place at = {begin / p->columns, starts, kept};
+    for (; begin < end; at.row++, rows_left--, column = 0) {
+        if (!rows_left) {
+            find_starts(p, &at);
+            rows_left = *innermost - at.row % *innermost;
+        }
+        long count = end - begin < p->columns - column ? end - begin : p->columns - column;
+        j->run(p, j->slots, &at, column, count);
+        begin += count;
+        for (long k = 0; k < p->operands; k++) starts[k] += innermost[1 + k];
+    }
+}
+
+INLINE address output_at(const job *j, long output, long element) {
+    return (address)j->slots[output].pointer + element * j->p->table[output];
+}
+
 /* Each piece is computed while the pages that were just cleared for it are still in the cache. */
-static void run_in_fresh_pages(const job *j, long begin, long end, long grain) {
-    char *output = j->slots[0].pointer;
-    long size = j->p->element_bytes, piece = ((SMALL_PAGE_RUN / size - 1) / grain + 1) * grain;
-    pager pages = {(address)(output + begin * size), (address)(output + end * size), 0};
+static void run_in_fresh_pages(const job *j, float *kept, long begin, long end, long grain) {
+    long outputs = j->p->outputs;
+    long piece = ((SMALL_PAGE_RUN / j->p->table[0] - 1) / grain + 1) * grain;
+    pager pages[outputs];
+    for (long k = 0; k < outputs; k++)
+        pages[k] = (pager){output_at(j, k, begin), output_at(j, k, end), 0};
     for (long stop; begin < end; begin = stop) {
         stop = begin + piece < end ? begin + piece : end;
-        map_up_to(&pages, (address)(output + stop * size));
-        run_range(j, begin, stop);
+        for (long k = 0; k < outputs; k++) map_up_to(&pages[k], output_at(j, k, stop));
+        run_range(j, kept, begin, stop);
     }
 }
 
@@ -40,8 +82,9 @@ static void run_share(const job *j, long thread, long threads) {
     long total = p->rows * p->columns, grain = p->whole_rows ? p->columns : 256;
     long share = ((total - 1) / grain / threads + 1) * grain;
     long begin = thread * share, end = begin + share < total ? begin + share : total;
-    if (j->in_fresh_pages) run_in_fresh_pages(j, begin, end, grain);
-    else run_range(j, begin, end);
+    float *kept = j->kept + thread * j->kept_per_thread;
+    if (j->in_fresh_pages) run_in_fresh_pages(j, kept, begin, end, grain);
+    else run_range(j, kept, begin, end);
     if (p->streaming) finish_streaming();
 }
 
@@ -50,13 +93,18 @@ static void run_own_share(void *data) {
     run_share(j, j->p->thread_number(), j->p->thread_count());
 }
 
-static void launch(const plan *p, const slot *slots, span *run) {
-    address begin = (address)slots[0].pointer;
-    address end = begin + p->rows * p->columns * p->element_bytes;
-    job j = {p, slots, run, p->huge_pages && is_fresh(begin, end)};
-    if (j.in_fresh_pages) advise(begin, end, HUGE);
+/* Gives 0, or 1 if there is no memory for the rows that are kept between passes. */
+static int launch(const plan *p, const slot *slots, span *run, long kept_rows) {
+    job j = {p, slots, run, 0, 0, kept_rows * kept_row_length(p)};
+    long total = p->rows * p->columns, working = p->rows < p->threads ? p->rows : p->threads;
+    if (kept_rows && !(j.kept = aligned_alloc(64, working * j.kept_per_thread * 4))) return 1;
+    j.in_fresh_pages = p->huge_pages && is_fresh(output_at(&j, 0, 0), output_at(&j, 0, total));
+    for (long k = 0; j.in_fresh_pages && k < p->outputs; k++)
+        advise(output_at(&j, k, 0), output_at(&j, k, total), HUGE);
     if (p->threads > 1) p->parallel(run_own_share, &j, p->threads, 0);
     else run_share(&j, 0, 1);
+    if (kept_rows) free(j.kept);
+    return 0;
 }
 
 /* The last, partial step runs through the same loop on a copy, filled out with zeros. */

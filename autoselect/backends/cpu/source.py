@@ -1,10 +1,13 @@
 """Prints a program as a C function. No text of the user's reaches it, only operations."""
 
 import functools
+import math
+from collections.abc import Sequence
 
 from autoselect.backends.cpu.expressions import expression, vector_type
+from autoselect.backends.cpu.reductions import ACCUMULATIONS
 from autoselect.dtypes import HALVES
-from autoselect.formula import primitives, tree
+from autoselect.formula import passes, primitives, tree
 from autoselect.formula.program import VARIES_ALONG_ROW, Input, Program
 from autoselect.formula.tree import Node
 
@@ -12,19 +15,25 @@ from autoselect.formula.tree import Node
 # results, and more spill registers.
 UNROLL = 4
 _STEP = f"({UNROLL} * LANES)"
+# A value that a later pass needs again is kept if it takes this many operations to compute.
+_WORTH_KEEPING = 10
+_IDENTITIES = {0.0: "(vf){0}", -math.inf: "splat(-INF)"}
 
 
 def _element(dtype: str) -> str:
-    return "half" if dtype in HALVES else "float"
+    return "half" if dtype in HALVES else "byte" if dtype == "bool" else "float"
 
 
-def _without_idle_casts(program: Program) -> Node:
+def _without_idle_casts(program: Program) -> list[Node]:
     """So that formulations which differ only in name print alike, and race once."""
     root = tree.transform(
         program.formula, lambda n: n.args[0] if n.op == "cast" and n.args[0].dtype == n.dtype else n
     )
     # The store rounds.
-    return root.args[0] if root.op == "cast" and root.args[0].dtype == "float32" else root
+    return [
+        n.args[0] if n.op == "cast" and n.args[0].dtype == "float32" else n
+        for n in tree.results(root)
+    ]
 
 
 def _without_idle_conversion(program: Program) -> Program:
@@ -50,77 +59,108 @@ def _fits_bfloat16(root: Node) -> bool:
     return root in fitting
 
 
+def _is_worth_keeping(node: Node, varying: set[Node]) -> bool:
+    steps = passes.needed_for([node], varying)
+    calls_function = any(step.op in (*primitives.FUNCTIONS, "library") for step in steps)
+    return vector_type(node) == "vf" and (calls_function or len(steps) >= _WORTH_KEEPING)
+
+
+def _to_keep(roots_by_pass: Sequence[Sequence[Node]], varying: set[Node]) -> list[Node]:
+    """The values that one pass writes down for a later one, such as a softmax's exponentials."""
+    kept: list[Node] = []
+    computed: set[Node] = set()
+    for roots in roots_by_pass:
+        at_hand = {node for node in computed if _is_worth_keeping(node, varying)}
+        needed = passes.needed_for(roots, varying, at_hand)
+        kept += [node for node in needed if node in at_hand and node not in kept]
+        computed.update(needed)
+    return kept
+
+
 class _Printer:
-    """Values that hold for a whole row are computed once; each sum takes a pass of its own."""
+    """Values that hold for a whole row are computed once, between the passes over it."""
 
     def __init__(self, program: Program) -> None:
-        self.inputs = program.inputs
-        self.dtype = program.formula.dtype
-        self.root = _without_idle_casts(program)
+        self.inputs, self.dtypes = program.inputs, program.output_dtypes
+        self.results = _without_idle_casts(program)
+        self.root = tree.together(self.results)
         self.lines: list[str] = []
         self.numbers = {node: number for number, node in enumerate(tree.walk(self.root))}
-        self.varying: set[Node] = set()
-        for node in self.numbers:
-            loaded = node.op == "input" and self.inputs[node.value].access in VARIES_ALONG_ROW
-            if loaded or (
-                node.op not in primitives.REDUCTIONS and self.varying.intersection(node.args)
-            ):
-                self.varying.add(node)
+        self.varying = passes.varying(self.root, self.inputs)
+        self.reductions = passes.reductions_by_pass(self.root)
+        terms = [[node.args[0] for node in group] for group in self.reductions]
+        self.kept = _to_keep([*terms, self.results], self.varying)
+        self.written_down: set[Node] = set()
         streams = {i.dtype for i in self.inputs if i.access in VARIES_ALONG_ROW}
-        self.paired = streams | {self.dtype} == {"bfloat16"}
+        self.paired = {*streams, *self.dtypes} - {"bool"} == {"bfloat16"}
+
+    def _slot(self, position: int) -> str:
+        return f"slots[{len(self.dtypes) + position}]"
 
     def body(self) -> list[str]:
-        element = _element(self.dtype)
-        self.lines.append(f"{element} *out = ({element} *)slots[0].pointer + row * p->columns;")
-        for position, (dtype, access) in enumerate(self.inputs):
+        for k, element in enumerate(map(_element, self.dtypes)):
+            start = f"({element} *)slots[{k}].pointer + at->row * p->columns"
+            self.lines.append(f"{element} *out{k} = {start};")
+        for k, (dtype, access) in enumerate(self.inputs):
             if access != "number":
-                start = f"(const {_element(dtype)} *)slots[{position + 1}].pointer"
-                start += f" + row * p->row_strides[{position}]"
-                self.lines.append(f"const {_element(dtype)} *in{position} = {start};")
+                start = f"(const {_element(dtype)} *){self._slot(k)}.pointer + at->starts[{k}]"
+                self.lines.append(f"const {_element(dtype)} *in{k} = {start};")
+        for k in range(len(self.kept)):
+            self.lines.append(f"float *kept{k} = at->kept + {k} * kept_row_length(p);")
         if self.root.op == "lookup":
-            table = f"slots[{len(self.inputs) + 1}].pointer"
-            return [*self.lines, f"look_up(p, out + begin, in0 + begin, {table}, count);"]
-        for node in self.numbers:
-            if node.op in primitives.REDUCTIONS:
-                self._reduce(node)
-            elif node not in self.varying:
-                self._define(node, 0)
+            table = f"{self._slot(len(self.inputs))}.pointer"
+            return [*self.lines, f"look_up(p, out0 + begin, in0 + begin, {table}, count);"]
+        self._define_for_the_row(passes_ended=0)
+        for number, group in enumerate(self.reductions, 1):
+            self._reduce(group)
+            self._define_for_the_row(passes_ended=number)
         self._store()
         return self.lines
 
     def _name(self, node: Node, copy: int) -> str:
         return f"v{self.numbers[node]}" + (f"_{copy}" if node in self.varying else "")
 
+    def _define_for_the_row(self, passes_ended: int) -> None:
+        for node, count in passes.passes_before(self.root).items():
+            is_step = node.op not in (*primitives.REDUCTIONS, "results")
+            if count == passes_ended and is_step and node not in self.varying:
+                self._define(node, 0)
+
+    def _kept_at(self, node: Node, copy: int) -> str:
+        return f"kept{self.kept.index(node)} + done + i + {copy} * LANES"
+
     def _define(self, node: Node, copy: int) -> None:
-        if node.op == "input":
+        name = self._name(node, copy)
+        if node in self.written_down:
+            value = f"load_float32({self._kept_at(node, copy)})"
+        elif node.op == "input":
             value = self._load(node.value, copy)
         else:
             value = expression(node, [self._name(arg, copy) for arg in node.args])
-        self.lines.append(f"{vector_type(node)} {self._name(node, copy)} = {value};")
+        self.lines.append(f"{vector_type(node)} {name} = {value};")
+        if node in self.kept and node not in self.written_down:
+            self.lines.append(f"*(loose_vf *)({self._kept_at(node, copy)}) = {name};")
 
     def _load(self, position: int, copy: int) -> str:
         dtype, access = self.inputs[position]
         if access == "number":
-            return f"splat((float)slots[{position + 1}].number)"
+            return f"splat((float){self._slot(position)}.number)"
         if access not in VARIES_ALONG_ROW:
             return f"splat_{dtype}(in{position})"
         if self.paired:
-            return f"load_{'odd' if copy % 2 else 'even'}(at{position} + i + {copy & ~1} * LANES)"
+            half = "odd" if copy % 2 else "even"
+            return f"load_{half}_{dtype}(at{position} + i + {copy & ~1} * LANES)"
         return f"load_{dtype}(at{position} + i + {copy} * LANES)"
 
-    def _needed(self, root: Node) -> list[Node]:
-        needed = {root}
-        for node in reversed(self.numbers):
-            if node in needed and node in self.varying:
-                needed.update(node.args)
-        return [node for node in self.numbers if node in needed and node in self.varying]
-
-    def _loop(self, root: Node, before: list[str], inside: list[str], after: list[str]) -> None:
-        nodes = self._needed(root)
+    def _loop(
+        self, roots: Sequence[Node], most: str, before: list[str], step: list[str], after: list[str]
+    ) -> None:
+        """Over stretches of at `most` elements. The partial step at the end is one of its own."""
+        nodes = passes.needed_for(roots, self.varying, self.written_down)
         self.lines += [
             "for (long done = begin, left = count, n; left > 0; done += n, left -= n) {",
             f"int tail = left < {_STEP};",
-            f"n = tail ? {_STEP} : left & -{_STEP};",
+            f"n = tail ? {_STEP} : left > {most} ? {most} : left & -{_STEP};",
         ]
         for k in (node.value for node in nodes if node.op == "input"):
             element = _element(self.inputs[k].dtype)
@@ -131,56 +171,71 @@ class _Printer:
         for node in nodes:
             for copy in range(UNROLL):
                 self._define(node, copy)
-        self.lines += [*inside, "}", *after, "}"]
+        self.lines += [*step, "}", *after, "}"]
+        self.written_down.update(node for node in nodes if node in self.kept)
 
-    def _reduce(self, node: Node) -> None:
-        name, copies = self._name(node, 0), range(UNROLL)
-        masks, additions = [], []
-        for copy in copies:
+    def _reduce(self, group: Sequence[Node]) -> None:
+        masks, accumulations = [], []
+        for copy in range(UNROLL):
             column = f"lane_numbers() + {copy} * LANES"
             if self.paired:
                 column = f"lane_numbers() * 2 + {copy & ~1} * LANES + {copy % 2}"
             masks.append(f"vi real{copy} = {column} < (int)(tail ? left : {_STEP});")
-            term = self._name(node.args[0], copy)
-            additions.append(f"{name}_{copy} += (vf)((vi){term} & real{copy});")
-        self.lines += [f"vf {name}_{copy} = {{0}};" for copy in copies]
-        self._loop(node.args[0], masks, additions, [])
-        total = f"sum_of_lanes({' + '.join(f'{name}_{copy}' for copy in copies)})"
-        self.lines.append(f"vf {name} = {total}{' / (float)count' * (node.op == 'mean')};")
+        for node in group:
+            identity = _IDENTITIES[primitives.PRIMITIVES[node.op].identity or 0.0]
+            terms = [
+                f"choose(real{copy}, {self._name(node.args[0], copy)}, {identity})"
+                for copy in range(UNROLL)
+            ]
+            accumulations.append(ACCUMULATIONS[node.op](self._name(node, 0), terms))
+        self.lines += [line for each in accumulations for line in each.start]
+        step = [line for each in accumulations for line in each.step]
+        close = [line for each in accumulations for line in each.close]
+        self._loop([node.args[0] for node in group], "SUMMED_AT_ONCE", masks, step, close)
+        for node, each in zip(group, accumulations, strict=True):
+            self.lines.append(f"vf {self._name(node, 0)} = {each.value};")
+
+    def _packed(self, result: Node, dtype: str) -> dict[int, str]:
+        """By the first of the copies that each holds."""
+        values = [self._name(result, copy) for copy in range(UNROLL)]
+        pack = "pack_exact" if dtype == "bfloat16" and _fits_bfloat16(result) else "pack"
+        if self.paired:
+            pairs = range(0, UNROLL, 2)
+            return {copy: f"{pack}_pair({values[copy]}, {values[copy + 1]})" for copy in pairs}
+        return {copy: f"{pack}_{dtype}({value})" for copy, value in enumerate(values)}
 
     def _store(self) -> None:
-        values = [self._name(self.root, copy) for copy in range(UNROLL)]
-        exact = "exact_" * (self.dtype == "bfloat16" and _fits_bfloat16(self.root))
-        if self.paired:
-            packs = {
-                copy: f"pack_{exact}pair({values[copy]}, {values[copy + 1]})"
-                for copy in range(0, UNROLL, 2)
-            }
-        else:
-            packs = {copy: f"pack_{exact}{self.dtype}({v})" for copy, v in enumerate(values)}
-
-        def each(store: str) -> str:
-            return " ".join(f"{store}(to + i + {copy} * LANES, packed{copy});" for copy in packs)
-
-        stores = [f"__auto_type packed{copy} = {pack};" for copy, pack in packs.items()]
-        stores.append(f"if (streams) {{ {each('STREAM')} }} else {{ {each('STORE')} }}")
-        before = [
-            f"{_element(self.dtype)} spare[{_STEP}], *to = tail ? spare : out + done;",
-            "int streams = !tail && may_stream(p, to);",
-        ]
-        after = ["if (tail) __builtin_memcpy(out + done, spare, left * sizeof *out);"]
-        self._loop(self.root, before, stores, after)
+        before, packing, stores, after = [], [], [], []
+        for k, (result, dtype) in enumerate(zip(self.results, self.dtypes, strict=True)):
+            start = f"tail ? spare{k} : out{k} + done"
+            before.append(f"{_element(dtype)} spare{k}[{_STEP}], *to{k} = {start};")
+            for copy, packed in self._packed(result, dtype).items():
+                packing.append(f"__auto_type packed{k}_{copy} = {packed};")
+                stores.append(f"(to{k} + i + {copy} * LANES, packed{k}_{copy});")
+            copy_back = f"__builtin_memcpy(out{k} + done, spare{k}, left * sizeof *out{k})"
+            after.append(f"if (tail) {copy_back};")
+        aligned = " && ".join(f"may_stream(p, to{k})" for k in range(len(self.results)))
+        streamed, stored = (" ".join(how + s for s in stores) for how in ("STREAM", "STORE"))
+        step = [*packing, f"if (streams) {{ {streamed} }} else {{ {stored} }}"]
+        before.append(f"int streams = !tail && {aligned};")
+        self._loop(self.results, "left", before, step, after)
 
 
 @functools.lru_cache(maxsize=256)
-def span_body(program: Program) -> str:
-    """The body of a `span` (see driver.h)."""
-    return "\n".join(_Printer(_without_idle_conversion(program)).body())
+def kernel_template(program: Program) -> str:
+    """A `span` (see driver.h) and its entry point, which `exported` gives a name."""
+    printer = _Printer(_without_idle_conversion(program))
+    lines = [
+        "static void NAME_span(",
+        "const plan *p, const slot *slots, const place *at, long begin, long count) {",
+        *printer.body(),
+        "}",
+        "int NAME(const plan *p, const slot *slots) {",
+        f"return launch(p, slots, NAME_span, {len(printer.kept)});",
+        "}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
-def exported(name: str, body: str) -> str:
-    return (
-        f"static void {name}_span(const plan *p, const slot *slots, long row, long begin,"
-        f" long count) {{\n{body}\n}}\n"
-        f"void {name}(const plan *p, const slot *slots) {{ launch(p, slots, {name}_span); }}\n"
-    )
+def exported(name: str, template: str) -> str:
+    return template.replace("NAME", name)

@@ -128,8 +128,8 @@ INLINE vh pack_exact_bfloat16(vf x) { return __builtin_convertvector((vu)x >> 16
 INLINE vh pack_bfloat16(vf x) { return pack_exact_bfloat16((vf)bfloat16_bits(x)); }
 
 /* Where every tensor is bfloat16, lane order is free: splitting even from odd needs no shuffle. */
-INLINE vf load_even(const half *p) { return (vf)(*(const loose_vu *)p << 16); }
-INLINE vf load_odd(const half *p) { return (vf)(*(const loose_vu *)p & 0xffff0000); }
+INLINE vf load_even_bfloat16(const half *p) { return (vf)(*(const loose_vu *)p << 16); }
+INLINE vf load_odd_bfloat16(const half *p) { return (vf)(*(const loose_vu *)p & 0xffff0000); }
 INLINE vu pack_exact_pair(vf even, vf odd) { return ((vu)even >> 16) | (vu)odd; }
 INLINE vu pack_pair(vf even, vf odd) {
 #ifdef AVX2
@@ -159,5 +159,10 @@ INLINE vf splat_float32(const float *p) { return splat(*p); }
 INLINE vf splat_float16(const half *p) { return from_float16(*p + (vh){0}); }
 INLINE vf splat_bfloat16(const half *p) { return (vf)(splat_int(*p) << 16); }
 
-INLINE vi lane_numbers(void) { vi n = {0}; EACH_LANE n[lane] = lane; return n; }
-INLINE vf sum_of_lanes(vf x) { double s = 0; EACH_LANE s += x[lane]; return splat((float)s); }
+/* A bool takes a byte in memory, and is an all-ones mask in a vector. */
+typedef unsigned char byte;
+typedef byte loose_vb __attribute__((vector_size(LANES), aligned(1), may_alias));
+INLINE vi load_bool(const byte *p) { return __builtin_convertvector(*(const loose_vb *)p != 0, vi); }
+INLINE vi load_even_bool(const byte *p) { return (widen(*(const loose_vh *)p) & 0xff) != 0; }
+INLINE vi load_odd_bool(const byte *p) { return widen(*(const loose_vh *)p) >> 8 != 0; }
+INLINE vi splat_bool(const byte *p) { return splat_int(-(*p != 0)); }
