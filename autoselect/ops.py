@@ -1,4 +1,10 @@
-"""The built-in ops, one record each. Each is called like torch's."""
+"""The built-in ops, one record each. Each is called like torch's.
+
+>>> import torch
+>>> from autoselect import ops
+>>> ops.softmax(torch.tensor([[0.0, 1.0, -torch.inf]]), dim=-1)
+tensor([[0.2689, 0.7311, 0.0000]])
+"""
 
 import math
 from typing import Any
@@ -8,27 +14,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autoselect.catalogue.definition import Definition
+from autoselect.catalogue import row_ops
+from autoselect.catalogue.definition import Definition, with_numbers
 from autoselect.formula.primitives import PRIMITIVES
 from autoselect.formula.terms import Term
-from autoselect.op.built_in import BinaryOp, ByRowOp, UnaryOp
+from autoselect.op.built_in import BinaryOp, ByRowOp, OpWithDefaults, OpWithParameters, UnaryOp
 
 __all__ = [
     "abs",
     "div",
+    "erf",
     "exp",
     "exp2",
+    "expm1",
     "gelu",
     "gelu_tanh",
+    "layer_norm",
     "log",
+    "log1p",
     "log2",
+    "log_softmax",
     "maximum",
     "minimum",
+    "mish",
     "normalise",
     "relu",
+    "rms_norm",
     "rsqrt",
     "sigmoid",
     "silu",
+    "softmax",
+    "softplus",
     "sqrt",
     "tanh",
 ]
@@ -51,6 +67,7 @@ exp = _primitive("exp")
 exp2 = _primitive("exp2")
 log = _primitive("log")
 log2 = _primitive("log2")
+erf = _primitive("erf")
 sqrt = _primitive("sqrt")
 rsqrt = _primitive("rsqrt", written_out=("inverse_sqrt",))
 sigmoid = _primitive("sigmoid", "expit", written_out=("reciprocal",))
@@ -78,6 +95,61 @@ tanh = UnaryOp(
         primitive="tanh",
         atol=_CANCELLATION_ATOL,
     )
+)
+
+
+log1p = UnaryOp(
+    Definition(
+        "log1p",
+        torch.log1p,
+        reference=torch.log1p,
+        derivative=lambda g, y, x: [g / (x + 1)],
+        spellings=("log1p",),
+    )
+)
+
+expm1 = UnaryOp(
+    Definition(
+        "expm1",
+        torch.expm1,
+        reference=torch.expm1,
+        derivative=lambda g, y, x: [g * (y + 1)],
+        spellings=("expm1",),
+    )
+)
+
+
+def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return torch.where(x * beta > threshold, x, -F.logsigmoid(-x * beta) / beta)
+
+
+def _softplus_derivative(g: Term, y: Term, x: Term, beta: Any, threshold: Any) -> list[Term | None]:
+    return [(x * beta > threshold).where(g, g * (x * beta).apply("sigmoid")), None, None]
+
+
+softplus = OpWithDefaults(
+    Definition(
+        "softplus",
+        F.softplus,
+        reference=_softplus,
+        derivative=_softplus_derivative,
+        spellings=("softplus",),
+        signature=lambda input, beta=1.0, threshold=20.0: with_numbers(input, beta, threshold),
+        has_kink=True,
+    ),
+    F.softplus,
+)
+
+
+def _mish_derivative(g: Term, y: Term, x: Term) -> list[Term]:
+    e = x.step("minimum_nan", x, 20).apply("exp")  # As in the `clamped_ratio` variant.
+    n = e * (e + 2)
+    gate = n / (n + 2)
+    return [g * (gate + x * (e / (1 + e)) * (1 - gate * gate))]
+
+
+mish = UnaryOp(
+    Definition("mish", F.mish, reference=F.mish, derivative=_mish_derivative, spellings=("mish",))
 )
 
 
@@ -182,3 +254,8 @@ def _extremum(name: str, short_name: str, loses: str) -> BinaryOp:
 
 minimum = _extremum("minimum", "min", loses="gt")
 maximum = _extremum("maximum", "max", loses="lt")
+
+softmax = OpWithParameters(row_ops.SOFTMAX, F.softmax)
+log_softmax = OpWithParameters(row_ops.LOG_SOFTMAX, F.log_softmax)
+layer_norm = OpWithParameters(row_ops.LAYER_NORM, F.layer_norm)
+rms_norm = OpWithParameters(row_ops.RMS_NORM, F.rms_norm)

@@ -43,3 +43,16 @@ def binary_logarithm(x):
     y = p * f + (offset >> 23).to(tl.float32)
     y = tl.where(x < SMALLEST_NORMAL, tl.where(x < 0.0, float("nan"), float("-inf")), y)
     return tl.where(x < float("inf"), y, x)
+
+
+@triton.jit
+def less_one(e, x):
+    """e - 1 for e = e^x. Near 0, where that cancels, it is Taylor's series: off by 5e-8."""
+    p = (((x * (1 / 720) + 1 / 120) * x + 1 / 24) * x + 1 / 6) * x + 0.5
+    return tl.where(tl.abs(x) < 0.25, (p * x + 1) * x, e - 1)
+
+
+@triton.jit
+def lost_in_one_plus(x):
+    """What rounding 1 + x drops. Added to log(1 + x), it restores the precision near 0."""
+    return tl.where(tl.abs(x) < 1, x - ((1 + x) - 1), 0)

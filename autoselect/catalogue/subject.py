@@ -1,13 +1,15 @@
 """An op on given operands: its variants as formulations, judged value by value."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import torch
 
 from autoselect.backends.layout import Layout, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings
-from autoselect.catalogue import published
+from autoselect.catalogue import parameters, published
 from autoselect.catalogue.definition import Definition, gate_of
 from autoselect.dtypes import HALVES, dtype_name
 from autoselect.errors import UnsupportedError
@@ -19,9 +21,11 @@ from autoselect.pointwise.recognition import AsDispatched
 from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import LOOKUP, PointwiseSubject
 from autoselect.selection import probes, storage
+from autoselect.selection.candidates import Field
 from autoselect.selection.gate import Standard, worst_of
 from autoselect.selection.subject import Formulations, Runner
-from autoselect.store.decision import Verdict
+from autoselect.store.decision import Outcome, Verdict
+from autoselect.store.miss import Miss
 from autoselect.tolerance import Tolerance
 
 # Marks a candidate that computes in its 16-bit input's dtype instead of widening it.
@@ -52,6 +56,7 @@ class OpSubject(PointwiseSubject):
         dtype = dtype_name(operands[0].dtype)
         self.op, self.incumbent = op, op.incumbent
         source, gate = op.source_digest, gate_of([op])
+        self.parameters = tuple(op.unusual_parameters)
         super().__init__(op.name, source, gate, dtype, backend, operands, layout, tolerance)
 
     def conduct(self, operands: Sequence[Any], layout: Layout) -> Conduct | None:
@@ -59,7 +64,7 @@ class OpSubject(PointwiseSubject):
 
     def formulations(self) -> Formulations:
         names = list(self.op.variants)
-        if self.dtype in HALVES:
+        if self.dtype in HALVES and not self.op.reduces:  # A sum in 16 bits is never precise.
             names += [
                 name + IN_HALF
                 for name in names
@@ -77,9 +82,9 @@ class OpSubject(PointwiseSubject):
 
     def describe(self, name: str, formula: Node) -> str:
         jit = self.op.variants[name.removesuffix(IN_HALF)]
-        code = jit.fn.__code__
-        arguments = tuple(tree.argument(k, "float32") for k in range(code.co_argcount))
-        return text.one_line(self.op.read(jit, arguments), code.co_varnames)
+        arguments = tuple(tree.argument(k, "float32") for k in range(self.op.arity))
+        pairs = zip(jit.fn.__code__.co_varnames, self.op.constants or repeat(None), strict=False)
+        return text.one_line(self.op.read(jit, arguments), [n for n, c in pairs if c is None])
 
     def dispatched_incumbent(self) -> Runner:
         return self.on_trial_operands(AsDispatched(self.op.incumbent, is_incumbent=True))
@@ -95,16 +100,16 @@ class OpSubject(PointwiseSubject):
         cases: list[tuple[list[torch.Tensor], Standard]] = self.scratch.setdefault("probes", [])
         count = len(probes.scalar_values(self.dtype)) if "scalar" in accesses else 1
         for seed in range(len(cases), count):
-            made = probes.operands([self.dtype] * len(accesses), accesses, seed)
+            made, kinds = self.op.probes(self.dtype, accesses, self.layout.columns, seed)
             operands = [operand.to(device) for operand in made]
-            cases.append((operands, self.op.standard(operands, self.tolerance)))
+            cases.append((operands, self.op.standard(operands, self.tolerance, kinds)))
         return cases
 
     def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
         def judge() -> Verdict:
             verdicts = []
             for operands, standard in self._probes():
-                layout = analyse(operands)
+                layout = analyse(operands, self.op.reduces)
                 assert layout is not None
                 results = built.run(operands, layout, launch_settings)
                 verdicts.append(UNWRITTEN if results is None else standard.judge(results[0]))
@@ -120,3 +125,19 @@ class OpSubject(PointwiseSubject):
             return worst_of([standard.judge(None) for _, standard in self._probes()])
 
         return storage.verdict(self.verdict_name("incumbent"), judge).error
+
+    def miss(self) -> Miss:
+        return replace(super().miss(), constants=parameters.to_text(self.op.constants))
+
+
+def admitted_variants(
+    op: Definition, dtype: str, backend: Backend, tolerance: str | Tolerance, columns: int = 64
+) -> tuple[list[str], list[Outcome]]:
+    """Those that pass the op's own gate, and what became of the rest. No other may be fused."""
+    alone = op.usual if op.built_in else op
+    operands = alone.example((2, columns if op.reduces else 64), dtype, backend.device)
+    layout = analyse(operands, op.reduces)
+    assert layout is not None
+    field = Field(OpSubject(alone, backend, operands, layout, tolerance))
+    names = field.admit(list(op.variants))
+    return names, [outcome for outcome in field.outcomes.values() if outcome.name not in names]

@@ -10,15 +10,15 @@ from autoselect.formula.fingerprint import callable_digest
 _ops: "weakref.WeakValueDictionary[str, Definition]" = weakref.WeakValueDictionary()
 
 _library = torch.library.Library("autoselect", "FRAGMENT")
-_library.define("call(str op, Tensor[] operands) -> Tensor")
+_library.define("call(str op, Tensor[] operands, Scalar[] numbers) -> Tensor")
 
 
 def op_for(token: str) -> Definition:
     return _ops[token]
 
 
-def _expand(token: str, operands: list[torch.Tensor]) -> torch.Tensor:
-    return op_for(token).incumbent(*operands)
+def _expand(token: str, operands: list[torch.Tensor], numbers: list[float]) -> torch.Tensor:
+    return op_for(token).incumbent(*operands, *numbers)
 
 
 _library.impl("call", _expand, "CompositeImplicitAutograd")

@@ -3,7 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from autoselect.errors import MisspeltError, UnsupportedError
 from autoselect.formula import tree
@@ -14,6 +14,11 @@ from autoselect.formula.triton_calls import call_primitive, operand
 # Helpers and static loops are unrolled, so a short source can describe an enormous formula.
 MAX_STEPS = 20_000
 MAX_HELPER_DEPTH = 16
+
+# `x.shape[-1]`, which only a row's sum may be divided by.
+ROW_LENGTH = object()
+_LAST = ("1", "-1")
+_ONLINE_SUM = ("autoselect.variants.rows", "online_sum_exp")
 
 _OPERATORS: dict[type[ast.AST], tuple[str | None, Callable[..., Any]]] = {
     ast.Add: ("add", operator.add),
@@ -48,7 +53,9 @@ class _Returned(Exception):
 class Reader:
     """Evaluates one function's syntax over tree nodes; Python numbers fold as constants."""
 
-    def __init__(self, scope: Scope, caller: "Reader | None" = None) -> None:
+    def __init__(self, scope: Scope, caller: "Reader | None" = None, of_rows: bool = False) -> None:
+        """With `of_rows`, its values are [rows, columns], and it may reduce along the last."""
+        self.of_rows: bool = caller.of_rows if caller else of_rows
         self.scope = scope
         self.variables: dict[str, object] = {}
         self.depth: int = caller.depth + 1 if caller else 0
@@ -91,7 +98,12 @@ class Reader:
                 owner = self.evaluate(value)
                 if not isinstance(owner, Node):
                     return attribute(owner, name)
+                if name == "shape" and self.of_rows:
+                    return (UNKNOWN, ROW_LENGTH)
                 return TritonName(f"triton.language.{owner.dtype}") if name == "dtype" else UNKNOWN
+            case ast.Subscript(value=value, slice=index) if self.of_rows:
+                if isinstance(shape := self.evaluate(value), tuple) and ast.unparse(index) in _LAST:
+                    return shape[-1]
             case ast.BinOp(left=left, op=op, right=right):
                 return self._operate(op, left, right)
             case ast.Compare(left=left, ops=[comparison], comparators=[right]):
@@ -109,6 +121,8 @@ class Reader:
         raise _unreadable(expression)
 
     def inline(self, helper: JitSource, args: Sequence[object], keywords: dict[str, Any]) -> object:
+        if self.of_rows and helper.is_named(*_ONLINE_SUM):
+            return tree.apply("sum_exp", *map(operand, args))
         inner = Reader(helper.scope, self)
         if inner.depth > MAX_HELPER_DEPTH:
             raise UnsupportedError(f"its helpers nest more than {MAX_HELPER_DEPTH} deep")
@@ -156,6 +170,8 @@ class Reader:
         if name in ("eq", "ne") and all(isinstance(value, TritonName) for value in values):
             first, second = (getattr(value, "leaf", None) for value in values)
             return (first == second) == (name == "eq")
+        if name == "div" and values[1] is ROW_LENGTH and getattr(values[0], "op", None) == "sum":
+            return tree.apply("mean", *cast(Node, values[0]).args)
         operands = [operand(value) for value in values]
         if any(isinstance(value, Node) for value in operands):
             if name is not None:
@@ -174,12 +190,12 @@ class Reader:
             owner = self.evaluate(call.func.value)
             if isinstance(owner, Node):
                 method = TritonName(f"triton.language.{call.func.attr}")
-                return call_primitive(method, [owner, *args], keywords)
+                return call_primitive(method, [owner, *args], keywords, self.of_rows)
         function = self.evaluate(call.func)
         if isinstance(function, JitSource):
             return self.inline(function, args, keywords)
         if isinstance(function, TritonName):
-            return call_primitive(function, args, keywords)
+            return call_primitive(function, args, keywords, self.of_rows)
         if function is float and len(args) == 1 and isinstance(args[0], str | int | float):
             try:
                 return float(args[0])
@@ -192,21 +208,26 @@ def _unreadable(syntax: ast.AST) -> UnsupportedError:
     return UnsupportedError(f"it uses `{ast.unparse(syntax).splitlines()[0][:60]}`")
 
 
-def read(jit: Any, arguments: Sequence[Node]) -> Node:
+def read(jit: Any, arguments: Sequence[tree.Operand], of_rows: bool = False) -> Node:
     """The formula of `jit` applied to `arguments`. Raises UnsupportedError with the obstacle."""
     source = jit_source(jit)
-    result = Reader(source.scope).inline(source, arguments, {})
+    result = Reader(source.scope, of_rows=of_rows).inline(source, arguments, {})
     if not isinstance(result, Node):
         raise UnsupportedError("its result does not depend on its arguments")
     return result
 
 
-def read_or_call(jit: Any, arguments: Sequence[Node]) -> Node:
+def read_or_call(jit: Any, arguments: Sequence[tree.Operand], of_rows: bool = False) -> Node:
     """Like `read`, but an unreadable function becomes a call that only Triton can run."""
     try:
-        return read(jit, arguments)
+        return read(jit, arguments, of_rows)
     except UnsupportedError:
-        return tree.node("call", "float32", arguments, jit)
+        if of_rows:  # Triton would run it on a tile, with padding in its sums.
+            raise
+        nodes = [
+            a if isinstance(a, Node) else tree.node("const", "float32", value=a) for a in arguments
+        ]
+        return tree.node("call", "float32", nodes, jit)
 
 
 def obstacle(call: Node) -> str:

@@ -51,6 +51,9 @@ class JitSource:
     scope: Scope
     has_kept_line: bool = False
 
+    def is_named(self, module: str, name: str) -> bool:
+        return (self.scope.lookup("__name__"), self.definition.name) == (module, name)
+
     @property
     def parameters(self) -> list[str]:
         return [parameter.arg for parameter in self.definition.args.args]

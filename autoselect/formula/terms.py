@@ -52,6 +52,8 @@ class Term:
     def step(self, op: str, *operands: Term | float, value: Any = None) -> Term:
         name = (value.primitive or op) if op == "site" else op
         args = [self.marked(operand, name, k) for k, operand in enumerate(operands)]
+        if op == "site" and value.constants:  # torch keeps an op's parameters in float32.
+            args = list(map(node_of, operands))
         for position in range(op == "where", len(args)):  # As in `x * (x > 0)`.
             if args[position].dtype == "bool":
                 args[position] = tree.cast(args[position], self.dtype)
@@ -131,3 +133,9 @@ def primitive_of(node: Node) -> str:
 
 def sites(root: Node) -> list[Node]:
     return [node for node in tree.walk(root) if node.op == "site"]
+
+
+def reduces(root: Node) -> bool:
+    """Whether any step works on whole rows."""
+    is_reduction = any(node.op in primitives.REDUCTIONS for node in tree.walk(root))
+    return is_reduction or any(site.value.reduces for site in sites(root))

@@ -45,6 +45,12 @@ def _clamp(x: object, min: object, max: object, propagate_nan: object = None) ->
     return _extremum("minimum", _extremum("maximum", x, min, propagate_nan), max, propagate_nan)
 
 
+def _reduction(name: str, input: object, axis: object = None, *, keep_dims: object = False) -> Node:
+    if axis not in (1, -1) or not keep_dims:
+        raise UnsupportedError(f"a row is reduced as in tl.{name}(x, -1, keep_dims=True)")
+    return apply(name, operand(input))
+
+
 def _refuse_misspelling(function: TritonName) -> None:
     owner = sys.modules.get(function.path.rpartition(".")[0])
     # A device's own library stands in for libdevice at compile time, with more names.
@@ -54,9 +60,13 @@ def _refuse_misspelling(function: TritonName) -> None:
         raise MisspeltError(f"it calls {function.path}, which does not exist{hint}")
 
 
-def call_primitive(function: TritonName, args: list[Any], keywords: dict[str, Any]) -> object:
+def call_primitive(
+    function: TritonName, args: list[Any], keywords: dict[str, Any], of_rows: bool
+) -> object:
     name = function.leaf
     try:
+        if name in ("sum", "max") and of_rows:
+            return _reduction(name, *args, **keywords)
         if name in ("to", "cast") and len(args) <= 2:
             return _cast(*args, **keywords)
         if name in ("maximum", "minimum"):

@@ -19,8 +19,11 @@ class Pattern:
 def all_patterns() -> list[Pattern]:
     """The largest first, so that `x * sigmoid(x)` is silu and not a product around sigmoid."""
     patterns = []
+    # A site is gated value by value, and replaced by a function of its operands alone.
     for op in definitions():
-        arguments = tuple(tree.argument(k, "float32") for k in range(op.arity or 0))
+        if op.reduces or (op.built_in and op.parameters.defaults):
+            continue
+        arguments = tuple(tree.argument(k, "float32") for k in range(op.arity))
         for name, jit in op.variants.items():
             nodes = tree.walk(formula := op.read(jit, arguments))
             if formula.args and formula.op != "call" and set(arguments) <= set(nodes):

@@ -13,7 +13,6 @@ from autoselect.backends.protocol import Backend
 from autoselect.dtypes import dtype_name
 from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
-from autoselect.formula.program import Program
 from autoselect.model import pins
 from autoselect.model.lone_op import LoneOp
 from autoselect.op.dispatcher import OpDispatcher
@@ -33,7 +32,7 @@ class RegionDispatcher(Dispatcher):
     def __init__(self, region: Region, tolerance: str | Tolerance | None) -> None:
         super().__init__(region.name, region.original)
         self.region, self.tolerance = region, tolerance
-        self.reduces = Program(region.written, ()).reduces
+        self.reduces = region.reduces
         self._followed: dict[tuple[Region, torch.device], Region] = {}
         if op := region.lone_op:
             self._lone_op = LoneOp(region, op)
@@ -57,7 +56,7 @@ class RegionDispatcher(Dispatcher):
         tolerance = self.tolerance or settings.current().tolerance
         region = self.region.under_strict if tolerance == "strict" else self.region
         conduct, destination = self.conduct(operands, layout, training), region.destination
-        if not region.axes or conduct is None:
+        if conduct is None:
             return None
         if destination is not None and not layout.is_of(operands[destination]):
             return None
@@ -68,6 +67,8 @@ class RegionDispatcher(Dispatcher):
         if region.lone_op and self._lone_op.is_the_op(operands, layout, conduct, training):
             is_taken = self._as_op.conduct(operands, layout, training)
             return self._as_op.subject(backend, operands, layout, training) if is_taken else None
+        if not region.axes:
+            return None
         if (region, backend.device) not in self._followed:
             self._followed[region, backend.device] = region.as_torch_has_it(backend.device)
         region = self._followed[region, backend.device]

@@ -1,6 +1,7 @@
 """Whether a site that reads as one op really is that op, and may use the op's own decision."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from autoselect.backends.layout import Layout
 from autoselect.catalogue.definition import Definition
+from autoselect.pointwise import trial_data
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import Conduct, own_autograd
 from autoselect.region.region import Region
@@ -30,8 +32,12 @@ class LoneOp:
         self._region, self._op = region, op
         self._agrees: dict[tuple[torch.device, bool], bool] = {}
 
-    def _gives_the_same_values(self, like: Tensor, training: bool) -> bool:
-        operands = [x.to(like) for x in probes.moderate_operands(self._region.operands)]
+    def _gives_the_same_values(self, given: Sequence[Any], layout: Layout, training: bool) -> bool:
+        like = given[0]
+        operands: list[Any] = [x.to(like) for x in probes.moderate_operands(len(given))]
+        if layout.reduces:  # The site's code is written for this rank and this length of row.
+            part = trial_data.part_to_time(given, layout, len(operands[0]))
+            operands = [trial_data.noise_like(x, k, positive=False) for k, x in enumerate(part)]
         pairs = zip(
             _outputs(self._region.original, operands, training),
             _outputs(self._op.incumbent, operands, training),
@@ -50,5 +56,5 @@ class LoneOp:
         if conduct != self._op.conduct(operands, layout.shape, training):
             return False
         if (case := (operands[0].device, training)) not in self._agrees:
-            self._agrees[case] = self._gives_the_same_values(operands[0], training)
+            self._agrees[case] = self._gives_the_same_values(operands, layout, training)
         return self._agrees[case]

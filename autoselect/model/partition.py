@@ -7,11 +7,12 @@ import torch
 from torch import fx
 
 from autoselect.dtypes import dtype_name
-from autoselect.formula import primitives, tree
-from autoselect.formula.terms import sites
+from autoselect.errors import UnsupportedError
+from autoselect.formula import tree
+from autoselect.formula.terms import reduces, sites
 from autoselect.formula.tree import Node
 from autoselect.model.aliasing import Aliasing
-from autoselect.region import graph, written_out
+from autoselect.region import graph, references, written_out
 from autoselect.region.spellings import NotFusable, read_step, restores_last_dimension
 
 MAX_STEPS = 48
@@ -48,8 +49,12 @@ def _alone(node: fx.Node) -> Node | None:
         return None
     try:
         inputs = node.all_input_nodes
-        return read_step(node, lambda n: _operand(n, inputs.index(n), graph.value(node).device))
-    except NotFusable:
+        step = read_step(node, lambda n: _operand(n, inputs.index(n), graph.value(node).device))
+        references.expanded(
+            step
+        )  # It refuses a user's op that has no variant and is not traceable.
+        return step
+    except (NotFusable, UnsupportedError):
         return None
 
 
@@ -62,10 +67,6 @@ def _feeding_integers(nodes: list[fx.Node]) -> set[fx.Node]:
         ):
             feeding.update(node.all_input_nodes)
     return feeding
-
-
-def _reduces(step: Node) -> bool:
-    return any(node.op in primitives.REDUCTIONS for node in tree.walk(step))
 
 
 def _keeps_its_rows(reducing: fx.Node) -> bool:
@@ -87,7 +88,7 @@ class _Partition:
         untouchable = _feeding_integers(nodes)
         self.readings = {node: step for node in nodes if (step := _alone(node))}
         self.free = set(self.readings) - untouchable
-        self.reducing = {node for node, step in self.readings.items() if _reduces(step)}
+        self.reducing = {node for node, step in self.readings.items() if reduces(step)}
         self.with_sites = {node for node, step in self.readings.items() if sites(step)}
         self.aliasing = Aliasing(nodes, self.readings)
 

@@ -1,13 +1,16 @@
 """The built-in ops' entry points, with torch's signatures. Dynamo traces them to torch's op."""
 
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.definition import Definition, Function
 from autoselect.native.extension import intercepted
 from autoselect.op.callable import Op
+from autoselect.op.dispatcher import OpDispatcher
+from autoselect.pointwise.recognition import is_intercepted
 
 
 class BuiltInOp(Op):
@@ -34,6 +37,31 @@ class BinaryOp(BuiltInOp):
         if keywords or is_dynamo_compiling():
             return self._incumbent(input, other, **keywords)
         return (self._dispatcher.plan((input, other)) or self._incumbent)(input, other)
+
+
+class OpWithParameters(BuiltInOp):
+    """Called like `function`, whose arguments the record's `signature` turns into the op's."""
+
+    def __init__(self, definition: Definition, function: Function) -> None:
+        super().__init__(definition)
+        self._incumbent, self._signature = function, definition.signature
+        names, defaults = self._parameters.names, self._parameters.defaults
+        if defaults:
+            usual = definition.with_constants(tuple(map(defaults.get, names)))
+            self._dispatcher = OpDispatcher(usual)
+        self._shortcuts = self._dispatcher.plans.shortcuts
+
+    def __call__(self, *given: Any, **keywords: Any) -> Tensor:
+        plan = None
+        if not is_dynamo_compiling() and not is_intercepted():
+            with suppress(TypeError, AttributeError):  # torch says better what is wrong.
+                plan, operands = self._plan(self._signature(*given, **keywords) or ())
+        return self._incumbent(*given, **keywords) if plan is None else plan(*operands)
+
+
+@intercepted
+class OpWithDefaults(OpWithParameters):
+    """One that may be called with its operand alone, which the native warm path then serves."""
 
 
 class ByRowOp(BinaryOp):

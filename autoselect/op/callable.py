@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from autoselect.catalogue import registry, tracing
 from autoselect.catalogue.definition import Definition, Function
+from autoselect.catalogue.parameters import Constants, is_number
 from autoselect.errors import InputError
 from autoselect.native.extension import intercepted
 from autoselect.op.dispatcher import OpDispatcher
@@ -19,6 +20,8 @@ from autoselect.triton_internals import is_jit
 Jit = TypeVar("Jit")
 
 _RESERVED = ("torch", "original", LOOKUP)
+# A parameter that changes with every call must not start a race with every call.
+MAX_PARAMETER_SETS = 16
 
 
 def op_named(name: str) -> "Op":
@@ -27,10 +30,20 @@ def op_named(name: str) -> "Op":
     return op
 
 
-def _chain_rule(derivative: Callable[..., Any]) -> Callable[..., Sequence[Tensor]]:
-    def backward(grad: Tensor, *operands: Tensor) -> list[Tensor]:
+def _checked_domain(name: str, domain: Any) -> tuple[float, float]:
+    is_pair = isinstance(domain, tuple | list) and len(domain) == 2 and all(map(is_number, domain))
+    if not is_pair or not domain[0] < domain[1]:
+        raise InputError(
+            f"the domain of {name} must be (low, high), with low < high, not {domain!r}"
+        )
+    return float(domain[0]), float(domain[1])
+
+
+def _chain_rule(derivative: Callable[..., Any]) -> Callable[..., Sequence[Any]]:
+    def backward(grad: Tensor, *operands: Any) -> list[Any]:
         partials = derivative(*operands)
-        return [grad * p for p in (partials if isinstance(partials, tuple | list) else [partials])]
+        listed = partials if isinstance(partials, tuple | list) else [partials]
+        return [None if partial is None else grad * partial for partial in listed]
 
     return backward
 
@@ -39,10 +52,18 @@ def _chain_rule(derivative: Callable[..., Any]) -> Callable[..., Sequence[Tensor
 class Op:
     """An elementwise function with equivalent Triton variants, of which the best one runs.
 
-    `reference` is the function in torch. It is the incumbent, and in float64 it is the truth.
+    `reference` is the function in torch. It is the incumbent, and in float64 it is the truth. With
+    no variant, it is traced into built-in ops, and their variants are searched. Arguments that are
+    numbers are parameters, and are compiled in.
+
     `derivative` takes the same arguments and gives the derivative, or a tuple with one for each
-    argument; without it, gradients are autograd's of the reference. `atol` is slack of the op's
-    own, which the `strict` tolerance ignores.
+    argument. `atol` is slack of the op's own, which the `strict` tolerance ignores. `domain` is
+    `(low, high)`: a promise that every operand lies there or is NaN. Nothing else is checked.
+
+    >>> import torch
+    >>> swish = Op("swish", lambda x, beta=1.0: x * torch.sigmoid(beta * x))
+    >>> swish(torch.tensor([-1.0, 2.0]), beta=1.702)
+    tensor([-0.1542,  1.9357])
     """
 
     def __init__(
@@ -52,6 +73,7 @@ class Op:
         *,
         derivative: Callable[..., Any] | None = None,
         atol: float = 0.0,
+        domain: tuple[float, float] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise InputError(f"an op's name must be printable text, not {name!r}")
@@ -60,13 +82,21 @@ class Op:
         if not 0 <= atol < math.inf:
             raise InputError(f"the atol of {name} must be finite and at least 0, not {atol!r}")
         backward = derivative and _chain_rule(derivative)
-        self._adopt(Definition(name, reference, reference, atol=float(atol), backward=backward))
+        checked = None if domain is None else _checked_domain(name, domain)
+        self._adopt(
+            Definition(
+                name, reference, reference, atol=float(atol), domain=checked, backward=backward
+            )
+        )
         self._token = tracing.token_for(self._definition)
 
     def _adopt(self, definition: Definition) -> None:
         self.name = definition.name
         self._definition = definition
         self._incumbent = definition.incumbent
+        self._parameters = definition.parameters
+        self._argument_count: int | None = None
+        self._dispatchers: dict[Constants, OpDispatcher] = {}
         self._dispatcher = OpDispatcher(definition)
         self._shortcuts = self._dispatcher.plans.shortcuts
         registry.register(self)
@@ -89,23 +119,48 @@ class Op:
                 f"{self.name} already has a candidate named {name!r}; rename the variant"
             )
         count = function.__code__.co_argcount
-        if known and not ours and count != definition.arity:
+        if known and not ours and count != definition.argument_count:
             raise InputError(
-                f"{self.name} takes {definition.arity} arguments, but {name} takes {count}"
+                f"{self.name} takes {definition.argument_count} arguments, but {name} takes {count}"
             )
         definition.register(jit)
+        self._argument_count = count
         if not ours:
             forget_all_plans()
         return jit
 
-    def __call__(self, *operands: Any, **keywords: Any) -> Tensor:
-        if keywords:
-            return self._incumbent(*operands, **keywords)
-        if is_dynamo_compiling():
-            if all(isinstance(operand, Tensor) for operand in operands):
-                return tracing.call(self._token, list(operands))  # type: ignore[no-any-return]
-            return self._incumbent(*operands)
-        return (self._dispatcher.plan(operands) or self._incumbent)(*operands)
+    def _dispatcher_for(self, constants: Constants) -> OpDispatcher | None:
+        """None once there have been too many sets of parameters."""
+        if constants not in self._dispatchers and len(self._dispatchers) < MAX_PARAMETER_SETS:
+            op = self._definition.with_constants(constants)
+            is_general = op is self._dispatcher.op
+            self._dispatchers[constants] = self._dispatcher if is_general else OpDispatcher(op)
+        return self._dispatchers.get(constants)
+
+    def _plan(self, arguments: Sequence[Any]) -> tuple[Function | None, tuple[Tensor, ...]]:
+        """For the op's own arguments: the kernel that runs, if any, and the operands it takes."""
+        operands = tuple(x for x in arguments if isinstance(x, Tensor))
+        constants = tuple(x if is_number(x) else None for x in arguments)
+        if constants.count(None) != len(operands) or not operands or constants[0] is not None:
+            return None, operands
+        dispatcher = self._dispatcher_for(constants)
+        if dispatcher is None:
+            return None, operands
+        plan = dispatcher.plan(operands)
+        return None if plan is dispatcher.incumbent else plan, operands
+
+    def __call__(self, *given: Any, **keywords: Any) -> Tensor:
+        arguments = self._parameters.completed(given, keywords, self._argument_count)
+        if arguments is not None and is_dynamo_compiling():
+            operands = [x for x in arguments if isinstance(x, Tensor)]
+            numbers = [x for x in arguments[len(operands) :] if is_number(x)]
+            if operands and len(operands) + len(numbers) == len(arguments):
+                return tracing.call(self._token, operands, numbers)  # type: ignore[no-any-return]
+        elif arguments is not None:
+            plan, tensors = self._plan(arguments)
+            if plan is not None:
+                return plan(*tensors)
+        return self._incumbent(*given, **keywords)
 
     def __repr__(self) -> str:
         return f"Op({self.name!r})"

@@ -40,7 +40,7 @@ def _given(op: Definition, operands: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _judge(op: Definition, dtype: torch.dtype, device: torch.device) -> Verdict:
-    narrow = [x.to(device, dtype) for x in probes.moderate_operands(op.arity or 1)]
+    narrow = [x.to(device, dtype) for x in probes.moderate_operands(op.arity)]
     wide = [x.cpu().double() for x in narrow]
     inputs, names = [flat64(x) for x in wide], [f"x{k}" for k in range(len(wide))]
     slopes = zip(
@@ -76,8 +76,8 @@ def _fault(op: Definition, dtype: torch.dtype, device: torch.device) -> str | No
 
 def has_sound_derivative(op: Definition, operand: Tensor) -> bool:
     """For operands of this dtype and device. Warns of one that is given but wrong."""
-    if op.built_in or op.backward is None:
-        return op.built_in
+    if op.backward is None:
+        return False
     if fault := _fault(op, operand.dtype, operand.device):
         message = f"the derivative of {op.name} is not used, because it {fault}"
         warn_once(f"derivative {op!r}", message)

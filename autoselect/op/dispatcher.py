@@ -10,13 +10,17 @@ from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend
 from autoselect.catalogue.definition import Definition, Function
 from autoselect.catalogue.subject import OpSubject
+from autoselect.dtypes import dtype_name
 from autoselect.op import gradient
 from autoselect.op.derivative_check import has_sound_derivative
+from autoselect.op.traced import TracedSubject
 from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import PointwiseSubject
+from autoselect.region.region import region_of
+from autoselect.region.training import TrainingSubject
 from autoselect.store.decision import Decision
 from autoselect.tolerance import Tolerance
 
@@ -27,12 +31,15 @@ class OpDispatcher(Dispatcher):
     ) -> None:
         super().__init__(op.name, op.incumbent)
         self._tolerance, self._location = tolerance, location
-        self.op = op
+        self.op, self.reduces = op, op.reduces
 
     def conduct(self, operands: Sequence[Any], layout: Layout, training: bool) -> Conduct | None:
         if len(operands) != self.op.arity or "number" in layout.accesses:
             return None
         if len({x.dtype for x in operands}) > 1 or not operands[0].is_floating_point():
+            return None
+        is_plain = layout.accesses[0] == "full" and not {"row", "scalar"} & set(layout.accesses)
+        if self.op.reduces and not is_plain:
             return None
         # Autocast runs some ops in float32, and a user's reference may promote or work in place.
         conduct = self.op.conduct(operands, layout.shape)
@@ -47,7 +54,13 @@ class OpDispatcher(Dispatcher):
             has_sound_derivative(self.op, operands[0])
         tolerance = self._tolerance or settings.current().tolerance
         op = self.op.as_torch_has_it(backend.device, operands[0].dtype)
-        subject = OpSubject(op, backend, operands, layout, tolerance)
+        subject: PointwiseSubject
+        if training and op.reduces:  # torch's backward pass may be the faster, so both are raced.
+            region = region_of(op, dtype_name(operands[0].dtype))
+            subject = TrainingSubject(region, backend, operands, layout, tolerance)
+        else:
+            kind = OpSubject if op.variants else TracedSubject
+            subject = kind(op, backend, operands, layout, tolerance)
         subject.location = self._location
         return subject
 
@@ -59,7 +72,7 @@ class OpDispatcher(Dispatcher):
         layout: Layout,
         training: bool,
     ) -> Function | None:
-        if not training:
+        if not training or self.op.reduces:
             return built.plan(operands, layout, decision.settings)
         times = {outcome.name: outcome.time_us or 0.0 for outcome in decision.candidates}
         saved_us = times.get(decision.incumbent, 0.0) - times[decision.winner]

@@ -10,6 +10,7 @@ from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import LaunchSettings
 from autoselect.catalogue.subject import OpSubject
 from autoselect.dtypes import dtype_name
+from autoselect.errors import UnsupportedError
 from autoselect.op.derivative_check import has_sound_derivative
 from autoselect.pointwise.built import Built
 from autoselect.pointwise.differentiable import Differentiable
@@ -43,11 +44,14 @@ def differentiable(
     """An op's winner, with a backward pass. None if autograd of the incumbent must run instead."""
     subject = built.subject
     assert isinstance(subject, OpSubject)
-    if not subject.op.built_in:
+    if subject.op.backward is not None:
         run = built.plan(operands, layout, settings)
         return _by_users_derivative(subject, run, operands, layout)
     region = region_of(subject.op, dtype_name(operands[0].dtype))
-    training = TrainingSubject(region, subject.backend, operands, layout, subject.tolerance)
+    try:
+        training = TrainingSubject(region, subject.backend, operands, layout, subject.tolerance)
+    except UnsupportedError:  # A user's reference that cannot be traced.
+        return None
     try:
         [trainable] = training.with_gradients([built])
         if isinstance(trainable, Exception):

@@ -31,15 +31,20 @@ _grad_enabled = torch.is_grad_enabled
 _HAS_NAMES = hasattr(Tensor, "has_names")  # Later versions of torch have no named tensors.
 
 
+def is_intercepted() -> bool:
+    """Whether a tracer, a transform or a dispatch mode must see torch's own ops."""
+    if dispatch_modes() or is_transformed() or is_jit_tracing() or forward_level() >= 0:
+        return True
+    return bool(has_function_modes() and pre_dispatch_modes())
+
+
 def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
     """Equal for calls that can share a plan. None where only torch knows what to do.
 
-    That is under a tracer, a transform or a dispatch mode, and for any tensor whose memory is
-    not simply its values. The last part says whether a gradient is needed.
+    That is where calls are intercepted, and for any tensor whose memory is not simply its values.
+    The last part says whether a gradient is needed.
     """
-    if dispatch_modes() or is_transformed() or is_jit_tracing() or forward_level() >= 0:
-        return None
-    if has_function_modes() and pre_dispatch_modes():
+    if is_intercepted():
         return None
     parts: list[Any] = [_threads(), is_autocast_on(), is_deterministic()]
     needs_grad = False

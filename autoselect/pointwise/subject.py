@@ -54,6 +54,8 @@ class PointwiseSubject(ABC):
     location: str | None = None
     untimed: str | None = None
     results = 1
+    #: Those of an op's parameters that are not at their defaults, in words.
+    parameters: tuple[str, ...] = ()
     #: The operand that receives the result, for an in-place computation.
     destination: int | None = None
     #: What fills a lookup table, in words.
@@ -83,7 +85,7 @@ class PointwiseSubject(ABC):
         )
         self.launch_space = backend.launch_space(layout)
         self.device_identity, self.stopwatch = backend.identity(), backend.stopwatch
-        size = _size(layout, settings.current().shape_key)
+        size = ", ".join([_size(layout, settings.current().shape_key), *self.parameters])
         if self.destination is None and not layout.is_ordered_as(
             self.result_strides(operands, layout)[-1]
         ):
@@ -223,7 +225,7 @@ class PointwiseSubject(ABC):
         key, compiled = self.key, launch_settings and self.backend.compile_settings(launch_settings)
         circumstances = [key.subject, key.source, key.device, key.tolerance, self.inputs]
         row = self.layout.reduces and power_of_two(self.layout.columns)
-        return digest(circumstances, key.toolchain, code, compiled, row)
+        return digest(circumstances, key.toolchain, code, compiled, row, self.parameters)
 
     def release(self) -> None:
         self.operands = self.timed_part = self.trial_operands = ()

@@ -53,7 +53,7 @@ def backward_of(
     broadcast: Collection[int],
     conduct: Conduct,
 ) -> Backward:
-    root, count = region.recognised, len(inputs)
+    root, count = region.computed, len(inputs)
     arguments = [tree.argument(k, dtype) for k, (dtype, _) in enumerate(inputs)]
     result, grad = tree.argument(count, root.dtype), tree.argument(count + 1, root.dtype)
     wide = derivatives.gradients(root, grad, [arguments[k] for k in wanted])

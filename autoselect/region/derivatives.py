@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from autoselect.catalogue.definition import Definition
 from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.primitives import PRIMITIVES
 from autoselect.formula.terms import BOTH_BOUNDS, Term
 from autoselect.formula.tree import Node
+from autoselect.region import references
 
 
 def _clamp_between(g: Term, x: Term, low: Term, high: Term) -> list[Term]:
@@ -21,12 +23,24 @@ def _terms(nodes: Sequence[Node]) -> list[Term]:
     return [Term(node, "float32") for node in nodes]
 
 
+def _of_users_op(op: Definition, grad: Node, operands: Sequence[Node]) -> list[Node]:
+    """From its reference, or from its `derivative` if the reference cannot be traced."""
+    try:
+        reference = references.formula(op)
+    except UnsupportedError:
+        return references.given_gradients(op, grad, operands)
+    *own, own_grad = (tree.argument(k, "float32") for k in range(len(operands) + 1))
+    return [tree.substitute(f, [*operands, grad]) for f in gradients(reference, own_grad, own)]
+
+
 def _passed_back(node: Node, g: Term) -> list[tuple[Node, Term | None]]:
     """Each argument of a step, with its share of the step's gradient."""
     args = node.args
     parts: Sequence[Term | None]
     if node.op == "scalar":
         parts = [g]
+    elif node.op == "site" and not node.value.built_in:
+        parts = _terms(_of_users_op(node.value, g.node, args))
     elif node.value == BOTH_BOUNDS:
         args = (*args[0].args, args[1])
         parts = _clamp_between(g, *_terms(args))

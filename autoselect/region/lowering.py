@@ -3,19 +3,23 @@
 import functools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.subject import IN_HALF, variant_formula
 from autoselect.dtypes import HALVES, short_name
+from autoselect.errors import UnsupportedError
 from autoselect.formula import primitives, text, tree
 from autoselect.formula.terms import PART_OF_SUM, ScalarUse, Term, primitive_of, sites, unmarked
 from autoselect.formula.tree import Node
 
 # The sites of one op in one dtype all take the same variant.
 Axis = tuple[Definition, str]
+# Given a site and its arguments in float32, it gives what computes the site.
+AtSite = Callable[[Node, list[Node]], Node]
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
     "add": torch.add,
@@ -77,16 +81,21 @@ def _scalar(node: Node, value: Node, device: torch.device) -> Node:
     return tree.node("const", "float32", value=number)
 
 
+def picked(labels: Mapping[Axis, str], picks: Mapping[str, str]) -> AtSite:
+    if picks.keys() != set(labels.values()) or any(p.endswith(IN_HALF) for p in picks.values()):
+        raise UnsupportedError("it does not pick one variant for each op")
+    return lambda site, args: variant_formula(
+        site.value, picks[labels[site.value, site.dtype]], args
+    )
+
+
 def lower(
     root: Node,
-    at_site: Callable[[Node, list[Node]], Node],
+    at_site: AtSite,
     device: torch.device,
     rounds_every_step: bool = False,
 ) -> Node:
-    """Each step is computed in float32, and its result is rounded as eager rounds it.
-
-    `at_site` is given a site and its arguments in float32, and gives what computes it.
-    """
+    """Each step is computed in float32, and its result is rounded as eager rounds it."""
     unrounded = {root} if rounds_every_step else _only_scaled(root)
     wanted = tree.results(root)
     wide: dict[Node, Node] = {}
@@ -109,7 +118,7 @@ def lower(
         if node not in unrounded and node.op != "scalar" and node.value != PART_OF_SUM:
             if node.dtype in HALVES:
                 result = tree.convert(result, node.dtype)
-            elif node.op in ("site", "mul", "div", "erf", "sin", "cos", "pow"):
+            elif node.op in ("site", "mul", "div", "sin", "cos", "pow"):
                 result = tree.node("fence", result.dtype, [result])
         is_final = node is root or node.dtype == "bool"
         wide[node] = result if is_final else tree.convert(result, "float32")
@@ -122,6 +131,8 @@ def describe(region: Node, operands: int) -> str:
             return None
         if node.op == "cast" and len(node.args[0].args) == 2 and args[0].startswith("("):
             return f"{short_name(node.dtype)}{args[0]}"
+        if node.op == "site":
+            args = [*args, *(p for p in node.value.unusual_parameters if "=" in p)]
         function = node.value.name if node.op == "site" else node.op.removesuffix("_nan")
         return f"{short_name(node.dtype) if node.op == 'cast' else function}({', '.join(args)})"
 

@@ -11,7 +11,7 @@ from autoselect.formula import terms, tree
 from autoselect.formula.tree import Node
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import Rehearsals
-from autoselect.region import lowering, written_out
+from autoselect.region import lowering, references, written_out
 from autoselect.region.site_code import OpCode, SiteCode
 
 
@@ -52,8 +52,22 @@ class Region:
         return self.written if self.rounds_every_step else written_out.recognise(self.written)
 
     @functools.cached_property
+    def computed(self) -> Node:
+        return references.expanded(self.recognised)
+
+    @functools.cached_property
     def axes(self) -> dict[lowering.Axis, str]:
-        return lowering.axes(self.recognised)
+        return lowering.axes(self.computed)
+
+    @property
+    def ops(self) -> list[Definition]:
+        """Those with an axis, then any whose reference was traced."""
+        traced = (site.value for site in terms.sites(self.written) if not site.value.variants)
+        return [*(op for op, _ in self.axes), *traced]
+
+    @functools.cached_property
+    def reduces(self) -> bool:
+        return terms.reduces(self.written)
 
     @functools.cached_property
     def name(self) -> str:
@@ -80,12 +94,13 @@ class Region:
 
     @property
     def source_digest(self) -> str:
-        return digest(self._structure, [op.source_digest for op, _ in self.axes])
+        parameters = [op.unusual_parameters for op in self.ops if op.constants]
+        return digest(self._structure, [op.source_digest for op in self.ops], *parameters)
 
 
 @functools.lru_cache(maxsize=256)
 def region_of(op: Definition, dtype: str) -> Region:
     """One call of an op."""
-    inputs = [tree.argument(k, dtype) for k in range(op.arity or 1)]
+    inputs = [tree.argument(k, dtype) for k in range(op.arity)]
     site = tree.node("site", dtype, inputs, op)
     return Region(site, len(inputs), OpCode(op, dtype), (op.name,), None, None)

@@ -86,7 +86,7 @@ class OpCode:
     rounding_steps = (0,)
 
     def __init__(self, op: Definition, dtype: str) -> None:
-        self.run, self.digest, self._dtype = op.incumbent, op.name, dtype
+        self.run, self.digest, self._dtype = op.incumbent, repr(op.constants), dtype
 
     def in_float64(self, operands: Sequence[Any], nudge: Nudge | None = None) -> torch.Tensor:
         result = self.run(*operands)

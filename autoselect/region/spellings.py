@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,11 +10,13 @@ import torch
 from torch import fx
 
 from autoselect.catalogue import tracing
+from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.parameters import is_number, merged
 from autoselect.catalogue.registry import op_computing, ops_spelled
-from autoselect.dtypes import FLOATS, dtype_name
+from autoselect.dtypes import dtype_name
 from autoselect.formula import primitives, tree
 from autoselect.formula.terms import BOTH_BOUNDS, PART_OF_SUM, Term, node_of
-from autoselect.region import graph
+from autoselect.region import graph, users_spellings
 
 Value = Term | float
 
@@ -67,17 +69,42 @@ def _divide(call: Call, input: Value, other: Value, rounding_mode: None = None) 
 
 
 def _power(call: Call, input: Value, exponent: Value) -> Term:
-    if isinstance(exponent, Term):
-        _require(input == 2)
+    if isinstance(exponent, Term) and input == 2:
         return exponent.site(op_computing("exp2"))
-    assert isinstance(input, Term)
+    if exponent not in (0.5, -0.5, 2, 3, 4, -1, -2):
+        return call.result.step("pow", input, exponent)
+    assert isinstance(input, Term) and not isinstance(exponent, Term)
     if exponent in (0.5, -0.5):
         return input.site(op_computing("sqrt" if exponent > 0 else "rsqrt"))
-    _require(exponent in (2, 3, 4, -1, -2))
     product = functools.reduce(Term.__mul__, [input.widened()] * abs(int(exponent)))
     if exponent < 0:
         return input.site(op_computing("div"), 1, product)
     return Term(tree.node("mul", input.dtype, product.node.args), input.dtype)
+
+
+def _leaky_relu(call: Call, input: Term, negative_slope: Value = 0.01) -> Term:
+    return (input > 0).where(input, input.widened() * negative_slope)
+
+
+@functools.cache
+def _hardswish_is_flat_at_its_ends() -> bool:
+    """torch releases differ on which side's slope holds at exactly -3 and 3."""
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
+    return bool(torch.ops.aten.hardswish_backward(one, -3 * one) == 0)
+
+
+def _hardswish(call: Call, input: Term) -> Term:
+    below, above = ("le", "ge") if _hardswish_is_flat_at_its_ends() else ("lt", "gt")
+    x = input.widened()
+    is_below, is_above = x.compare(below, -3), x.compare(above, 3)
+    # Outside its range the parabola gets 0, or its gradient would be 0 times inf.
+    inside = is_below.where(0, is_above.where(0, x))
+    curved = is_below.where(x * 0, inside * (inside + 3) / 6)
+    return input.step("where", is_above, x, curved)
+
+
+def _masked_fill(call: Call, input: Term, mask: Term, value: Value) -> Term:
+    return _where(call, mask, value, input)
 
 
 def _clamp(call: Call, input: Term, min: Value | None = None, max: Value | None = None) -> Term:
@@ -120,7 +147,7 @@ def restores_last_dimension(node: fx.Node) -> bool:
     keeps_all = graph.name(node) == "unsqueeze" or all(p in (None, ..., slice(None)) for p in parts)
     return (
         isinstance(source, fx.Node)
-        and graph.name(source) in ("sum", "mean")
+        and graph.name(source) in ("sum", "mean", "amax")
         and graph.is_float_tensor(node)
         and keeps_all
         and len(graph.shape(source)) < len(graph.shape(graph.subject_of(source)))
@@ -154,16 +181,22 @@ def _normalize(
     return input.site(op_computing("div", by_row=True), input, _clamp(call, _length(input), eps))
 
 
-def _rms_norm(
-    call: Call, input: Term, normalized_shape: Any, weight: Term | None = None, eps: Any = None
+def _variance(
+    call: Call,
+    input: Term,
+    dim: Any,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: int | None = None,
 ) -> Term:
-    # For half types, torch releases differ on whose epsilon is the default.
-    _require(len(normalized_shape) == 1 and (eps is not None or input.node.dtype == "float32"))
+    call.require_last(dim)
+    correction = int(unbiased) if correction is None else correction
+    _require(keepdim and correction in (0, 1) and not isinstance(dim, bool))
     wide = input.widened()
-    scale = (
-        (wide * wide).apply("mean") + (FLOATS["float32"].epsilon if eps is None else eps)
-    ).site(op_computing("rsqrt"))
-    return input * scale if weight is None else input.step("mul", wide * scale, weight)
+    centred = wide - wide.apply("mean")
+    degrees = wide.step("sum", 1) - correction
+    return input.step("div", (centred * centred).apply("sum"), degrees)
 
 
 def _step(op: str) -> Callable[..., Term]:
@@ -176,9 +209,9 @@ def _where(call: Call, condition: Term, input: Value, other: Value) -> Term:
 
 
 _READERS: dict[str, Callable[..., Term]] = {
-    **{op: _step(op) for op in ("neg", "erf")},
+    **{op: _step(op) for op in ("neg", "sin", "cos")},
     **{op: _compare(op) for op in primitives.COMPARISONS},
-    **{op: _reduction(op) for op in ("sum", "mean")},
+    **{op: _reduction(op) for op in ("sum", "mean", "amax")},
     **dict.fromkeys(("div", "truediv", "divide", "true_divide"), _divide),
     **dict.fromkeys(
         ("mul", "multiply"), lambda c, input, other: c.result.step("mul", input, other)
@@ -199,20 +232,51 @@ _READERS: dict[str, Callable[..., Term]] = {
     "pow": _power,
     "where": _where,
     "normalize": _normalize,
-    "rms_norm": _rms_norm,
+    "var": _variance,
+    "leaky_relu": _leaky_relu,
+    "hardswish": _hardswish,
+    "masked_fill": _masked_fill,
+    "rsub": lambda call, input, other: call.result.step("sub", other, input),
 }
 
 
+def _site(op: Definition, arguments: Sequence[Value], result: Term) -> Term:
+    """Numbers that are known now are compiled in."""
+    constants = tuple(None if isinstance(x, Term) else x for x in arguments)
+    operands = [x for x in arguments if isinstance(x, Term)]
+    return result.site((op.general or op).with_constants(constants), *operands)
+
+
+def _users_site(op: Definition, arguments: Sequence[Value], result: Term) -> Term:
+    operands = [x for x in arguments if isinstance(x, Term)]
+    _require(all(x.node.dtype == result.dtype and x.scalar != "number" for x in operands))
+    _require(op.argument_count in (None, len(arguments)))
+    return _site(op, arguments, result)
+
+
 def _op_called(node: fx.Node, result: Term, as_term: Callable[[fx.Node], Term]) -> Term:
-    """A call of one of the spellings in an op's record."""
+    """A call of one of the spellings in an op's record, or of a user's op's reference."""
     fakes: Any = fx.map_arg(graph.arguments(node), graph.value)
-    args, keywords = fakes
     sources = {id(graph.value(arg)): arg for arg in node.all_input_nodes}
-    for op in ops_spelled(graph.name(node)):
-        if given := op.signature(*args, **keywords):
-            _require(all(graph.is_float_tensor(sources.get(id(x))) for x in given))
-            return result.site(op, *(as_term(sources[id(x)]) for x in given))
-    raise NotFusable
+    _require(all(graph.is_float_tensor(x) or graph.is_number(x) for x in sources.values()))
+
+    def as_value(given: Any) -> Value:
+        if id(given) in sources:
+            return as_term(sources[id(given)])
+        if isinstance(given, torch.Tensor):  # The signature has cast the first argument.
+            return as_term(graph.subject_of(node)).apply("cast")
+        _require(is_number(given))
+        return given  # type: ignore[no-any-return]
+
+    spelled = ops_spelled(graph.name(node))
+    for op in spelled:
+        if arguments := op.signature(*fakes[0], **fakes[1]):
+            return _site(op, list(map(as_value, arguments)), result)
+    users = None if spelled else users_spellings.op_called(node)
+    if users is None:
+        raise NotFusable
+    operands = list(map(as_value, fakes[0][: users.arity]))
+    return _users_site(users, merged(users.constants, operands), result)
 
 
 def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
@@ -235,9 +299,7 @@ def _read(node: fx.Node, term_of: Callable[[fx.Node], tree.Node]) -> Term:
     if graph.is_float_cast(node):
         return args[0].apply("cast")  # type: ignore[no-any-return]
     if node.target is tracing.call:
-        op = tracing.op_for(args[0])
-        _require(op.arity == len(args[1]) and all(x.node.dtype == dtype for x in args[1]))
-        return result.site(op, *args[1])
+        return _users_site(tracing.op_for(args[0]), [*args[1], *args[2]], result)
     if node.op == "call_method" and node.target == "where" and len(args) > 1:
         args = (args[1], args[0], *args[2:])
     _require(not str(node.target).startswith("__r"))

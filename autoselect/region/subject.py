@@ -1,17 +1,16 @@
 """A region on given operands: its ops' variants are chosen together, and judged as a whole."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from autoselect.backends.layout import Argument, Layout, analyse
+from autoselect.backends.layout import Argument, Layout
 from autoselect.backends.protocol import Backend, LaunchSettings
 from autoselect.catalogue.definition import Definition, gate_of
-from autoselect.catalogue.subject import IN_HALF, OpSubject, variant_formula
+from autoselect.catalogue.subject import admitted_variants
 from autoselect.digest import digest
-from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
 from autoselect.pointwise import trial_data
@@ -24,7 +23,6 @@ from autoselect.region.cases import Case
 from autoselect.region.expectation import Expectation, Site
 from autoselect.region.region import Region
 from autoselect.selection import storage
-from autoselect.selection.candidates import Field
 from autoselect.selection.gate import worst_of
 from autoselect.selection.subject import Formulations, picks_of
 from autoselect.store.decision import Outcome, Verdict
@@ -49,26 +47,16 @@ class RegionSubject(PointwiseSubject):
         self.region, self.location, self.destination = region, region.location, region.destination
         self.incumbent, self.results = region.original, len(tree.results(region.written))
         self.site = Site(region, operands, layout, tolerance, self.wanted)
-        name, dtype, gate = region.name + suffix, region.written.dtype, gate_of(self._ops)
+        name, dtype, gate = region.name + suffix, region.written.dtype, gate_of(region.ops)
         super().__init__(
             name, region.source_digest, gate, dtype, backend, operands, layout, tolerance
         )
-
-    @property
-    def _ops(self) -> list[Definition]:
-        return [op for op, _ in self.region.axes]
 
     def conduct(self, operands: Sequence[Argument], layout: Layout) -> Conduct | None:
         return self.region.rehearsals.conduct(operands, layout.shape, bool(self.wanted))
 
     def _admitted(self, op: Definition, dtype: str) -> tuple[list[str], list[Outcome]]:
-        """A variant that fails its own op's gate has no place in a region."""
-        operands = op.example((64, 64), dtype, self.backend.device)
-        layout = analyse(operands)
-        assert layout is not None
-        field = Field(OpSubject(op, self.backend, operands, layout, self.tolerance))
-        names = field.admit(list(op.variants))
-        return names, [outcome for outcome in field.outcomes.values() if outcome.name not in names]
+        return admitted_variants(op, dtype, self.backend, self.tolerance, self.layout.columns)
 
     def formulations(self) -> Formulations:
         axes: dict[str, list[str]] = {}
@@ -78,23 +66,11 @@ class RegionSubject(PointwiseSubject):
             excluded += [replace(outcome, name=f"{label}={outcome.name}") for outcome in refused]
         return Formulations(axes, [LOOKUP] if self.can_look_up else [], excluded)
 
-    def lower(self, root: Node, picks: Mapping[str, str]) -> Node:
-        """An op with no pick, which only a gradient may have, gets its first precise variant."""
-
-        def variant(site: Node, args: list[Node]) -> Node:
-            label = self.region.axes.get((site.value, site.dtype), "")
-            names = [picks[label]] if label in picks else self._admitted(site.value, site.dtype)[0]
-            if not names:
-                raise UnsupportedError(f"no variant of {site.value.name} is precise enough")
-            return variant_formula(site.value, names[0], args)
-
-        return lowering.lower(root, variant, self.backend.device, self.region.rounds_every_step)
+    def lower(self, root: Node, at_site: lowering.AtSite) -> Node:
+        return lowering.lower(root, at_site, self.backend.device, self.region.rounds_every_step)
 
     def formula(self, name: str) -> Node:
-        picks, labels = picks_of(name), set(self.region.axes.values())
-        if picks.keys() != labels or any(pick.endswith(IN_HALF) for pick in picks.values()):
-            raise UnsupportedError("it does not pick one variant for each op")
-        return self.lower(self.region.recognised, picks)
+        return self.lower(self.region.computed, lowering.picked(self.region.axes, picks_of(name)))
 
     def where_safe(self, run: Function, operands: Sequence[Argument]) -> Function:
         if self.destination is not None:

@@ -8,10 +8,12 @@ import torch
 
 from autoselect.backends.layout import Argument, Layout, analyse
 from autoselect.backends.protocol import Backend, Kernel, Launch, LaunchSettings
+from autoselect.catalogue.subject import variant_formula
 from autoselect.digest import digest
 from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
+from autoselect.formula.tree import Node
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN, Built
 from autoselect.pointwise.differentiable import Differentiable
@@ -90,8 +92,17 @@ class TrainingSubject(RegionSubject):
         return self.with_gradients(super().build(names))
 
     def _backward_program(self, name: str) -> Program:
-        formulas = self.backward.formulas
-        lowered = [tree.convert(self.lower(f, picks_of(name)), f.dtype) for f in formulas]
+        picks = picks_of(name)
+
+        def variant(site: Node, args: list[Node]) -> Node:
+            """An op that the forward pass has no pick for gets its first precise variant."""
+            label = self.region.axes.get((site.value, site.dtype), "")
+            names = [picks[label]] if label in picks else self._admitted(site.value, site.dtype)[0]
+            if not names:
+                raise UnsupportedError(f"no variant of {site.value.name} is precise enough")
+            return variant_formula(site.value, names[0], args)
+
+        lowered = [tree.convert(self.lower(f, variant), f.dtype) for f in self.backward.formulas]
         inputs = self.backward.arguments(self.inputs, Input(self.dtype), Input(self.dtype))
         return Program(tree.together(lowered), tuple(inputs))
 

@@ -10,6 +10,8 @@ from autoselect.formula.matching import match
 from autoselect.formula.terms import Term
 from autoselect.formula.tree import Node
 
+_KINKS = (*primitives.EXTREMA, "lt", "le", "gt", "ge")
+
 
 @functools.cache
 def _patterns() -> list[tuple[Definition, Node]]:
@@ -22,7 +24,7 @@ def _before_kinks(root: Node) -> set[Node]:
     """The 16-bit values that lead to a comparison, which must see what eager's steps rounded."""
     leading: set[Node] = set()
     for node in reversed(tree.walk(root)):
-        has_kink = node.value.has_kink if node.op == "site" else node.op in primitives.EXTREMA
+        has_kink = node.value.has_kink if node.op == "site" else node.op in _KINKS
         if node in leading or has_kink:
             leading.update(node.args)
     return {node for node in leading if node.dtype in HALVES}

@@ -73,6 +73,7 @@ class Standard:
         dtype: str,
         bound: Bound,
         is_exempt: Callable[..., Mask] | None = None,
+        domain: tuple[float, float] | None = None,
     ) -> None:
         self.inputs = [flat64(operand, incumbent.shape) for operand in inputs]
         self.incumbent = flat64(incumbent)
@@ -85,6 +86,8 @@ class Standard:
                 exempt |= is_exempt(*self.inputs)
             for values in () if bound.probes_nan else self.inputs:
                 exempt |= np.isnan(values)
+            for values in self.inputs:
+                exempt |= domain is not None and (values < domain[0]) | (values > domain[1])
         self._exempt = np.flatnonzero(exempt)
 
     def _true_values(self, inputs: Sequence[Array]) -> Array:
@@ -137,6 +140,9 @@ class Standard:
                 excused = (np.isfinite(theirs) | may_share_faults) & (agreement <= 1)
                 lowest = np.where(excused, agreement, lowest)
             errors[suspects] = lowest
+        return self._conclude(errors, got)
+
+    def _conclude(self, errors: Array, got: Array) -> Verdict:
         names = "xyz" if len(self.inputs) <= 3 else [f"x{k}" for k in range(len(self.inputs))]
         return conclude(errors, got, self.expected, self.inputs, names[: len(self.inputs)])
 

@@ -115,3 +115,12 @@ def moderate_operands(count: int) -> list[torch.Tensor]:
 
 def scalar_values(dtype: str) -> Values:
     return np.concatenate([special_values(dtype), _sample(dtype, 16, 0)])
+
+
+def moved_into(domain: tuple[float, float], values: torch.Tensor) -> torch.Tensor:
+    """Those outside it are replaced: some by its ends, and the rest by values between."""
+    largest = torch.finfo(values.dtype).max
+    low, high = np.clip(domain, -largest, largest)
+    share = np.random.default_rng(0).uniform(-0.01, 1.01, values.shape).clip(0, 1)
+    inside = torch.as_tensor(low * (1 - share) + high * share).to(values.dtype)
+    return torch.where((values < domain[0]) | (values > domain[1]), inside, values)

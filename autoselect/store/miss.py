@@ -19,3 +19,5 @@ class Miss:
     threads: int
     shapes: tuple[tuple[int, ...], ...]
     strides: tuple[tuple[int, ...], ...]
+    #: Each of an op's arguments: a number as text, or nothing for an operand.
+    constants: tuple[str, ...] = ()

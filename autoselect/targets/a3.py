@@ -21,7 +21,7 @@ ARCHITECTURE = "Ascend910_9382"
 INSTALL_LINE = "pip install triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2.4'"
 BLOCK = 4096
 LARGEST_BLOCK_TRIED = 2**17
-_ROW_LENGTH = 128
+ROW_LENGTH = 128
 _TIMEOUT_S = 120
 _FLAGS = (
     f"--target={ARCHITECTURE}",
@@ -116,7 +116,7 @@ def compile_program(program: Program, block: int = BLOCK) -> Compiled:
     from autoselect.backends.triton_backend import jit_kernel
 
     has_rows = program.reduces or any(access != "full" for _, access in program.inputs)
-    tile = Tile(_ROW_LENGTH, block // _ROW_LENGTH) if has_rows else Tile(block)
+    tile = Tile(ROW_LENGTH, block // ROW_LENGTH) if has_rows else Tile(block)
     try:
         function = jit_kernel(program, tile, ascend_library_function)
         pointers = [

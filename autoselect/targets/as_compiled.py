@@ -6,6 +6,7 @@ import torch
 
 from autoselect.backends import triton_source
 from autoselect.backends.layout import analyse
+from autoselect.catalogue.definition import Definition
 from autoselect.formula.program import Program
 from autoselect.pointwise import trial_data
 from autoselect.pointwise.built import UNWRITTEN
@@ -14,6 +15,7 @@ from autoselect.store.decision import Verdict
 from autoselect.targets import a3
 from autoselect.targets.hivm.machine import Kernel
 from autoselect.targets.hivm.memory import OutOfBoundsError
+from autoselect.tolerance import Tolerance
 
 # Few, so that each loops over several tiles.
 _PROGRAMS = 3
@@ -23,13 +25,21 @@ _RAGGED_ROWS, _RAGGED_COLUMNS = 37, 4099
 
 def run(program: Program, operands: Sequence[torch.Tensor]) -> torch.Tensor | None:
     """None if part of the output was left unwritten. Raises OutOfBoundsError."""
-    layout = analyse(operands)
+    layout = analyse(operands, program.reduces)
     assert layout is not None
     kernel = Kernel(a3.compile_program(program).hivm)
     out = layout.empty(getattr(torch, program.formula.dtype), operands[0].device)
     arguments = [out, *operands, *triton_source.size_arguments(layout)]
     is_filled = trial_data.fills([out], lambda: kernel.launch((_PROGRAMS, 1, 1), *arguments))
     return out if is_filled else None
+
+
+def gate_of(
+    op: Definition, dtype: str, tolerance: str | Tolerance
+) -> tuple[list[torch.Tensor], Standard]:
+    """A row op's rows are a little shorter than the tile that `a3` compiles for."""
+    probes, kinds = op.probes(dtype, op.accesses, columns=a3.ROW_LENGTH - 5)
+    return probes, op.standard(probes, tolerance, kinds)
 
 
 def _corner(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,14 +50,19 @@ def _corner(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[:_RAGGED_ROWS, :columns].clone(memory_format=torch.contiguous_format)
 
 
+def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
 def judge(program: Program, probes: Sequence[torch.Tensor], standard: Standard) -> Verdict:
     """Raises UnsupportedError if the compiled program cannot be run here."""
+    ragged = _as_it_is if program.reduces else _corner  # Part of a row has other results.
     try:
-        whole, corner = run(program, probes), run(program, list(map(_corner, probes)))
+        whole, corner = run(program, probes), run(program, list(map(ragged, probes)))
     except OutOfBoundsError as error:
         return Verdict(None, str(error))
     if whole is None or corner is None:
         return UNWRITTEN
-    if not same_or_both_nan(flat64(corner), flat64(_corner(whole))).all():
+    if not same_or_both_nan(flat64(corner), flat64(ragged(whole))).all():
         return Verdict(None, "its results change where the size is not a multiple of the tile")
     return standard.judge(whole)

@@ -17,7 +17,6 @@ from autoselect.errors import CompileError, UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
 from autoselect.op.callable import Op
-from autoselect.selection import probes
 from autoselect.selection.gate import Standard
 from autoselect.store.records import to_json
 from autoselect.targets import a3, as_compiled, ascend950
@@ -31,15 +30,16 @@ _FOUND_ON_A3 = (
 
 
 def _inputs(op: Op, dtype: str) -> tuple[Input, ...]:
-    return tuple(Input(dtype, access) for access in op._definition.accesses)
+    return tuple(Input(dtype, access) for access in op._definition.usual.accesses)
 
 
 def programs(op: Op, dtype: str) -> Iterator[tuple[str, Program]]:
     """The candidates that the NPU backend would enter, by name."""
-    definition, inputs = op._definition, _inputs(op, dtype)
+    definition, inputs = op._definition.usual, _inputs(op, dtype)
     arguments = [tree.argument(position, dtype) for position in range(len(inputs))]
+    has_half_forms = dtype in HALVES and not definition.reduces
     for variant in definition.variants:
-        for name in (variant, variant + IN_HALF) if dtype in HALVES else (variant,):
+        for name in (variant, variant + IN_HALF) if has_half_forms else (variant,):
             program = Program(
                 tree.convert(variant_formula(definition, name, arguments), dtype), inputs
             )
@@ -68,9 +68,9 @@ def _verdict(program: Program, probed: Sequence[torch.Tensor], standard: Standar
 
 def on_a3(op: Op, dtype: str) -> list[Row]:
     gains = published.gains(op.name, dtype) if op._definition.built_in else {}
-    accesses = [access for _, access in _inputs(op, dtype)]
-    probed = probes.operands([dtype] * len(accesses), accesses)
-    standard = op._definition.standard(probed, settings.current().tolerance)
+    probed, standard = as_compiled.gate_of(
+        op._definition.usual, dtype, settings.current().tolerance
+    )
     rows: list[Row] = []
     first_with: dict[str, Row] = {}
     for name, program in programs(op, dtype):

@@ -53,7 +53,7 @@ class ThisMachine:
         if decision.kind != "op" or name is None or self.mismatch(decision):
             return None
         variants = registered_ops()[decision.subject]._definition.variants
-        if name.removesuffix(IN_HALF) not in (*variants, LOOKUP):
+        if variants and name.removesuffix(IN_HALF) not in (*variants, LOOKUP):
             return f"{decision.subject} has no variant named {name}"
         elements = torch.Size(decision.shape).numel()
         layout = Layout((elements,), (1,), 1, elements, ("full",), (0,))

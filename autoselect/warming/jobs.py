@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from autoselect.backends import DEVICE_TYPES, best_device, is_present
+from autoselect.catalogue import parameters
 from autoselect.catalogue.registry import registered_ops
 from autoselect.dtypes import FLOATS, parse_dtype, short_name
 from autoselect.errors import InputError, unknown
 from autoselect.op.callable import Op
+from autoselect.op.dispatcher import OpDispatcher
 from autoselect.store.miss import Miss
 from autoselect.warming.shapes import parse_shape
 
@@ -35,20 +37,24 @@ class Job:
     def __str__(self) -> str:
         return f"{self.op.name} {short_name(self.dtype)} {'x'.join(map(str, self.shape))}"
 
+    def dispatcher(self) -> OpDispatcher:
+        general = self.op._definition
+        if self.miss is None:
+            return OpDispatcher(general.usual)
+        constants = parameters.from_text(self.miss.constants)
+        return OpDispatcher(general.with_constants(constants) if constants else general)
+
     def operands(self, device: torch.device) -> list[torch.Tensor]:
         """Uninitialised: tuning makes its own data, and a hit then touches no memory."""
         dtype = getattr(torch, self.dtype)
         if self.miss:
             layouts = zip(self.miss.shapes, self.miss.strides, strict=True)
             return [torch.empty_strided(*layout, dtype=dtype, device=device) for layout in layouts]
-        return self.op._definition.example(self.shape, self.dtype, device)
+        return self.op._definition.usual.example(self.shape, self.dtype, device)
 
 
 def parse_op(given: str | Op) -> Op:
-    op = given if isinstance(given, Op) else _op_called(str(given).strip())
-    if not op._definition.built_in and not op._definition.variants:
-        raise InputError(f"{op.name} has no variants to choose between")
-    return op
+    return given if isinstance(given, Op) else _op_called(str(given).strip())
 
 
 def _op_called(name: str) -> Op:

@@ -62,7 +62,7 @@ def _keep(decision: Decision, job: Job) -> None:
 def _warm(job: Job, device: torch.device, peer_deadline: float | None) -> Decision | None:
     """With no deadline, a job that another rank has claimed is left, and gives None."""
     with _settings_of(job.miss), backend_for(device).as_current():
-        subject = job.op._dispatcher.subject_for(job.operands(device))
+        subject = job.dispatcher().subject_for(job.operands(device))
         if subject is None:
             raise RuntimeError("this call always goes to torch")
         if not ranks.claim(subject.key):

@@ -91,7 +91,29 @@ INLINE vf v_erf(vf x) {
     return with_sign_of(choose(a < 1.0f, p * a + a, 1.0f - v_exp(q)), x);
 }
 
+/* sin(x) if `offset` is 0, and cos(x) if it is 1/2: the sine of what is left of x after
+   n - offset half turns. Pi comes in four parts, whose products are exact up to |x| = 8192. */
+INLINE vf sine(vf x, float offset) {
+    vf n = v_floor(x * 0.318309886f + (0.5f + offset)), turns = n - offset;
+    vf r = (x - turns * 0x1.92p+1f) - turns * 0x1.fb4p-11f;
+    r = (r - turns * 0x1.444p-23f) - turns * 5.1266883e-12f;
+    vf s = r * r, p = (s * (1.0f / 6227020800) - 1.0f / 39916800) * s + 1.0f / 362880;
+    p = (((p * s - 1.0f / 5040) * s + 1.0f / 120) * s - 1.0f / 6) * s + 1.0f;
+    return (vf)((vi)(r * p) ^ (to_int(n) << 31));
+}
+
+#define TRIGONOMETRIC(name, offset) \
+    static __attribute__((noinline, unused)) vf far_##name(vf x, vf y) { \
+        EACH_LANE if (__builtin_fabsf(x[lane]) > 8192.0f) y[lane] = __builtin_##name##f(x[lane]); \
+        return y; \
+    } \
+    INLINE vf v_##name(vf x) { \
+        vf y = sine(x, offset); \
+        return __builtin_expect(any_lane(v_abs(x) > 8192.0f), 0) ? far_##name(x, y) : y; \
+    }
+TRIGONOMETRIC(sin, 0.0f) TRIGONOMETRIC(cos, 0.5f)
+
 #define FROM_LIBM(name) \
     INLINE vf v_##name(vf x) { EACH_LANE x[lane] = __builtin_##name##f(x[lane]); return x; }
-FROM_LIBM(sin) FROM_LIBM(cos) FROM_LIBM(tan) FROM_LIBM(atan)
+FROM_LIBM(tan) FROM_LIBM(atan)
 FROM_LIBM(sinh) FROM_LIBM(cosh) FROM_LIBM(expm1) FROM_LIBM(log1p)

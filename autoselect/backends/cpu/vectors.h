@@ -37,6 +37,13 @@ INLINE vi choose_int(vi mask, vi a, vi b) { return (mask & a) | (~mask & b); }
 INLINE vf v_abs(vf x) { return (vf)((vu)x & ~SIGN_BIT); }
 INLINE vf with_sign_of(vf magnitude, vf x) { return (vf)((vu)magnitude | ((vu)x & SIGN_BIT)); }
 
+INLINE int any_lane(vi mask) {
+    typedef long pair __attribute__((vector_size(16)));
+    union { vi whole; pair quarters[LANES / 4]; } parts = {mask};
+    for (int k = 1; k < LANES / 4; k++) parts.quarters[0] |= parts.quarters[k];
+    return (parts.quarters[0][0] | parts.quarters[0][1]) != 0;
+}
+
 #ifdef AVX2
 INLINE vf choose(vi mask, vf a, vf b) {
     vf r;

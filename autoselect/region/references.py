@@ -1,0 +1,93 @@
+"""A user's op as model code sees it: its reference as a formula, and as a call of torch's."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoselect.catalogue.definition import Definition
+from autoselect.errors import UnsupportedError, summary
+from autoselect.formula import tree
+from autoselect.formula.terms import node_of, reduces
+from autoselect.formula.tree import Node
+from autoselect.region import graph
+from autoselect.region.spellings import NotFusable, read_step
+
+_FILLED_WITH: dict[str, Callable[..., float]] = {
+    "scalar_tensor": lambda value: value,
+    "full_like": lambda like, value: value,
+    "zeros_like": lambda like: 0,
+    "ones_like": lambda like: 1,
+}
+
+
+def _read(node: fx.Node, terms: dict[fx.Node, Node]) -> Node:
+    name = graph.name(node)
+    if name in _FILLED_WITH and graph.is_float_tensor(node):
+        return node_of(_FILLED_WITH[name](*node.args))
+    if name == "clone":
+        return terms[graph.subject_of(node)]
+    with suppress(NotFusable):
+        step = read_step(node, terms.__getitem__)
+        if not reduces(step):
+            return step
+    what = "a tensor that is not an argument" if node.op == "get_attr" else name or node.target
+    raise UnsupportedError(f"its reference uses {what}, which no elementwise kernel computes")
+
+
+def _trace(function: Callable[..., Any], count: int) -> list[Node]:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            given = [torch.ones(3, dtype=torch.float32, device="cpu") for _ in range(count)]
+            module = make_fx(lambda operands: function(*operands))(given)
+    except Exception as error:
+        raise UnsupportedError(f"its reference cannot be traced: {summary(error)}") from None
+    *nodes, output = module.graph.nodes
+    for node in nodes:
+        node.meta["example_value"] = node.meta.get("val")
+    terms = {node: tree.argument(k, "float32") for k, node in enumerate(nodes[:count])}
+    for node in nodes[count:]:
+        terms[node] = _read(node, terms)
+    return [terms[result] for result in output.args[0]]
+
+
+@functools.lru_cache(maxsize=256)
+def _traced(op: Definition, of_backward: bool) -> list[Node] | UnsupportedError:
+    try:
+        if of_backward and op.backward is not None:
+            return _trace(op.backward, op.arity + 1)
+        return _trace(lambda *operands: [op.reference(*operands)], op.arity)
+    except UnsupportedError as error:
+        return error
+
+
+def _or_raise(found: list[Node] | UnsupportedError) -> list[Node]:
+    if isinstance(found, UnsupportedError):
+        raise UnsupportedError(str(found))
+    return found
+
+
+def formula(op: Definition) -> Node:
+    """The reference in float32, over catalogue ops. Raises UnsupportedError with the obstacle."""
+    return _or_raise(_traced(op, False))[0]
+
+
+def given_gradients(op: Definition, grad: Node, operands: Sequence[Node]) -> list[Node]:
+    """By the user's `derivative`. Raises UnsupportedError."""
+    return [tree.substitute(part, [grad, *operands]) for part in _or_raise(_traced(op, True))]
+
+
+def expanded(root: Node) -> Node:
+    """With each op that has no variants replaced by its reference."""
+
+    def expand(node: Node) -> Node:
+        if node.op != "site" or node.value.variants:
+            return node
+        return tree.convert(tree.substitute(formula(node.value), node.args), node.dtype)
+
+    return tree.transform(root, expand)

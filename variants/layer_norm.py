@@ -1,0 +1,45 @@
+"""Each row at mean 0 and variance 1, times `weight` plus `bias`. Absent ones are 1 and -0."""
+
+import triton
+import triton.language as tl
+
+from autoselect import ops
+from autoselect.variants.rows import row_mean
+
+
+@triton.jit
+def centred_and_variance(x):
+    """The first mean is rounded, by as much as the row may vary. The second takes that out."""
+    rough = x - row_mean(x)
+    drift, square = row_mean(rough), row_mean(rough * rough)
+    return rough - drift, tl.where(square < float("inf"), square - drift * drift, square)
+
+
+@ops.layer_norm.variant
+@triton.jit
+def corrected(x, weight, bias, eps):
+    centred, variance = centred_and_variance(x)
+    return centred * tl.rsqrt(variance + eps) * weight + bias
+
+
+@ops.layer_norm.variant
+@triton.jit
+def corrected_divide(x, weight, bias, eps):
+    centred, variance = centred_and_variance(x)
+    return centred / tl.sqrt(variance + eps) * weight + bias
+
+
+@ops.layer_norm.variant
+@triton.jit
+def two_pass(x, weight, bias, eps):
+    """Where the mean is large, its rounding shows in every result."""
+    centred = x - row_mean(x)
+    return centred * tl.rsqrt(row_mean(centred * centred) + eps) * weight + bias
+
+
+@ops.layer_norm.variant
+@triton.jit
+def one_pass(x, weight, bias, eps):
+    """The variance as a difference of two means, which cancels where the mean is large."""
+    mean = row_mean(x)
+    return (x - mean) * tl.rsqrt(row_mean(x * x) - mean * mean + eps) * weight + bias

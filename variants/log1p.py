@@ -1,0 +1,27 @@
+"""log(1 + x), without losing a small x in the sum."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from autoselect import ops
+from autoselect.variants.constants import LN2
+from autoselect.variants.polynomials import binary_logarithm, lost_in_one_plus
+
+
+@ops.log1p.variant
+@triton.jit
+def library(x):
+    return libdevice.log1p(x)
+
+
+@ops.log1p.variant
+@triton.jit
+def corrected(x):
+    return tl.log(1 + x) + lost_in_one_plus(x)
+
+
+@ops.log1p.variant
+@triton.jit
+def polynomial(x):
+    return binary_logarithm(1 + x) * LN2 + lost_in_one_plus(x)
