@@ -32,6 +32,7 @@ lint: $(VENV)/.test-tools
 	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: $(VENV)/.installed
+	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks.speed $(BENCH_FLAGS)
 
 # Huawei's real compiler, with no device. It needs Python 3.11 or older.
@@ -39,7 +40,7 @@ test-ascend: $(ASCEND_VENV)/.installed
 	$(ASCEND_VENV)/bin/python -c "from autoselect.targets import a3; a3.require()"
 	TORCH_NPU_WHEEL=$$(ls $(ASCEND_VENV)/torch_npu-2.7.1*.whl) \
 	    $(ASCEND_VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/ascend tests/test_interpreter.py \
-	    tests/backends/test_triton_typing.py
+	    tests/backends/test_triton_typing.py tests/selection/test_subjects.py
 
 # The whole suite on the versions that A3 users have. It needs micromamba.
 # This build of Inductor looks for its libraries under CONDA_PREFIX.

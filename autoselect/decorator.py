@@ -22,6 +22,13 @@ def autoselect(target: Any = None, /, *, tolerance: str | Tolerance | None = Non
     """Choose formulations by measurement in a function, method, module, module class or kernel.
 
     A module or a class is changed in place and returned. `tolerance` overrides the configured one.
+
+    >>> import torch
+    >>> @autoselect
+    ... def swiglu(gate, up):
+    ...     return torch.nn.functional.silu(gate) * up
+    >>> swiglu(torch.tensor([-1.0, 1.0]), torch.tensor([2.0, 3.0]))
+    tensor([-0.5379,  2.1932])
     """
     parsed = None if tolerance is None else parse_tolerance(tolerance)
     if target is None:

@@ -4,7 +4,13 @@ import warnings
 
 
 class AutoselectWarning(UserWarning):
-    """autoselect could not do its part. The result is still right."""
+    """autoselect could not do its part. The result is still right.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", AutoselectWarning)  # So that a fallback fails a test.
+    ...     found = warm("relu", "fp32", [64], progress=False)
+    """
 
 
 given: set[str] = set()

@@ -126,7 +126,14 @@ def configure(
     budget_s: float | None = None,
     bundles: PathLike | Iterable[PathLike] | None = None,
 ) -> _Restorer:
-    """Change settings for the whole process. `with configure(...):` restores them on exit."""
+    """Change settings for the whole process. `with configure(...):` restores them on exit.
+
+    >>> import torch
+    >>> with configure(mode="off"):
+    ...     result = ops.tanh(torch.ones(3))
+    >>> decisions()
+    []
+    """
     given = {name: value for name, value in locals().items() if value is not None}
     previous = current()
     _activate(replace(previous, **{name: _PARSERS[name](value) for name, value in given.items()}))

@@ -14,7 +14,12 @@ _LOOSE = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 1.6e-2}
 
 @dataclass(frozen=True)
 class Tolerance:
-    """A value passes if |got - ref| <= atol + rtol * |ref|, or is within 1 ULP."""
+    """A value passes if |got - ref| <= atol + rtol * |ref|, or is within 1 ULP.
+
+    >>> with configure(tolerance=Tolerance(1e-3)):
+    ...     warm("exp", "fp32", [64], progress=False)[0].tolerance
+    'rtol=0.001,atol=0.0'
+    """
 
     rtol: float
     atol: float = 0.0

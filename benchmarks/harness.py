@@ -50,6 +50,7 @@ def interleaved(
     rounds: int = 21,
     batch_s: float = 1e-3,
     device: str = "cpu",
+    pause_s: float = 0.0,
 ) -> Times:
     """Seconds per call in each round. Every round runs all of them, in a new order."""
     calls = {}
@@ -64,6 +65,8 @@ def interleaved(
     for _ in range(rounds):
         shuffle(order)
         for name in order:
+            if pause_s:
+                time.sleep(pause_s)
             if calls[name] > 1:
                 functions[name]()  # Untimed: the one before it has emptied the caches.
             times[name].append(seconds(functions[name], calls[name], device))

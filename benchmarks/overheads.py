@@ -14,7 +14,7 @@ from autoselect import configure, decisions, export_report, ops
 from autoselect.backends import best_device
 from autoselect.store.cache import DiskCache
 from benchmarks.harness import DTYPES, empty_cache, hardware, interleaved, ratio, seconds
-from benchmarks.speed import EAGER, operands
+from benchmarks.speed import EAGER, OPS, operands
 
 DEVICE = best_device()
 
@@ -48,15 +48,13 @@ def start_up() -> None:
 def calls() -> None:
     cold, further, small = [], [], {}
     with empty_cache():
-        for name in ops.__all__:
+        for name in OPS:
             for dtype in DTYPES.values():
                 for power, times in ((20, cold), (18, further)):
-                    call = functools.partial(
-                        getattr(ops, name), *operands(name, dtype, power, DEVICE)
-                    )
+                    call = functools.partial(OPS[name], *operands(name, dtype, power, DEVICE))
                     times.append(seconds(call, 1, DEVICE.type))
             given = operands(name, torch.float32, 4, DEVICE)
-            pair = {"ours": getattr(ops, name), "torch": EAGER[name]}
+            pair = {"ours": OPS[name], "torch": EAGER[name]}
             bound = {label: functools.partial(function, *given) for label, function in pair.items()}
             small[name] = ratio(interleaved(bound, 41, device=DEVICE.type), "ours", "torch").median
     print(f"cold key at 2^20, s: {spread(cold)}")

@@ -25,14 +25,14 @@ _MAX_ASCEND_GRID = 65535
 
 def autotuned(name: str, given: list[torch.Tensor]) -> Callable[..., torch.Tensor]:
     """The plain formulation is the op's first variant."""
-    definition = getattr(ops, name)._definition
+    definition = getattr(ops, name)._definition.usual
     arguments = tuple(tree.argument(k, "float32") for k in range(len(given)))
     formula = definition.read(next(iter(definition.variants.values())), arguments)
     place = "index // columns" if name == "normalise" else "index"
     second = f"tl.load(second + {place}, mask=index < count).to(tl.float32)" if given[1:] else "x"
     names: dict[str, Any] = {"tl": tl}
-    if any(node.op == "library" for node in tree.walk(formula)):
-        names["tanh"] = backend_for(given[0].device).library_function("tanh")
+    for called in (node.value for node in tree.walk(formula) if node.op == "library"):
+        names[called] = backend_for(given[0].device).library_function(called)
     spelled = text.statements(formula, "xy", temporaries=None)[1].replace("libdevice.", "")
     configs = [triton.Config({"BLOCK": block}) for block in (256, 1024, 2048, 4096)]
     function = define(_SOURCE.format(second=second, formula=spelled), "plain", names)

@@ -13,6 +13,7 @@ from benchmarks.harness import DTYPES, empty_cache, hardware, interleaved, ratio
 from benchmarks.speed import operands
 
 DEVICE = best_device()
+ELEMENTWISE = [name for name in ops.__all__ if not getattr(ops, name)._definition.reduces]
 
 
 def false_winners(races: int = 200) -> int:
@@ -51,7 +52,7 @@ if __name__ == "__main__":
     print(hardware(DEVICE))
     print(f"false winners among identical candidates: {false_winners()} of 200")
     with empty_cache():
-        keys = itertools.product(ops.__all__, DTYPES, (10, 16, 20))
+        keys = itertools.product(ELEMENTWISE, DTYPES, (10, 16, 20))
         regrets = {key: regret(key[0], DTYPES[key[1]], key[2]) for key in keys}
     missed = [f"{key}: {over:.2f}, {who}" for key, (over, who) in regrets.items() if over > 1.05]
     print(f"winner within 5% of the best: {len(regrets) - len(missed)} of {len(regrets)} keys")

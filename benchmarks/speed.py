@@ -1,4 +1,4 @@
-"""Every op and fused region against eager torch, Inductor, and a copy of the same bytes.
+"""Every op and fused region against eager torch, Inductor, a copy, NumPy and ONNX Runtime.
 
 Each figure is the median of per-round ratios, with their quartiles.
 """
@@ -17,14 +17,16 @@ import torch.nn.functional as F
 
 from autoselect import autoselect, ops
 from autoselect.backends import best_device
+from benchmarks import peers
 from benchmarks.harness import DTYPES, empty_cache, hardware, interleaved, ratio
 
 TRANSCENDENTAL = ("exp", "exp2", "sigmoid", "tanh", "silu", "gelu", "log", "log2")
-POSITIVE = ("log", "log2", "sqrt", "rsqrt")
+POSITIVE = ("log", "log1p", "log2", "sqrt", "rsqrt")
 # Copies into a new tensor, as every op must, and into one that is used again.
 LIMITS = ("copy", "reuse")
 COLUMNS = ("eager", "inductor", "autotune")
 LOSS = 0.95
+PEERS_POWER = 20
 
 
 def gpt2_gelu(x: torch.Tensor) -> torch.Tensor:
@@ -42,8 +44,31 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 REGIONS: dict[str, Any] = {"gpt2_gelu": gpt2_gelu, "swiglu": swiglu, "rms_norm": rms_norm}
+
+
+def _along_rows(function: Any) -> Callable[..., torch.Tensor]:
+    return lambda x: function(x, -1)
+
+
+def _of_rows(function: Any) -> Callable[..., torch.Tensor]:
+    return lambda x, *weights: function(x, x.shape[-1:], *weights)
+
+
+def _row_ops(library: Any) -> dict[str, Any]:
+    """As functions of their tensors. `rms_norm` is the region, which is written out."""
+    return {
+        "softmax": _along_rows(library.softmax),
+        "log_softmax": _along_rows(library.log_softmax),
+        "layer_norm": _of_rows(library.layer_norm),
+        "rms_norm_op": _of_rows(library.rms_norm),
+    }
+
+
+_NAMES = [name for name in ops.__all__ if name not in REGIONS]
+OPS: dict[str, Any] = {name: getattr(ops, name) for name in _NAMES} | _row_ops(ops)
 EAGER: dict[str, Any] = {
-    **{name: getattr(torch, name, None) or getattr(F, name, None) for name in ops.__all__},
+    **{name: getattr(torch, name, None) or getattr(F, name, None) for name in _NAMES},
+    **_row_ops(F),
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "normalise": lambda acc, total: acc / total[..., None],
     **REGIONS,
@@ -55,7 +80,8 @@ def operands(name: str, dtype: torch.dtype, power: int, device: torch.device) ->
     x = torch.randn(2**power // columns, columns, device=device).to(dtype)
     if name in ("div", "minimum", "maximum", "swiglu"):
         return [x, x.flip(1)]
-    others = {"normalise": [x[:, 0].abs() + 1], "rms_norm": [x[0].clone()]}
+    others = {"normalise": [x[:, 0].abs() + 1], "layer_norm": [x[0].clone(), x[1].clone()]}
+    others |= dict.fromkeys(("rms_norm", "rms_norm_op"), others["layer_norm"][:1])
     return [x.abs() + 0.01 if name in POSITIVE else x, *others.get(name, [])]
 
 
@@ -64,12 +90,16 @@ def contenders(
 ) -> dict[str, Callable[[], Any]]:
     eager = EAGER[name]
     functions = {
-        "autoselect": autoselect(eager) if name in REGIONS else getattr(ops, name),
+        "autoselect": autoselect(eager) if name in REGIONS else OPS[name],
         "eager": eager,
     }
     if inductor:
         functions["inductor"] = torch.compile(lambda *xs: eager(*xs), dynamic=False)
-    if given[0].device.type != "cpu" and name not in REGIONS:
+    if (
+        given[0].device.type != "cpu"
+        and name in ops.__all__
+        and name not in (*REGIONS, *_row_ops(ops))
+    ):
         from benchmarks.plain_triton import autotuned
 
         functions["autotune"] = autotuned(name, given)
@@ -98,6 +128,25 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Iterator[dic
                     **row,
                     **{c: ratio(times, "autoselect", c) for c in LIMITS},
                 }
+
+
+def against_peers(names: list[str]) -> None:
+    """Each has threads of its own that spin for a while, so a pause parts one from the next."""
+    speeds = []
+    for name in (name for name in peers.NAMES if name in names):
+        [x] = operands(name, torch.float32, PEERS_POWER, torch.device("cpu"))
+        rivals = {"eager": functools.partial(EAGER[name], x)}
+        rivals |= peers.peers(name, x, rivals["eager"]())
+        ours = {"autoselect": functools.partial(OPS[name], x)}
+        times = interleaved(ours | rivals, rounds=15, batch_s=0.02, pause_s=0.1)
+        over = {rival: ratio(times, rival, "autoselect") for rival in rivals}
+        speeds.append(min(speed.median for speed in over.values()))
+        print(
+            f"{name:<12}fp32 2^{PEERS_POWER}", *(f"over {r} {s}" for r, s in over.items()), sep="  "
+        )
+    if speeds:
+        mean = statistics.geometric_mean(speeds)
+        print(f"speed over the fastest peer: {mean:.2f} in the mean, lowest {min(speeds):.2f}")
 
 
 def summarise(rows: list[dict[str, Any]]) -> None:
@@ -156,10 +205,12 @@ def main() -> None:
                 f"over {column} {row[column]}" for column in COLUMNS if column in row
             )
             print(
-                f"{row['name']:<10}{row['dtype']} 2^{row['power']}  {speeds}  "
+                f"{row['name']:<12}{row['dtype']} 2^{row['power']}  {speeds}  "
                 f"time over copy {row['copy']}, over reuse {row['reuse']}",
                 flush=True,
             )
+        if device.type == "cpu" and "fp32" in arguments.dtypes and PEERS_POWER in arguments.powers:
+            against_peers(arguments.names)
     summarise(rows)
     if arguments.json:
         arguments.json.write_text(json.dumps({"hardware": hardware(device), "rows": rows}))

@@ -36,11 +36,51 @@ CATALOGUE = {
     "rsqrt": (torch.rsqrt, lambda x: 1 / np.sqrt(x)),
     "log": (torch.log, np.log),
     "log2": (torch.log2, np.log2),
+    "erf": (torch.erf, np.vectorize(math.erf, otypes=[float])),
+    "log1p": (torch.log1p, np.log1p),
+    "expm1": (torch.expm1, np.expm1),
+    "softplus": (F.softplus, lambda x: np.where(x > 20, x, np.logaddexp(x, 0))),
+    "mish": (F.mish, lambda x: x * np.tanh(np.logaddexp(x, 0))),
     "div": (torch.div, np.divide),
     "minimum": (torch.minimum, np.minimum),
     "maximum": (torch.maximum, np.maximum),
     "normalise": (lambda acc, total: acc / total[..., None], lambda a, t: a / t[..., None]),
 }
+
+
+def _shifted(x):
+    return x - x.max(-1, keepdims=True)
+
+
+def _over_rms(x, eps):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
+# name: (the call, of torch.nn.functional or of ops; the true value in numpy float64)
+ROW_OPS = {
+    "softmax": (
+        lambda library, x: library.softmax(x, -1),
+        lambda x: np.exp(_shifted(x)) / np.exp(_shifted(x)).sum(-1, keepdims=True),
+    ),
+    "log_softmax": (
+        lambda library, x: library.log_softmax(x, -1),
+        lambda x: _shifted(x) - np.log(np.exp(_shifted(x)).sum(-1, keepdims=True)),
+    ),
+    "layer_norm": (
+        lambda library, x, weight, bias: library.layer_norm(x, x.shape[-1:], weight, bias),
+        lambda x, weight, bias: _over_rms(x - x.mean(-1, keepdims=True), 1e-5) * weight + bias,
+    ),
+    "rms_norm": (
+        lambda library, x, weight: library.rms_norm(x, x.shape[-1:], weight, 1e-6),
+        lambda x, weight: _over_rms(x, 1e-6) * weight,
+    ),
+}
+
+
+def row_operands(name, shape, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [shape, *[shape[-1:]] * {"layer_norm": 2, "rms_norm": 1}.get(name, 0)]
+    return [torch.randn(size, generator=generator).to(dtype) for size in shapes]
 
 
 def operands_for(name, shape, dtype=torch.float32, device="cpu"):
@@ -58,9 +98,8 @@ def operands_for(name, shape, dtype=torch.float32, device="cpu"):
 def subject_for(name, backend, operands):
     if name == "normalise":
         operands = [operands[0], operands[1][..., None]]
-    return OpSubject(
-        getattr(ops, name)._definition, backend, operands, analyse(operands), "default"
-    )
+    op = getattr(ops, name)._definition.usual
+    return OpSubject(op, backend, operands, analyse(operands, op.reduces), "default")
 
 
 def outcome(decision, name):

@@ -12,6 +12,7 @@ import pytest
 
 from autoselect import configure, notices
 from autoselect.backends import is_present
+from autoselect.catalogue import registry
 from autoselect.selection import race, resolution
 from autoselect.selection.dispatch import forget_all_plans
 from autoselect.targets import a3
@@ -53,6 +54,7 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOSELECT_CACHE_DIR", str(folder))
     monkeypatch.setattr(notices, "given", set())
     monkeypatch.setattr(resolution, "_used", {})
+    monkeypatch.setattr(registry, "_users", dict(registry._users))
     with configure(cache_dir=folder):
         forget_all_plans()
         yield folder

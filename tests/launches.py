@@ -34,6 +34,8 @@ REGIONS = {
     "rms_norm": (rms_norm, [(37, 300), (300,)]),
     "normalize": (lambda x: F.normalize(x, dim=-1), [(37, 300)]),
     "broadcast": (lambda x, r, s: torch.relu(x / r - 1) * s, [(37, 300), (37, 1), ()]),
+    "attention": (lambda x, mask: (x * 0.125 + mask).softmax(-1), [(2, 3, 5, 300), (2, 1, 5, 300)]),
+    "layer_norm": (lambda x, w, b: F.layer_norm(x * 2, (300,), w, b), [(37, 300), (300,), (300,)]),
 }
 
 
@@ -71,8 +73,7 @@ def compiled_product_and_sum(backend):
 
 def training_subject(backend, name, dtype):
     region, operands = region_of(REGIONS[name][0], region_operands(name, dtype, True))
-    reduces = name in ("rms_norm", "normalize")
-    return TrainingSubject(region, backend, operands, analyse(operands, reduces), "default")
+    return TrainingSubject(region, backend, operands, analyse(operands, region.reduces), "default")
 
 
 def safe_formulation(subject):
@@ -82,6 +83,8 @@ def safe_formulation(subject):
         "silu": "polynomial",
         "relu": "propagating",
         "normalise": "reciprocal",
+        "softmax": "online",
+        "layer_norm": "corrected",
     }
     name = ", ".join(f"{op}={picks.get(op, 'builtin')}" for op in subject.region.axes.values())
     [built] = subject.build([name])

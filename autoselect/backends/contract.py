@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -33,31 +34,41 @@ def noise(backend: Backend, *shape: int, dtype: str = "float32") -> torch.Tensor
 
 def _compare(
     backend: Backend,
-    formula: Callable[..., Node],
-    expected: Callable[..., torch.Tensor],
+    formula: Callable[..., Any],
+    expected: Callable[..., Any],
     operands: Sequence[Argument],
     changes: LaunchSettings | None = None,
 ) -> None:
-    """Run a formula into the middle of a larger buffer, and compare it with float64 torch."""
+    """Run a formula into the middle of larger buffers, and compare it with float64 torch.
+
+    Both functions give a result, or a tuple of them.
+    """
     dtypes = [dtype_name(getattr(x, "dtype", "float32")) for x in operands]
-    widened = [tree.convert(tree.argument(k, d), "float32") for k, d in enumerate(dtypes)]
-    root = tree.convert(formula(*widened), dtypes[0])
+    arguments = [tree.argument(k, dtype) for k, dtype in enumerate(dtypes)]
+    made = formula(*(x if x.dtype == "bool" else tree.convert(x, "float32") for x in arguments))
+    results = made if isinstance(made, tuple) else (made,)
+    root = tree.together([tree.convert(result, dtypes[0]) for result in results])
     layout = analyse(operands, Program(root, ()).reduces)
     assert layout is not None
     [kernel] = backend.compile([Program(root, tuple(map(Input, dtypes, layout.accesses)))])
     if isinstance(kernel, Exception):
         raise kernel
-    buffer = torch.full((layout.elements + 2 * _GUARD,), -7.0, dtype=getattr(torch, dtypes[0]))
-    buffer = buffer.to(backend.device)
-    out = buffer.as_strided(layout.shape, layout.strides, _GUARD)
+    size, dtype = layout.elements + 2 * _GUARD, getattr(torch, dtypes[0])
+    buffers = [torch.full((size,), -7.0, dtype=dtype).to(backend.device) for _ in results]
+    outputs = [buffer.as_strided(layout.shape, layout.strides, _GUARD) for buffer in buffers]
     settings = {**default_settings(backend.launch_space(layout)), **(changes or {})}
-    kernel.bind(layout, settings)(out, *operands)
+    kernel.bind(layout, settings)(*outputs, *operands)
     backend.synchronise()
-    guards = torch.cat([buffer[:_GUARD], buffer[-_GUARD:]]).cpu()
+    guards = torch.cat([part for b in buffers for part in (b[:_GUARD], b[-_GUARD:])]).cpu()
     require((guards == -7).all(), f"it wrote outside an output of shape {layout.shape}")
     truth = expected(*(x.cpu().double() if isinstance(x, torch.Tensor) else x for x in operands))
-    rtol = max(1e-5, FLOATS[dtypes[0]].epsilon)
-    torch.testing.assert_close(out.cpu().double(), truth, rtol=rtol, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        tuple(output.cpu().double() for output in outputs),
+        truth if isinstance(truth, tuple) else (truth,),
+        rtol=max(1e-5, FLOATS[dtypes[0]].epsilon),
+        atol=0,
+        equal_nan=True,
+    )
 
 
 def _exp(x: Node) -> Node:
@@ -105,6 +116,34 @@ def sums_rows(backend: Backend) -> None:
         )
 
 
+def reduces_short_and_long_rows_in_several_passes(backend: Backend) -> None:
+    def formula(x: Node) -> tuple[Node, Node]:
+        e = _exp(apply("sub", x, apply("max", x)))
+        weighted = apply("sum", apply("mul", e, apply("mean", e)))
+        return apply("div", e, apply("sum_exp", x)), apply("add", e, weighted)
+
+    def expected(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        e = (x - x.amax(-1, keepdim=True)).exp()
+        return x.softmax(-1), e + (e * e.mean(-1, keepdim=True)).sum(-1, keepdim=True)
+
+    for shape in [(19, 77), (2, 200_003)]:
+        x = noise(backend, *shape) * torch.linspace(-9, -2, shape[1]).to(backend.device)
+        x[0, : shape[1] // 2] = -torch.inf
+        _compare(backend, formula, expected, [x])
+
+
+def reads_masks_and_any_outer_strides(backend: Backend) -> None:
+    for dtype in ("float32", "bfloat16"):
+        x = noise(backend, 2, 5, 3, 70, dtype=dtype).transpose(1, 2)
+        others = [noise(backend, 2, 1, 5, 80)[..., :70] > 1, noise(backend, 3, 1, 1, dtype=dtype)]
+        _compare(
+            backend,
+            lambda x, mask, by_head: apply("where", mask, x, by_head),
+            lambda x, mask, by_head: torch.where(mask != 0, x, by_head),
+            [x, *others],
+        )
+
+
 def keeps_nan_and_infinity(backend: Backend) -> None:
     x = torch.tensor([float("nan"), float("inf"), -float("inf"), 0.0, -1.0]).to(backend.device)
     _compare(backend, lambda x: apply("maximum_nan", x, 0), torch.relu, [x])
@@ -145,6 +184,8 @@ CHECKS: dict[str, Check] = {
             reads_unaligned_and_permuted_tensors,
             broadcasts,
             sums_rows,
+            reduces_short_and_long_rows_in_several_passes,
+            reads_masks_and_any_outer_strides,
             keeps_nan_and_infinity,
             gives_one_result_under_every_setting,
             tells_programs_apart,

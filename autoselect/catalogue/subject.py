@@ -44,6 +44,8 @@ def variant_formula(op: Definition, name: str, arguments: Sequence[Node]) -> Nod
 class OpSubject(PointwiseSubject):
     kind = "op"
     table_source = "the reference in float64"
+    #: Whether a candidate may give the incumbent's inf or NaN where the true value is finite.
+    may_share_faults = False
 
     def __init__(
         self,
@@ -112,13 +114,15 @@ class OpSubject(PointwiseSubject):
                 layout = analyse(operands, self.op.reduces)
                 assert layout is not None
                 results = built.run(operands, layout, launch_settings)
-                verdicts.append(UNWRITTEN if results is None else standard.judge(results[0]))
+                if results is None:
+                    return UNWRITTEN
+                verdicts.append(standard.judge(results[0], self.may_share_faults))
             return worst_of(verdicts)
 
         return storage.verdict(self.verdict_name(built.code, launch_settings), judge)
 
     def judge(self, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> Verdict:
-        return self.op.standard(operands, self.tolerance).judge(results[0])
+        return self.op.standard(operands, self.tolerance).judge(results[0], self.may_share_faults)
 
     def incumbent_error(self) -> float | None:
         def judge() -> Verdict:

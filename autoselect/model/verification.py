@@ -168,6 +168,11 @@ def verify(
 
     With `fix`, this model alone goes back to the original in the regions responsible. Weights,
     buffers, inputs, random state and stored decisions are left as they were.
+
+    >>> import torch
+    >>> model = autoselect(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()))
+    >>> verify(model, torch.randn(4, 8)).ok
+    True
     """
     trial = _Trial(model, inputs, keyword_inputs)
     kernels_before = usage.kernels_chosen

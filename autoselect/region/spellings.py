@@ -71,6 +71,8 @@ def _divide(call: Call, input: Value, other: Value, rounding_mode: None = None) 
 def _power(call: Call, input: Value, exponent: Value) -> Term:
     if isinstance(exponent, Term) and input == 2:
         return exponent.site(op_computing("exp2"))
+    if exponent == 1:
+        return call.result.step("cast", input)
     if exponent not in (0.5, -0.5, 2, 3, 4, -1, -2):
         return call.result.step("pow", input, exponent)
     assert isinstance(input, Term) and not isinstance(exponent, Term)

@@ -53,6 +53,11 @@ def export_report(
     """Write a report, in the format of the file's suffix: .html, .json, .csv, .md or .txt.
 
     By default it holds every stored decision, and any that this process could not store.
+
+    >>> export_report("tuned.csv", warm("relu", "fp32", [64], progress=False))
+    >>> from pathlib import Path
+    >>> "0 at x=NaN, expected NaN" in Path("tuned.csv").read_text()
+    True
     """
     format = format_of(Path(path))
     if decisions is None:

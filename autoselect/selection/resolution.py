@@ -25,7 +25,13 @@ _missed: set[tuple[object, ...]] = set()
 
 
 def decisions() -> list[Decision]:
-    """The decisions that this process has used, whether it tuned or loaded them."""
+    """The decisions that this process has used, whether it tuned or loaded them.
+
+    >>> import torch
+    >>> result = ops.tanh(torch.ones(1000))
+    >>> [(decision.subject, decision.size) for decision in decisions()]
+    [('tanh', 'up to 1024')]
+    """
     return list(_used.values())
 
 

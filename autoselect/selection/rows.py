@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from autoselect.backends.layout import power_of_two
 from autoselect.dtypes import FLOATS
 from autoselect.selection.gate import Array, Mask, Standard, conclude
 from autoselect.selection.probes import as_tensor
@@ -34,6 +35,9 @@ def _kinds(dtype: str, columns: int) -> Iterator[tuple[str, Array]]:
     for value, where in ((3000, 0), (-3000, half - 1), (3e4, -1)):
         yield "a row with one outlier", holding(value, where)
     yield from (("a constant row", np.full(columns, value)) for value in (0, 0.1, -1000.3))
+    for value in (1000.0, -1552.0, 28672.0):
+        last_place = 2.0 ** np.floor(np.log2(abs(value))) * FLOATS[dtype].epsilon
+        yield "a nearly constant row", value + last_place * (np.arange(columns) == half - 1)
     for masked in (slice(half), slice(half, None), slice(1, None)):
         yield "a masked row", holding(-np.inf, masked)
     yield "a masked row", holding(-FLOATS[dtype].largest, slice(half))
@@ -47,7 +51,8 @@ def _kinds(dtype: str, columns: int) -> Iterator[tuple[str, Array]]:
 
 def probe_rows(dtype: str, columns: int, weights: int) -> tuple[list[torch.Tensor], list[str]]:
     """The rows and `weights` operands with one value for each column; and each row's kind."""
-    columns = min(columns, LONGEST_PROBED)
+    # A verdict holds for all lengths up to a power of two, and dividing by that one is exact.
+    columns = min(max(power_of_two(columns) - 1, 2), LONGEST_PROBED)
     kinds, rows = zip(*_kinds(dtype, columns), strict=True)
     by_column = np.random.default_rng(1).standard_normal((weights, columns))
     return [as_tensor(values, dtype) for values in (np.stack(rows), *by_column)], list(kinds)

@@ -94,6 +94,10 @@ class Decision(Key):
     `winner` runs in eager calls. Where another runs in a captured graph, that is `captured_winner`,
     and one of the two is the incumbent. `settings`, `code` and `formula` are then the other's.
     It is `launch_bound` if the kernel is faster than the incumbent and still loses eager calls.
+
+    >>> [decision] = warm("sigmoid", "fp32", [64], progress=False)
+    >>> [c.reason for c in decision.candidates if c.name == "exp_ratio"]
+    ['NaN at x=88.75, expected 1']
     """
 
     shape: tuple[int, ...]

@@ -23,6 +23,9 @@ def warm(
 
     By default: the six headline ops, in three dtypes, at 1024x1024, on the best device present.
     On an NPU or a GPU, also at 8192x8192.
+
+    >>> [d.dtype for d in warm("silu", ["fp32", "bf16"], ["64x64"], progress=False)]
+    ['float32', 'bfloat16']
     """
     from autoselect.warming import jobs, runner
 

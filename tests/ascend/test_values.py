@@ -14,13 +14,13 @@ from autoselect.catalogue.subject import IN_HALF
 from autoselect.dtypes import short_name
 from autoselect.formula import primitives, tree
 from autoselect.formula.program import Input, Program
-from autoselect.selection import probes
 from autoselect.selection.candidates import Field
 from autoselect.targets import a3, as_compiled, survey
 from autoselect.targets.hivm import library
 from autoselect.targets.hivm.machine import Kernel
 from tests import launches
-from tests.catalogue import CATALOGUE, DTYPES, operands_for, subject_for
+from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
+from tests.model.test_wider_regions import ONE_KERNEL, add_and_norm
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.ascend_compiler
@@ -31,6 +31,7 @@ UNSAFE = {
     "sigmoid": {"exp_ratio"},
     "tanh": {"exp_ratio"},
     "sqrt": {"times_rsqrt"},
+    "mish": {"ratio"},
     "minimum": {"builtin", "where_less"},
     "maximum": {"builtin", "where_greater"},
 }
@@ -38,10 +39,8 @@ UNSAFE = {
 
 def verdict_as_compiled(op, dtype, name):
     program = dict(survey.programs(getattr(ops, op), dtype))[name]
-    probed = probes.operands([dtype] * len(program.inputs), [i.access for i in program.inputs])
-    return as_compiled.judge(
-        program, probed, getattr(ops, op)._definition.standard(probed, "default")
-    )
+    gate = as_compiled.gate_of(getattr(ops, op)._definition, dtype, "default")
+    return as_compiled.judge(program, *gate)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -66,6 +65,41 @@ def test_every_variant_goes_through_the_gate_as_compiled(npu, op, dtype):
     for built in ragged.build(admitted):
         [result] = built.run(ragged.operands, ragged.layout, field.defaults)
         torch.testing.assert_close(result, expected, msg=built.name)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("op", ROW_OPS)
+def test_every_variant_of_a_row_op_goes_through_the_gate_as_compiled(npu, op, dtype):
+    """In bfloat16 the rows are too long for one tile, and are read in passes."""
+    columns = 4200 if dtype == torch.bfloat16 else 300
+    subject = subject_for(op, npu, [torch.empty(4, columns, dtype=dtype)])
+    field = Field(subject)
+    admitted = field.admit(subject.formulations().names())
+    refused = {o.name: o.status for o in field.outcomes.values() if o.name not in admitted}
+    may_be_imprecise = {"unshifted", "one_subtraction", "one_pass", "two_pass", "short_polynomial"}
+    assert admitted and not {"unshifted", "one_pass"} & set(admitted)
+    for name, status in refused.items():
+        assert status == "duplicate" or (status == "rejected" and name in may_be_imprecise), (
+            field.outcomes[name]
+        )
+
+
+@pytest.mark.parametrize("name", ["masked", "leaky", "waves", "powers", "written softmax"])
+def test_further_steps_pass_the_gate_as_compiled(only_device, kernels_win, name):
+    function, make = ONE_KERNEL[name]
+    given = [x / 5000 if name == "waves" else x for x in make()]
+    with configure(budget_s=1e-3):
+        torch.testing.assert_close(
+            autoselect(function)(*given), function(*given), rtol=1e-4, atol=1e-4
+        )
+    assert decisions()[0].winner != "torch", decisions()[0].candidates
+
+
+def test_region_with_two_results_passes_the_gate_as_compiled(only_device, kernels_win):
+    given = [*torch.randn(2, 37, 300).bfloat16(), torch.randn(300).bfloat16()]
+    with configure(budget_s=1e-3):
+        torch.testing.assert_close(autoselect(add_and_norm)(*given), add_and_norm(*given))
+    assert [decision.winner != "torch" for decision in decisions()] == [True]
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])

@@ -7,7 +7,7 @@ from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import default_settings
 from autoselect.targets import a3
 from tests import launches
-from tests.catalogue import CATALOGUE, DTYPES, operands_for, subject_for
+from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
 
 pytestmark = pytest.mark.skipif(a3.is_installed(), reason="triton-ascend has no NVIDIA compiler")
 
@@ -30,6 +30,15 @@ def test_every_variant_compiles_to_a_cubin(cuda, op):
             assert compiled.asm["cubin"].startswith(b"\x7fELF")
             assert ".target sm_90" in compiled.asm["ptx"]
             assert "ld.global.v" in compiled.asm["ptx"], "loads should be vectorised"
+
+
+@pytest.mark.parametrize("op", ROW_OPS)
+def test_every_variant_of_a_row_op_compiles_for_short_rows_and_for_long_ones(cuda, op):
+    for columns in (300, 200_000):
+        subject = subject_for(op, cuda, [torch.empty(4, columns, dtype=torch.bfloat16)])
+        for built in subject.build(subject.formulations().names()):
+            compiled = built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
+            assert compiled.asm["cubin"].startswith(b"\x7fELF")
 
 
 def test_same_program_is_recognised_and_a_different_one_is_not(cuda):

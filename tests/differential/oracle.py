@@ -6,6 +6,7 @@ float64 result than eager is. Each element is judged alone, so a large one canno
 """
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoselect import configure
@@ -16,12 +17,17 @@ _WIDENING = 4
 _DRAWS = (0, 6, 60)
 _RELATIVE = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
 _ABSOLUTE = {torch.float32: 1e-30, torch.float16: 2.0**-24, torch.bfloat16: 1e-30}
-_OWN_SLACK = {"tanh": 1e-6, "erf": 1e-6, "gelu": 1e-6}
+_OWN_SLACK = {"tanh": 1e-6, "erf": 1e-6, "gelu": 1e-6, "_log_softmax": 1e-6}
 _SUMS = {"sum", "mean"}
-_SLOPES = {f"{name}_backward" for name in ("tanh", "sigmoid", "silu", "gelu")}
+_SLOPES = {f"{name}_backward" for name in ("tanh", "sigmoid", "silu", "gelu", "mish")}
+_SLOPES |= {f"{name}_backward" for name in ("softplus", "elu", "leaky_relu", "hardswish")}
+# These cancel inside, so they are taken apart into steps that are each moved.
+_OF_ROWS = {"_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward"}
 _NORMS = {"linalg_vector_norm", "norm"}
 _INEXACT = {
     *("exp", "exp2", "sigmoid", "tanh", "sqrt", "rsqrt", "log", "log2", "erf", "silu", "gelu"),
+    *("log1p", "expm1", "sin", "cos", "softplus", "mish", "elu", "hardswish", "var"),
+    *("_softmax", "_log_softmax"),
     *("div", "reciprocal", "pow", *_SUMS, *_NORMS),
 }
 # Forward, these must round as eager does. Gradients are computed in another order, and wider.
@@ -45,7 +51,9 @@ class _Moved(TorchDispatchMode):
             return True
         if self._is_backward:
             return name in _ROUNDED_ALIKE or name in _SLOPES
-        return name == "mul" and dtype != torch.float32  # A last product keeps more bits.
+        return (
+            name in ("mul", "leaky_relu") and dtype != torch.float32
+        )  # A last product keeps more bits.
 
     def _maybe_flushed(self, x):
         """The contract lets an op read a subnormal as 0, except in float16."""
@@ -56,8 +64,20 @@ class _Moved(TorchDispatchMode):
     def _draw(self, choices, shape):
         return torch.randint(choices, shape, generator=self._generator)
 
+    def _move(self, result, distance, kept=1):
+        moved = (result.double() + (self._draw(3, result.shape) - 1) * distance) * kept
+        return result.copy_(torch.where(distance.isfinite() & (distance > 0), moved, result))
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name, keywords = function.overloadpacket.__name__.rstrip("_"), kwargs or {}
+        if name in _OF_ROWS:
+            with self:
+                return decomposition_table[function](*args, **keywords)
+        if name == "native_layer_norm":
+            result, *statistics = function(*args, **keywords)
+            size = result.double().abs() + result.double().square().mean(-1, keepdim=True).sqrt()
+            slack = _RELATIVE[torch.float32] * size + _RELATIVE.get(result.dtype, 0) * result.abs()
+            return self._move(result, slack), *statistics
         if name in _INEXACT:
             kept = int(function._schema.is_mutable)
             args = (*args[:kept], *map(self._maybe_flushed, args[kept:]))
@@ -73,10 +93,9 @@ class _Moved(TorchDispatchMode):
             size += first if name in _SLOPES or "alpha" in keywords else 0
         slack = max(_ABSOLUTE[result.dtype], _OWN_SLACK.get(name, 0))
         distance = _RELATIVE[result.dtype] * size + slack * ~is_exactly_zero
-        moved = result.double() + (self._draw(3, result.shape) - 1) * distance
         if name in _OWN_SLACK:  # Such an op may give 0 for a result within its slack.
-            moved *= (size > slack) | self._draw(4, result.shape).bool()
-        return result.copy_(torch.where(distance.isfinite() & (distance > 0), moved, result))
+            return self._move(result, distance, (size > slack) | self._draw(4, result.shape).bool())
+        return self._move(result, distance)
 
 
 class _Wide(TorchDispatchMode):

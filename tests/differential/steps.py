@@ -23,23 +23,29 @@ def by_division(x):
 
 
 NAMES = {"math": math, "torch": torch, "F": F, "ops": ops, "softsign": softsign} | {
-    "modules": [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), nn.SiLU(), nn.GELU(), nn.GELU("tanh")]
+    "traced": Op("differential swish", lambda x, beta=2.0: x * torch.sigmoid(beta * x)),
+    "modules": [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), nn.SiLU(), nn.GELU(), nn.GELU("tanh")],
 }
 
 _FUNCTIONS = "exp exp2 relu sigmoid tanh abs sqrt rsqrt log log2 neg erf square reciprocal"
-_OPS = "exp exp2 relu sigmoid tanh abs sqrt rsqrt log log2 silu gelu gelu_tanh"
+_FUNCTIONS += " log1p expm1 sin cos"
+_OPS = "exp exp2 relu sigmoid tanh abs sqrt rsqrt log log2 silu gelu gelu_tanh erf log1p expm1"
+_OPS += " softplus mish"
 _PAIRS = "add sub mul div multiply divide true_divide maximum minimum max min"
 
 UNARY = [
     *(f"torch.{f}({{a}})" for f in _FUNCTIONS.split()),
     *(f"{{a}}.{f}()" for f in [*_FUNCTIONS.split(), "absolute", "negative"]),
     *(f"ops.{f}({{a}})" for f in _OPS.split()),
-    *(f"F.{f}({{a}})" for f in ("relu", "sigmoid", "tanh", "silu", "gelu")),
+    *(f"F.{f}({{a}})" for f in ("relu", "sigmoid", "tanh", "silu", "gelu", "mish")),
     *(f"torch.special.{f}({{a}})" for f in ("expit", "exp2", "erf")),
     *(f"modules[{k}]({{a}})" for k in range(6)),
     *(f"{{a}} ** {exponent}" for exponent in (2, 3, 4, -1, -2, 0.5, -0.5, 2.0)),
     *("abs({a})", "-{a}", "2 ** {a}", "torch.pow({a}, 3.0)", "{a}.pow(2)", "torch.pow(2, {a})"),
     *("F.gelu({a}, approximate='tanh')", "torch.tanh(input={a})", "softsign({a})"),
+    *("F.softplus({a})", "F.softplus({a}, 2, 3)", "ops.softplus({a}, beta=0.5)", "F.softsign({a})"),
+    *("{a}.abs() ** 1.5", "{a} ** 5", "{a}.pow({n})", "1.5 ** {a}", "({a}.abs() + 0.5) ** {b}"),
+    *("traced({a})", "traced({a}, 0.5)"),
     *("({a}.abs() + 0.5).log()", "({a} * {a} + {n}).sqrt()", "torch.rsqrt({a}.abs() + 1e-3)"),
 ]
 ARITHMETIC = [
@@ -50,7 +56,7 @@ ARITHMETIC = [
     *(f"ops.{f}({{a}}, {{b}})" for f in ("div", "maximum", "minimum", "normalise")),
     *("torch.add({a}, {b}, alpha={n})", "{a}.sub({b}, alpha={n})", "{a}.add({m}, alpha={n})"),
     *("torch.mul({a}, other={b})", "torch.div({n}, {a})", "{a} * {b} - {a} * {b}"),
-    *("{a} * {b} + {c}", "{a} / {a}.shape[-1]"),
+    *("{a} * {b} + {c}", "torch.rsub({a}, {n})", "{a} / {a}.shape[-1]"),
 ]
 KINKS = [
     *("{a}.clamp({n}, {m})", "torch.clamp({a}, min={n})", "{a}.clip(max={n})"),
@@ -59,6 +65,9 @@ KINKS = [
     *(f"torch.where({{a}} {sign} {{n}}, {{b}}, {{c}})" for sign in ("<", "<=", ">", ">=", "==")),
     *("torch.where({a} != {b}, {a}, {n})", "{a}.where({b}.gt({n}), {c})", "{b} * ({a} > 0)"),
     *("torch.where(torch.le({a}, {b}), {n}, {c})", "torch.where({a} > 0, {a}, {a}.exp() - 1)"),
+    *("F.leaky_relu({a})", "F.leaky_relu({a}, {n})", "F.hardswish({a})"),
+    *("{a}.masked_fill({b} < 0, {n})", "{a}.masked_fill(~({b} > 0), -math.inf)"),
+    *("torch.where({b}.signbit(), {a}, {c})", "{a} * {b}.signbit()"),
 ]
 IDIOMS = [
     *("1 / (1 + torch.exp(-{a}))", "{a} / (1 + (-{a}).exp())", "{a} * torch.sigmoid({a})"),
@@ -75,6 +84,11 @@ ROWS = [
     *("F.rms_norm({a}, {a}.shape[-1:], eps=1e-6)", "F.rms_norm({a}, {a}.shape[-1:])"),
     *("F.rms_norm({a}, {a}.shape[-1:], {b}, 1e-5)", "{a} / {a}.sum({a}.dim() - 1, True)"),
     "{b} * ({a}.float() * torch.rsqrt({a}.float().pow(2).mean(-1, True) + 1e-6)).to({a}.dtype)",
+    *("{a}.softmax(-1)", "F.softmax({a}, dim=-1, dtype={dtype})", "ops.softmax({a}, 0)"),
+    *("torch.log_softmax({a}, {a}.dim() - 1)", "({a} * {n} + {b}).softmax(dim=-1)"),
+    *("F.layer_norm({a}, {a}.shape[-1:])", "F.layer_norm({a}, {a}.shape[-1:], {b}, {c}, 0.1)"),
+    *("ops.layer_norm({a} + {b}, {a}.shape[-1:], eps=1e-3)", "{a} - {a}.amax(-1, keepdim=True)"),
+    *("{a} * {b}.var(-1, keepdim=True)", "{a} * {a}.var(-1, False, True)"),
 ]
 CASTS = [
     *("{a}.float()", "{a}.half()", "{a}.bfloat16()", "{a}.to({dtype})", "{a}.type_as({b})"),
@@ -93,20 +107,21 @@ WRITES = [
     *("F.relu({a}, inplace=True)", "F.silu({a}, True)", "torch.relu_({a})", "{a} **= 2"),
     *("{a}.clamp_({n}, {m})", "{a}.clamp_min_({n})", "{a}.add_({b}).relu_()", "{a}.pow_(3)"),
     *("{a}.mul_({b}).tanh_()", "{a}.add_({b}.sigmoid(), alpha={n})"),
+    *("F.leaky_relu({a}, 0.2, True)", "F.hardswish({a}, inplace=True)", "F.mish({a}, True)"),
+    "{a}.masked_fill_({b} > 0, {n})",
 ]
 UNFUSED = [
-    *("{a}.clone()", "{a}.flip(-1)", "{a}.sin()", "{a}.sum(0, keepdim=True)", "{a}.double()"),
+    *("{a}.clone()", "{a}.flip(-1)", "{a}.atan()", "{a}.sum(0, keepdim=True)", "{a}.double()"),
     *("{a}.amax(-1, keepdim=True)", "{a}.copy_({b})", "{a}[..., 0] = {n}", "{a}.fill_({n})"),
     *(
         "torch.exp({b}.expand_as({a}), out={a})",
         "{a} * ({b} > 0).long()",
-        "{a}.masked_fill({b} < 0, {n})",
     ),
 ]
 
 # Each kind of step, and how often it is drawn.
 KINDS = [
-    *((UNARY, 9), (ARITHMETIC, 8), (KINKS, 3), (IDIOMS, 2), (ROWS, 2)),
+    *((UNARY, 9), (ARITHMETIC, 8), (KINKS, 3), (IDIOMS, 2), (ROWS, 4)),
     *((CASTS, 2), (VIEWS, 4), (WRITES, 6), (UNFUSED, 1)),
 ]
 NUMBERS = ["0", "1", "2", "(-1)", "0.5", "0.1", "(-0.3)", "3.0", "1e-3", "100.0", "s", "s"]

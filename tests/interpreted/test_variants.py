@@ -30,10 +30,12 @@ SPECIAL = [
 
 
 @triton.jit
-def as_written(out, x, y, variant: tl.constexpr, arity: tl.constexpr, size: tl.constexpr):
+def as_written(
+    out, x, y, variant: tl.constexpr, arity: tl.constexpr, numbers: tl.constexpr, size: tl.constexpr
+):
     lanes = tl.arange(0, size)
     if arity == 1:
-        tl.store(out + lanes, variant(tl.load(x + lanes)))
+        tl.store(out + lanes, variant(tl.load(x + lanes), *numbers))
     else:
         tl.store(out + lanes, variant(tl.load(x + lanes), tl.load(y + lanes)))
 
@@ -57,11 +59,12 @@ def test_c_translation_and_generated_kernel_match_the_variant_as_written(interpr
     special = torch.tensor(SPECIAL)
     noise = torch.randn(2, 512 - len(SPECIAL) ** 2, generator=torch.Generator().manual_seed(0)) * 4
     x, y = torch.cat([torch.cartesian_prod(special, special).T, noise], 1).contiguous()
-    arity = getattr(ops, op)._definition.arity
+    definition = getattr(ops, op)._definition.usual
+    arity = definition.arity
     operands = [x[:, None], y] if op == "normalise" else [x, y][:arity]
     for name, variant in interpretable(op).items():
         expected = torch.empty(512)
-        as_written[(1,)](expected, x, y, variant, arity, 512)
+        as_written[(1,)](expected, x, y, variant, arity, definition.constants[1:], 512)
         generated = run(interpreted, op, name, operands).flatten()
         torch.testing.assert_close(generated, expected, rtol=1e-6, atol=0, equal_nan=True, msg=name)
         # The interpreter's maximum keeps NaN even by default, unlike compiled Triton's.
@@ -87,7 +90,9 @@ def test_kernels_are_right_with_more_tiles_than_programs_and_a_ragged_tail(inter
         for name in interpretable(op):
             offered = subject_for(op, interpreted, operands).formulations().names()
             # The interpreter's float16 erf returns float64 data, and the store overruns.
-            if name + suffix in offered and name + suffix != "error_function:half":
+            if name + suffix in offered and not (
+                suffix and name in ("error_function", "builtin") and op in ("gelu", "erf")
+            ):
                 rtol = 2e-4 if dtype == torch.float32 else 1e-2
                 result = run(interpreted, op, name + suffix, operands).double()
                 torch.testing.assert_close(

@@ -26,26 +26,47 @@ INLINE vf v_rsqrt(vf x) {
 INLINE vf v_rsqrt(vf x) { return 1.0f / v_sqrt(x); }
 #endif
 
-/* e^r 2^n for |r| <= ln(2) / 2. Scaling in two halves reaches subnormals and overflow. */
+#if LANES == 16
+/* x 2^floor(n), right into the subnormals and at overflow. */
+INLINE vf scaled(vf x, vf n) { __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n)); return x; }
+#else
+/* x 2^n. Scaling in two halves reaches subnormals and overflow. */
+INLINE vf scaled(vf x, vf n) {
+    vi whole = to_int(n), first = whole >> 1;
+    return x * (vf)((first + 127) << 23) * (vf)((whole - first + 127) << 23);
+}
+#endif
+
+/* e^r 2^n for |r| <= ln(2) / 2. An underflow costs Intel's processors over a hundred cycles, and
+   every masked score would meet one, so a result that is certain to be 0 is made of a 0. */
 INLINE vf scaled_exp(vf r, vf n) {
     vf p = ((0.00138146131f * r + 0.00836870983f) * r + 0.0416683874f) * r + 0.166665207f;
     p = ((p * r + 0.499999935f) * r + 1.0f) * r + 1.0f;
-    vi whole = to_int(n), first = whole >> 1;
-    return p * (vf)((first + 127) << 23) * (vf)((whole - first + 127) << 23);
+    return scaled((vf)((vi)p & ~(n < -150.0f)), n);
 }
 
 INLINE vf v_exp(vf x) {
-    x = lesser(splat(89.0f), greater(splat(-104.0f), x));
+    x = lesser(splat(89.0f), greater(splat(-105.0f), x));
     vf n = v_floor(x * 1.44269504f + 0.5f);
     /* ln 2 in two parts, the first short enough that its product with n is exact. */
     return scaled_exp((x - n * 0.693359375f) + n * 2.12194440e-4f, n);
 }
 
+#if LANES == 16
+/* One instruction gives x - floor(x), and 0 for an infinity, so nothing needs clamping. */
+INLINE vf v_exp2(vf x) {
+    vf f;
+    __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(x));
+    vf p = ((0.00186713008f * f + 0.0090170303f) * f + 0.0557999131f) * f + 0.24016445f;
+    return scaled((p * f + 0.693151312f) * f + 1.0f, x);
+}
+#else
 INLINE vf v_exp2(vf x) {
     x = lesser(splat(129.0f), greater(splat(-151.0f), x));
     vf n = v_floor(x + 0.5f);
     return scaled_exp((x - n) * 0.693147181f, n);
 }
+#endif
 
 INLINE vf v_sigmoid(vf x) { return 1.0f / (1.0f + v_exp(-x)); }
 

@@ -174,24 +174,45 @@ class _Printer:
         self.lines += [*step, "}", *after, "}"]
         self.written_down.update(node for node in nodes if node in self.kept)
 
+    def _fetching_ahead(self) -> list[str]:
+        """A row's first pass would wait for its operands, and its last for its outputs.
+
+        So the pass before the last, which reads only from the cache, asks for both.
+        """
+        wanted = [(f"out{k}", dtype, 1) for k, dtype in enumerate(self.dtypes)]
+        wanted += [
+            (f"in{k} + level_of(p, 0)[{1 + k}]", dtype, 0)
+            for k, (dtype, access) in enumerate(self.inputs)
+            if access == "full"
+        ]
+        return [
+            f"FETCH({start} + done + i, {_STEP} * sizeof({_element(dtype)}), {to_write});"
+            for start, dtype, to_write in wanted
+        ]
+
+    def _column(self, copy: int) -> str:
+        if self.paired:
+            return f"lane_numbers() * 2 + {copy & ~1} * LANES + {copy % 2}"
+        return f"lane_numbers() + {copy} * LANES"
+
     def _reduce(self, group: Sequence[Node]) -> None:
-        masks, accumulations = [], []
-        for copy in range(UNROLL):
-            column = f"lane_numbers() + {copy} * LANES"
-            if self.paired:
-                column = f"lane_numbers() * 2 + {copy & ~1} * LANES + {copy % 2}"
-            masks.append(f"vi real{copy} = {column} < (int)(tail ? left : {_STEP});")
+        accumulations, naming, masking = [], [], []
         for node in group:
+            name = self._name(node, 0)
             identity = _IDENTITIES[primitives.PRIMITIVES[node.op].identity or 0.0]
-            terms = [
-                f"choose(real{copy}, {self._name(node.args[0], copy)}, {identity})"
-                for copy in range(UNROLL)
-            ]
-            accumulations.append(ACCUMULATIONS[node.op](self._name(node, 0), terms))
+            terms = [f"{name}_term{copy}" for copy in range(UNROLL)]
+            for copy, term in enumerate(terms):
+                naming.append(f"vf {term} = {self._name(node.args[0], copy)};")
+                masking.append(
+                    f"{term} = choose({self._column(copy)} < (int)left, {term}, {identity});"
+                )
+            accumulations.append(ACCUMULATIONS[node.op](name, terms))
         self.lines += [line for each in accumulations for line in each.start]
-        step = [line for each in accumulations for line in each.step]
+        step = [*naming, "if (__builtin_expect(tail, 0)) {", *masking, "}"]
+        step += [line for each in accumulations for line in each.step]
+        step += self._fetching_ahead() if group is self.reductions[-1] else []
         close = [line for each in accumulations for line in each.close]
-        self._loop([node.args[0] for node in group], "SUMMED_AT_ONCE", masks, step, close)
+        self._loop([node.args[0] for node in group], "SUMMED_AT_ONCE", [], step, close)
         for node, each in zip(group, accumulations, strict=True):
             self.lines.append(f"vf {self._name(node, 0)} = {each.value};")
 
