@@ -23,6 +23,7 @@ from autoselect.op.built_in import BinaryOp, ByRowOp, OpWithDefaults, OpWithPara
 __all__ = [
     "abs",
     "div",
+    "elu",
     "erf",
     "exp",
     "exp2",
@@ -138,6 +139,20 @@ softplus = OpWithDefaults(
         has_kink=True,
     ),
     F.softplus,
+)
+
+
+elu = OpWithDefaults(
+    Definition(
+        "elu",
+        F.elu,
+        reference=lambda x, alpha=1.0: torch.where(x > 0, x, alpha * torch.expm1(x)),
+        derivative=lambda g, y, x, alpha: [(x > 0).where(g, g * alpha * x.apply("exp")), None],
+        spellings=("elu",),
+        signature=lambda input, alpha=1.0: with_numbers(input, alpha),
+        has_kink=True,
+    ),
+    F.elu,
 )
 
 
