@@ -40,6 +40,7 @@ CATALOGUE = {
     "log1p": (torch.log1p, np.log1p),
     "expm1": (torch.expm1, np.expm1),
     "softplus": (F.softplus, lambda x: np.where(x > 20, x, np.logaddexp(x, 0))),
+    "elu": (F.elu, lambda x: np.where(x > 0, x, np.expm1(x))),
     "mish": (F.mish, lambda x: x * np.tanh(np.logaddexp(x, 0))),
     "div": (torch.div, np.divide),
     "minimum": (torch.minimum, np.minimum),

@@ -19,6 +19,7 @@ from autoselect.formula.program import Program
 UNIFIED_BUFFER_KIB = 192
 # 4096 fits the Unified Buffer for every published formulation; the limit lies between these.
 BLOCKS = (4096, 1024, 2048, 8192, 16384, 32768)
+_SMALLEST_BLOCK = 256
 # NCHW, ND and NCDHW. Others, such as FRACTAL_NZ, are private layouts that strides do not describe.
 _PLAIN_FORMATS = (0, 2, 30)
 # `extra.libdevice` holds empty stubs here, and newer releases rename `ascend` to `cann`.
@@ -100,6 +101,10 @@ class NpuBackend(TritonBackend):
 
     def explain(self, error: Exception) -> str:
         return explain_ascend_failure(error)
+
+    def may_halve(self, block: int, error: Exception) -> bool:
+        """Only from the default down. A larger block that overflows is just a losing setting."""
+        return _SMALLEST_BLOCK < block <= BLOCKS[0] and "ub overflow" in str(error)
 
     def can_read(self, tensor: torch.Tensor) -> bool:
         return int(self._torch_npu.get_npu_format(tensor)) in _PLAIN_FORMATS

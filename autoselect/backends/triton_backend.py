@@ -48,6 +48,7 @@ class TritonKernel:
         self._backend = backend
         self._program = program
         self._functions: dict[Tile, Any] = {}
+        self._blocks: dict[Tile, int] = {}
 
     def function(self, tile: Tile) -> Any:
         if tile not in self._functions:
@@ -58,9 +59,8 @@ class TritonKernel:
         is_fenced = any(node.op == "fence" for node in self._program.nodes)
         return self._backend.options(settings) | (self._backend.unfused if is_fenced else {})
 
-    def compiled(self, layout: Layout, settings: LaunchSettings) -> Any:
-        """Compiled for aligned pointers, through the same path as a launch. None if interpreted."""
-        function = self.function(triton_source.tile_for(layout, settings["block"]))
+    def _compile(self, tile: Tile, layout: Layout, settings: LaunchSettings) -> Any:
+        function = self.function(tile)
         if is_interpreted(function):
             return None
         operands = [
@@ -68,20 +68,34 @@ class TritonKernel:
             for dtype, access in [*map(Input, self._program.output_dtypes), *self._program.inputs]
         ]
         sizes, options = triton_source.size_arguments(layout), self._options(settings)
-        try:
-            with self._backend.as_current(), budget.compiling():
-                return function.warmup(*operands, *sizes, grid=(1,), **options)
-        except Exception as error:
-            raise CompileError(self._backend.explain(error)) from error
+        with self._backend.as_current(), budget.compiling():
+            return function.warmup(*operands, *sizes, grid=(1,), **options)
+
+    def _fitted(self, layout: Layout, settings: LaunchSettings) -> tuple[Tile, Any]:
+        """The tile and its compiled kernel. A long formula may get a smaller block than was set."""
+        asked = triton_source.tile_for(layout, settings["block"])
+        block = self._blocks.get(asked, settings["block"])
+        while True:
+            tile = triton_source.tile_for(layout, block)
+            try:
+                return tile, self._compile(tile, layout, settings)
+            except Exception as error:
+                if not self._backend.may_halve(block, error):
+                    raise CompileError(self._backend.explain(error)) from error
+                block = self._blocks[asked] = block // 2
+
+    def compiled(self, layout: Layout, settings: LaunchSettings) -> Any:
+        """Compiled for aligned pointers, through the same path as a launch. None if interpreted."""
+        return self._fitted(layout, settings)[1]
 
     def machine_code(self, layout: Layout, settings: LaunchSettings) -> str:
         return self._backend.machine_code(self.compiled(layout, settings))
 
     def bind(self, layout: Layout, settings: LaunchSettings) -> Launch:
-        backend, tile = self._backend, triton_source.tile_for(layout, settings["block"])
+        backend, (tile, compiled) = self._backend, self._fitted(layout, settings)
         grid = (backend.programs(tile.count(layout), settings), 1, 1)
         sizes, options = triton_source.size_arguments(layout), self._options(settings)
-        through_jit, compiled = self.function(tile)[grid], self.compiled(layout, settings)
+        through_jit = self.function(tile)[grid]
         options = {} if compiled is None else options  # The interpreter has no use for them.
         api, index = backend.api, backend.device.index
         with backend.as_current(), budget.compiling():  # Triton builds a launcher in C.
@@ -146,6 +160,10 @@ class TritonBackend(ABC):
 
     def explain(self, error: Exception) -> str:
         return summary(error)
+
+    def may_halve(self, block: int, error: Exception) -> bool:
+        """Whether a block that failed to compile is to be tried at half the size."""
+        return False
 
     def model(self) -> str:
         return str(self.api.get_device_name(self.device.index))

@@ -35,6 +35,8 @@ UNSAFE = {
     "minimum": {"builtin", "where_less"},
     "maximum": {"builtin", "where_greater"},
 }
+# Huawei's library has log1p as log(1 + x) and expm1 as exp(x) - 1, which both lose a small x.
+CANCELLING_LIBRARY = {"log1p", "expm1", "softplus", "mish", "elu"}
 
 
 def verdict_as_compiled(op, dtype, name):
@@ -55,7 +57,9 @@ def test_every_variant_goes_through_the_gate_as_compiled(npu, op, dtype):
     )
     rejected = {n for n, status in statuses.items() if status == "rejected" and IN_HALF not in n}
     too_short = {"short_polynomial"} & set(names) if dtype == torch.float32 else set()
-    assert rejected == UNSAFE.get(op, set()) | too_short
+    library = {"library"} if op in CANCELLING_LIBRARY else set()
+    may_pass = library if dtype == torch.float16 else set()
+    assert rejected | may_pass == UNSAFE.get(op, set()) | too_short | library
     for row in (r for r in published.replacements() if (r.op, r.dtype) == (op, subject.dtype)):
         suffix = "" if dtype == torch.float32 else IN_HALF
         assert {variant + suffix for variant in (*row.slower, *row.faster)} <= set(names)
@@ -77,7 +81,7 @@ def test_every_variant_of_a_row_op_goes_through_the_gate_as_compiled(npu, op, dt
     admitted = field.admit(subject.formulations().names())
     refused = {o.name: o.status for o in field.outcomes.values() if o.name not in admitted}
     may_be_imprecise = {"unshifted", "one_subtraction", "one_pass", "two_pass", "short_polynomial"}
-    assert admitted and not {"unshifted", "one_pass"} & set(admitted)
+    assert admitted and not {"unshifted", "one_pass"} & set(admitted), field.outcomes
     for name, status in refused.items():
         assert status == "duplicate" or (status == "rejected" and name in may_be_imprecise), (
             field.outcomes[name]

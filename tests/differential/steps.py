@@ -30,7 +30,7 @@ NAMES = {"math": math, "torch": torch, "F": F, "ops": ops, "softsign": softsign}
 _FUNCTIONS = "exp exp2 relu sigmoid tanh abs sqrt rsqrt log log2 neg erf square reciprocal"
 _FUNCTIONS += " log1p expm1 sin cos"
 _OPS = "exp exp2 relu sigmoid tanh abs sqrt rsqrt log log2 silu gelu gelu_tanh erf log1p expm1"
-_OPS += " softplus mish"
+_OPS += " softplus mish elu"
 _PAIRS = "add sub mul div multiply divide true_divide maximum minimum max min"
 
 UNARY = [
@@ -45,7 +45,7 @@ UNARY = [
     *("F.gelu({a}, approximate='tanh')", "torch.tanh(input={a})", "softsign({a})"),
     *("F.softplus({a})", "F.softplus({a}, 2, 3)", "ops.softplus({a}, beta=0.5)", "F.softsign({a})"),
     *("{a}.abs() ** 1.5", "{a} ** 5", "{a}.pow({n})", "1.5 ** {a}", "({a}.abs() + 0.5) ** {b}"),
-    *("traced({a})", "traced({a}, 0.5)"),
+    *("traced({a})", "traced({a}, 0.5)", "F.elu({a})", "F.elu({a}, {n})"),
     *("({a}.abs() + 0.5).log()", "({a} * {a} + {n}).sqrt()", "torch.rsqrt({a}.abs() + 1e-3)"),
 ]
 ARITHMETIC = [
@@ -107,7 +107,12 @@ WRITES = [
     *("F.relu({a}, inplace=True)", "F.silu({a}, True)", "torch.relu_({a})", "{a} **= 2"),
     *("{a}.clamp_({n}, {m})", "{a}.clamp_min_({n})", "{a}.add_({b}).relu_()", "{a}.pow_(3)"),
     *("{a}.mul_({b}).tanh_()", "{a}.add_({b}.sigmoid(), alpha={n})"),
-    *("F.leaky_relu({a}, 0.2, True)", "F.hardswish({a}, inplace=True)", "F.mish({a}, True)"),
+    *(
+        "F.leaky_relu({a}, 0.2, True)",
+        "F.hardswish({a}, inplace=True)",
+        "F.mish({a}, True)",
+        "F.elu({a}, 0.5, True)",
+    ),
     "{a}.masked_fill_({b} > 0, {n})",
 ]
 UNFUSED = [

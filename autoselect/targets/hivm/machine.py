@@ -55,7 +55,7 @@ class _Core:
 
     def _step(self, operation: Operation, operands: list[Any]) -> list[Any]:
         dialect, _, name = operation.name.rpartition(".")
-        if dialect == "arith":
+        if dialect in ("arith", "math"):
             return [scalars.arithmetic(operation, operands)]
         if dialect == "memref":
             return self._view(name, operation, operands)

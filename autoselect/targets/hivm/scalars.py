@@ -26,6 +26,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("subi", "subf"), operator.sub),
     **dict.fromkeys(("muli", "mulf"), operator.mul),
     **dict.fromkeys(("index_cast", "trunci", "extsi", "extui", "extf", "truncf", "sitofp"), _same),
+    "index_castui": _same,  # Only sizes are cast so, and none is negative.
     "divsi": _towards_zero,
     "remsi": lambda a, b: a - _towards_zero(a, b) * b,
     "divf": operator.truediv,
@@ -33,6 +34,10 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "andi": operator.and_,
     "ori": operator.or_,
     "xori": operator.xor,
+    "maximumf": torch.maximum,
+    "minimumf": torch.minimum,
+    "sqrt": torch.sqrt,
+    "absf": torch.abs,
     "maxsi": max,
     "minsi": min,
 }
@@ -69,7 +74,7 @@ def _constant(text: str, kind: str) -> Any:
 
 
 def arithmetic(operation: Operation, operands: list[Any]) -> Any:
-    name, kind = operation.name.removeprefix("arith."), operation.types.rpartition(" ")[2]
+    name, kind = operation.name.partition(".")[2], operation.types.rpartition(" ")[2]
     if name == "constant":
         return _constant(operation.text, kind)
     if name == "select":
