@@ -47,7 +47,8 @@ def measure(row: Replacement, device: torch.device, power: int) -> list[list[str
     for built in faster:
         low, median, high = (100 * (r - 1) for r in ratio(times, slower.name, built.name))
         same = built.machine_code(settings) == slower.machine_code(settings)
-        gains.append(f"{median:+.0f}% ({low:+.0f} to {high:+.0f})" + ", same program" * same)
+        note = ", same program" if same else ""
+        gains.append(f"{median:+.0f}% ({low:+.0f} to {high:+.0f}){note}")
     fixed = [str(row.row), row.op, short_name(row.dtype), slower.name]
     verdicts = [built.gate(settings).reason or "passes" for built in faster]
     return [

@@ -186,7 +186,7 @@ def summarise(rows: list[dict[str, Any]]) -> None:
 def main() -> None:
     device = best_device()
     # An accelerator needs a larger tensor to reach its bandwidth.
-    powers = [10, 16, 20, 24] + [26] * (device.type != "cpu")
+    powers = [10, 16, 20, 24] if device.type == "cpu" else [10, 16, 20, 24, 26]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--names", nargs="+", default=list(EAGER), choices=list(EAGER))
     parser.add_argument("--dtypes", nargs="+", default=list(DTYPES), choices=list(DTYPES))

@@ -38,7 +38,7 @@ def _compiled(advice: "Advice", variant: str | None = None) -> "Compiled | Compi
     dtypes = [advice.dtype] * len(site.operands)
     written = retyped(site.written, dtypes)
     typed = variant_formula(site.op, variant, arguments(dtypes)) if variant else written
-    per_row = site.op.name == "normalise"
+    per_row = site.op.by_row
     inputs = tuple(Input(d, "row" if per_row and k else "full") for k, d in enumerate(dtypes))
     try:
         return a3.compile_program(Program(tree.convert(typed, written.dtype), inputs))
@@ -86,7 +86,7 @@ def _lines(advice: "Advice", with_compiler: bool) -> Iterator[str]:
         if written:
             notes.append(_instructions(_compiled(advice, other.variant), written))
         verdict = "safe  " if other.verdict.passed else "unsafe"
-        yield f"  {verdict}  {other.variant}{': ' * bool(notes)}{'; '.join(notes)}"
+        yield f"  {verdict}  {other.variant}{': ' if notes else ''}{'; '.join(notes)}"
 
 
 def command(
@@ -128,6 +128,7 @@ def command(
             continue
         picks = {advice.site: advice.suggestion for advice in found if advice.suggestion}
         for rewrite in replacement.rewrite(functions, picks, ascend_library_function).values():
-            patch = document.patch(rewrite.with_definitions(), "\ufeff" * encoding.endswith("-sig"))
+            mark = "\ufeff" if encoding.endswith("-sig") else ""
+            patch = document.patch(rewrite.with_definitions(), mark)
             sys.stdout.buffer.write(patch.encode(encoding.removesuffix("-sig")))
     tell("verdicts come from emulation on the CPU, and gains are published ones: nothing was timed")

@@ -31,7 +31,12 @@ class Diagnosis:
 
 
 def _probe(selftest: bool) -> dict[str, Any]:
-    command = [sys.executable, "-m", "autoselect.doctor.probe", *["--selftest"] * selftest]
+    command = [
+        sys.executable,
+        "-m",
+        "autoselect.doctor.probe",
+        *(["--selftest"] if selftest else []),
+    ]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("AUTOSELECT_")}
     environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     try:

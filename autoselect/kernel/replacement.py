@@ -45,7 +45,7 @@ class Rewrite:
 
     def with_definitions(self) -> list[Edit]:
         lines = [_import_line(name, value) for name, value in self.imports.items()]
-        blocks = ["\n".join(lines) + "\n"] * bool(lines)
+        blocks = ["\n".join(lines) + "\n"] if lines else []
         blocks += [f"@triton.jit\n{source}" for source in self.helpers.values()]
         added = "".join(f"{block}\n\n" for block in blocks).replace("\n", self.document.newline)
         return [Edit((self._first_use, self._first_use), added), *self.edits]
@@ -53,7 +53,7 @@ class Rewrite:
 
 def _import_line(name: str, value: Any) -> str:
     if isinstance(value, str):
-        return f"import {value}" + f" as {name}" * (name != value)
+        return f"import {value}" if name == value else f"import {value} as {name}"
     function = getattr(value, "fn", value)
     return f"from {function.__module__} import {function.__name__} as {name}"
 

@@ -35,7 +35,7 @@ def _region(chain: Chain) -> Region:
 
 def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
     """Dynamo only tags a checkpointed call, for AOTAutograd to act on. This makes it real."""
-    outer = pins.overseer.get()
+    outer = pins.in_force.get()
 
     def run(*inputs: Any) -> Any:
         # The backward pass must recompute with the regions that the forward pass used.

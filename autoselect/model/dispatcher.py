@@ -114,7 +114,7 @@ def region_function(
     """`in_parts` runs where no kernel does. It is the same code, as several smaller regions."""
     dispatcher, original = _dispatcher_for(region, tolerance), region.original
     find_plan, no_kernel, otherwise = dispatcher.plan, dispatcher.incumbent, in_parts or original
-    label, pinning = pins.RegionLabel(region.name, region.location), pins.overseer.get
+    label, pinning = pins.RegionLabel(region.name, region.location), pins.in_force.get
 
     def selected_region(*operands: Any) -> Any:
         if (active := pinning()) is not None and active.keeps_original(label):

@@ -18,7 +18,7 @@ class RegionLabel(NamedTuple):
 
 
 @dataclass
-class Overseer:
+class Pins:
     pinned: frozenset[RegionLabel]
     #: The regions that ran unpinned, in order.
     seen: dict[RegionLabel, None] = field(default_factory=dict)
@@ -29,16 +29,16 @@ class Overseer:
         return label in self.pinned
 
 
-overseer: ContextVar[Overseer | None] = ContextVar("autoselect_overseer", default=None)
+in_force: ContextVar[Pins | None] = ContextVar("autoselect_pins", default=None)
 
 
 @contextmanager
-def pinning(labels: frozenset[RegionLabel]) -> Iterator[Overseer]:
+def pinning(labels: frozenset[RegionLabel]) -> Iterator[Pins]:
     """Adds to the pins of any model that this one is called from."""
-    outer = overseer.get() or Overseer(frozenset())
-    inner = Overseer(outer.pinned | labels, outer.seen)
-    token = overseer.set(inner)
+    outer = in_force.get() or Pins(frozenset())
+    inner = Pins(outer.pinned | labels, outer.seen)
+    token = in_force.set(inner)
     try:
         yield inner
     finally:
-        overseer.reset(token)
+        in_force.reset(token)

@@ -119,16 +119,16 @@ class _Trial:
         return targets
 
     def measure(self, pinned: frozenset[RegionLabel]) -> tuple[Verification, list[RegionLabel]]:
-        with pins.pinning(pinned) as overseer, usage.verifying():
+        with pins.pinning(pinned) as in_force, usage.verifying():
             outputs = self._run()
         if len(outputs) != len(self.targets):
-            return Verification(False, math.inf, FLOAT32_LIMIT), list(overseer.seen)
+            return Verification(False, math.inf, FLOAT32_LIMIT), list(in_force.seen)
         pairs = [
             (_relative_error(x, t), limit)
             for x, (t, limit) in zip(outputs, self.targets, strict=True)
         ]
         error, limit = max(pairs, key=lambda pair: (pair[0] > pair[1], pair[0]))
-        return Verification(error <= limit, error, limit), list(overseer.seen)
+        return Verification(error <= limit, error, limit), list(in_force.seen)
 
     def culprits(self, regions: list[RegionLabel]) -> list[RegionLabel]:
         """Pin the regions that do most harm alone until the model passes, then free what can be."""

@@ -89,7 +89,7 @@ def refusals(decision: Decision) -> list[str]:
 def circumstances(decision: Decision) -> str:
     """What the rows of one table have in common."""
     threads = decision.toolchain.get("threads")
-    on_threads = f", {threads} thread{'s' * (threads != '1')}" if threads else ""
+    on_threads = f", {threads} {'thread' if threads == '1' else 'threads'}" if threads else ""
     return printable(f"{decision.device}{on_threads}, tolerance {decision.tolerance}")
 
 

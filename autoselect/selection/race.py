@@ -31,7 +31,10 @@ DUEL_S = 0.06
 
 
 def _is_clear_loser(over_best: Sequence[float]) -> bool:
-    """Its better rounds must lag by half after 2 rounds, but only by a twentieth after 20."""
+    """Whether it is so far behind that timing it further is a waste.
+
+    Few rounds prove little, so after 2 it must be 50% slower than the leader, and after 20 only 5%.
+    """
     rounds = len(over_best)
     return sorted(over_best)[rounds // 4] > 1 + 1 / rounds
 

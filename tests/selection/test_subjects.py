@@ -70,9 +70,11 @@ def test_first_call_tunes_and_a_later_process_does_not(kind, served, monkeypatch
     assert served() and decisions() == [decision]
 
 
-def test_tuning_keeps_none_of_the_callers_tensors(served):
+def test_tuning_keeps_none_of_the_callers_tensors(kind, served, request):
     x = torch.randn(999)
     assert served(x)
+    if kind == "kernel":  # The stand-in keeps a log of its launches.
+        request.getfixturevalue("only_device").api.events.clear()
     held = weakref.ref(x)
     del x
     gc.collect()
