@@ -64,6 +64,9 @@ is_deterministic: Callable[[], bool] = _find(
 without_function_modes: Callable[[], AbstractContextManager[object]] = _find(
     "torch:_C.DisableTorchFunction", otherwise=nullcontext
 )
+with_function_modes: Callable[[], AbstractContextManager[object]] = _find(
+    "torch:_C._EnableTorchFunction", otherwise=nullcontext
+)
 hidden_from_dynamo: Callable[[Any], Any] = _find(
     "torch._compile:_disable_dynamo", otherwise=torch.compiler.disable
 )

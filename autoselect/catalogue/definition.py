@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from autoselect.backends.layout import row_major_strides
-from autoselect.catalogue.parameters import Constants, Parameters, merged
+from autoselect.catalogue.parameters import Constants, Parameters, key_for, merged
 from autoselect.digest import digest
 from autoselect.dtypes import dtype_name
 from autoselect.formula.fingerprint import callable_digest, callable_outline, jit_digest
@@ -85,7 +85,7 @@ class Definition:
     constants: Constants = ()
     general: "Definition | None" = None
     _digest: str | None = None
-    _bound: dict[Constants, "Definition"] = field(default_factory=dict)
+    _bound: dict[object, "Definition"] = field(default_factory=dict)
     _formulas: dict[tuple[Any, ...], Node] = field(default_factory=dict)
 
     @property
@@ -130,14 +130,14 @@ class Definition:
         has_parameters = self.built_in and self.parameters.defaults
         if set(constants) == {None} and not has_parameters and len(constants) == self.arity:
             return self
-        if constants not in self._bound:
+        if (key := key_for(constants)) not in self._bound:
             # So that 2, 2.0 and NumPy's 2.0 are one key. A user's reference may need a real int.
             plain = (
                 c if c is None or (type(c) is int and not self.built_in) else float(c)
                 for c in constants
             )
-            self._bound[constants] = self._fixing(tuple(plain))
-        return self._bound[constants]
+            self._bound[key] = self._fixing(tuple(plain))
+        return self._bound[key]
 
     def _fixing(self, constants: Constants) -> "Definition":
         def of_operands(function: Function) -> Function:
@@ -242,8 +242,9 @@ class Definition:
     def reference_digest(self) -> str:
         """Its values reveal a change in what it reads by ways that its code does not show."""
         rounded = []
-        with suppress(TypeError):  # With no variant and no signature, its arity is a guess.
-            values = self.reference(*(x.double() for x in probes.moderate_operands(self.arity)))
+        with suppress(Exception):  # It may need parameters, which only a call can supply.
+            usual = self.usual
+            values = usual.reference(*(x.double() for x in probes.moderate_operands(usual.arity)))
             rounded = [f"{value:.6e}" for value in values.flatten().tolist()]
         return digest(callable_digest(self.reference), rounded)
 
@@ -284,4 +285,4 @@ def _nearer(op: Definition, device: torch.device, dtype: torch.dtype) -> Definit
 def gate_of(ops: Iterable[Definition]) -> dict[str, str]:
     """The part of a key's toolchain that says what its candidates were judged by."""
     references = [(op.general or op).reference_digest for op in ops if not op.built_in]
-    return {"gate": digest(gate_edition(), references)}
+    return {"gate": "+".join([gate_edition(), *([digest(references)] if references else [])])}

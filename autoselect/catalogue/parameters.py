@@ -19,6 +19,11 @@ def merged(constants: Constants, operands: Sequence[Any]) -> list[Any]:
     return [next(remaining) if c is None else c for c in constants] or list(operands)
 
 
+def key_for(constants: Constants) -> object:
+    """0.0 equals -0.0, and an op may tell them apart."""
+    return repr(constants) if 0 in constants else constants
+
+
 def to_text(constants: Constants) -> tuple[str, ...]:
     """JSON has no inf."""
     return tuple("" if constant is None else repr(constant) for constant in constants)

@@ -15,7 +15,7 @@ class Registered(Protocol):
 
 # A user's op could never take one of these names on the command line. Later built-ins give way to
 # a user's op, since programs that were written before them may use their names.
-_FIRST_BUILT_INS = (
+FIRST_BUILT_INS = (
     *("abs", "div", "exp", "exp2", "gelu", "gelu_tanh", "log", "log2", "maximum", "minimum"),
     *("normalise", "relu", "rsqrt", "sigmoid", "silu", "sqrt", "tanh"),
 )
@@ -35,7 +35,7 @@ def built_in_ops() -> dict[str, Any]:
 
 def registered_ops() -> dict[str, Any]:
     """The built-in ones, then the latest of each of the user's."""
-    return built_in_ops() | {n: op for n, op in _users.items() if n not in _FIRST_BUILT_INS}
+    return built_in_ops() | {n: op for n, op in _users.items() if n not in FIRST_BUILT_INS}
 
 
 def users_op(name: str) -> Any:

@@ -58,6 +58,8 @@ LOG_SOFTMAX = Definition(
 
 def _is_of_rows(input: Any, normalized_shape: Sequence[int], *by_column: Any) -> bool:
     shapes = [normalized_shape, *(x.shape for x in by_column if x is not None)]
+    if any(isinstance(size, float) for size in normalized_shape):
+        return False
     return input.dim() > 0 and all(tuple(shape) == (input.shape[-1],) for shape in shapes)
 
 

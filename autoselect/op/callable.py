@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from autoselect.catalogue import registry, tracing
 from autoselect.catalogue.definition import Definition, Function
-from autoselect.catalogue.parameters import Constants, is_number
+from autoselect.catalogue.parameters import Constants, is_number, key_for
 from autoselect.errors import InputError
 from autoselect.native.extension import intercepted
 from autoselect.op.dispatcher import OpDispatcher
@@ -26,7 +26,8 @@ MAX_PARAMETER_SETS = 16
 
 def op_named(name: str) -> "Op":
     """Pickles of earlier releases call this."""
-    op: Op = registry.registered_ops()[name]
+    is_built_in = name in registry.FIRST_BUILT_INS
+    op: Op = registry.built_in_ops()[name] if is_built_in else registry.users_op(name)
     return op
 
 
@@ -96,7 +97,7 @@ class Op:
         self._incumbent = definition.incumbent
         self._parameters = definition.parameters
         self._argument_count: int | None = None
-        self._dispatchers: dict[Constants, OpDispatcher] = {}
+        self._dispatchers: dict[object, OpDispatcher] = {}
         self._dispatcher = OpDispatcher(definition)
         self._shortcuts = self._dispatcher.plans.shortcuts
         registry.register(self)
@@ -131,11 +132,12 @@ class Op:
 
     def _dispatcher_for(self, constants: Constants) -> OpDispatcher | None:
         """None once there have been too many sets of parameters."""
-        if constants not in self._dispatchers and len(self._dispatchers) < MAX_PARAMETER_SETS:
+        key = key_for(constants)
+        if key not in self._dispatchers and len(self._dispatchers) < MAX_PARAMETER_SETS:
             op = self._definition.with_constants(constants)
             is_general = op is self._dispatcher.op
-            self._dispatchers[constants] = self._dispatcher if is_general else OpDispatcher(op)
-        return self._dispatchers.get(constants)
+            self._dispatchers[key] = self._dispatcher if is_general else OpDispatcher(op)
+        return self._dispatchers.get(key)
 
     def _plan(self, arguments: Sequence[Any]) -> tuple[Function | None, tuple[Tensor, ...]]:
         """For the op's own arguments: the kernel that runs, if any, and the operands it takes."""

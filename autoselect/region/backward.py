@@ -8,14 +8,16 @@ import torch
 
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Launch
+from autoselect.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input
+from autoselect.formula.terms import sites
 from autoselect.formula.tree import Node
 from autoselect.pointwise.differentiable import Gradients
 from autoselect.pointwise.recognition import signature
 from autoselect.pointwise.rehearsal import Conduct
-from autoselect.region import derivatives, lowering
+from autoselect.region import derivatives, lowering, references
 from autoselect.region.region import Region
 
 Item = TypeVar("Item")
@@ -53,6 +55,9 @@ def backward_of(
     broadcast: Collection[int],
     conduct: Conduct,
 ) -> Backward:
+    users = [site.value for site in sites(region.written) if not site.value.built_in]
+    if any(map(references.has_backward_of_its_own, users)):
+        raise UnsupportedError("a reference has a backward pass of its own")
     root, count = region.computed, len(inputs)
     arguments = [tree.argument(k, dtype) for k, (dtype, _) in enumerate(inputs)]
     result, grad = tree.argument(count, root.dtype), tree.argument(count + 1, root.dtype)

@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 
 from autoselect.catalogue.definition import Definition
 from autoselect.errors import UnsupportedError, summary
 from autoselect.formula import tree
 from autoselect.formula.terms import node_of, reduces
 from autoselect.formula.tree import Node
+from autoselect.pointwise.rehearsal import own_autograd
 from autoselect.region import graph
 from autoselect.region.spellings import NotFusable, read_step
+from autoselect.torch_internals import with_function_modes
 
 _FILLED_WITH: dict[str, Callable[..., float]] = {
     "scalar_tensor": lambda value: value,
@@ -75,6 +79,31 @@ def _or_raise(found: list[Node] | UnsupportedError) -> list[Node]:
 def formula(op: Definition) -> Node:
     """The reference in float32, over catalogue ops. Raises UnsupportedError with the obstacle."""
     return _or_raise(_traced(op, False))[0]
+
+
+class _HookWatch(TorchFunctionMode):
+    has_seen_one = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen_one |= func is torch.Tensor.register_hook
+        return func(*args, **(kwargs or {}))
+
+
+@functools.lru_cache(maxsize=256)
+def has_backward_of_its_own(op: Definition) -> bool:
+    """Whether the reference holds a hook or a custom autograd function, which no trace shows."""
+    watch = _HookWatch()
+    with torch.inference_mode(False), own_autograd(), with_function_modes():
+        given = [torch.ones(3, dtype=torch.float32, device="cpu") for _ in range(op.arity)]
+        leaves = [x.requires_grad_().clone() for x in given]
+        with watch:
+            result = op.reference(*leaves)
+    pending, seen = [result.grad_fn], set()
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+    return watch.has_seen_one or any(isinstance(step, BackwardCFunction) for step in seen)
 
 
 def given_gradients(op: Definition, grad: Node, operands: Sequence[Node]) -> list[Node]:

@@ -196,7 +196,8 @@ def _variance(
     correction = int(unbiased) if correction is None else correction
     _require(keepdim and correction in (0, 1) and not isinstance(dim, bool))
     wide = input.widened()
-    centred = wide - wide.apply("mean")
+    rough = wide - wide.apply("mean")
+    centred = rough - rough.apply("mean")  # The first mean's rounding may be all of a row's spread.
     degrees = wide.step("sum", 1) - correction
     return input.step("div", (centred * centred).apply("sum"), degrees)
 

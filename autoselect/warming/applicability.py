@@ -41,6 +41,8 @@ class ThisMachine:
             if op._definition.source_digest != decision.source:
                 return f"the variants of {decision.subject} have changed"
             toolchain |= gate_of([op._definition])
+        elif decision.toolchain.get("gate", "").startswith(toolchain["gate"]):
+            toolchain["gate"] = decision.toolchain["gate"]  # The rest is of users' ops inside it.
         if decision.tolerance != (ours := str(settings.current().tolerance)):
             return f"tuned for the tolerance {decision.tolerance}, and here it is {ours}"
         if decision.toolchain != toolchain:

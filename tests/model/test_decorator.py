@@ -191,7 +191,10 @@ def test_distilgpt2_gives_eagers_tokens_and_passes_verify():
     options = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
     expected = model.generate(prompt, **options)
     assert torch.equal(autoselect(model).generate(prompt, **options), expected)
-    assert {(d.subject, d.winner != "torch") for d in decisions()} == {("gelu_tanh(x0)", True)}
+    fused = {"gelu_tanh(x0)", "t0 = x0 + x1; t0, layer_norm(t0, x2, x3)"}
+    assert fused <= {d.subject for d in decisions()} and "torch" not in {
+        d.winner for d in decisions()
+    }
     assert verify(model, prompt).ok
 
 

@@ -57,7 +57,7 @@ SPELLINGS = [
     (in_place_statements, "tanh(x0 * x1) + 1.0"),
     (lambda x, y: F.relu(operator.iadd(x, y), inplace=True), "relu(x0 + x1), into x0"),
     (lambda x, y: rms_norm(x, y[0]), "x1 * (x0 * rsqrt(mean(x0 * x0) + 1e-06))"),
-    (lambda x, y: F.rms_norm(x, (70,), y[0], 1e-6), "x0 * rsqrt(mean(x0 * x0) + 1e-06) * x1"),
+    (lambda x, y: F.rms_norm(x, (70,), y[0], 1e-6), "rms_norm"),
     (
         lambda x, y: F.normalize(x),
         "t0 = sum(x0 * x0); normalise(x0, maximum(sqrt(where(t0 == 0.0, 0.0, t0)), 1e-12))",

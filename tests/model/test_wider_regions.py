@@ -158,6 +158,16 @@ def test_decision_for_the_norm_alone_serves_where_the_wider_region_has_none(laun
     assert launches == [1]
 
 
+def test_variance_of_a_constant_row_or_one_far_from_zero_is_eagers():
+    def function(x):
+        return x * torch.rsqrt(x.var(-1, keepdim=True) + 1e-12)
+
+    selected = autoselect(function)
+    for x in (noise(4, 60), torch.full((4, 60), 1000.1), noise(4, 60) + 1e6):
+        assert_close(selected(x), function(x), rtol=1e-5, atol=0)
+    assert [decision.winner != "torch" for decision in decisions()] == [True]
+
+
 def test_lone_softmax_shares_its_decision_with_the_op():
     x = noise(2, 9, 40)
     assert_close(autoselect(torch.nn.Softmax(dim=2))(x), x.softmax(2))

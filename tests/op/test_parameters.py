@@ -16,6 +16,7 @@ from autoselect.op import callable as op_callable
 from autoselect.selection import storage
 from autoselect.store.miss import Miss
 from autoselect.warming import jobs, runner
+from autoselect.warming.applicability import ThisMachine
 from tests.catalogue import outcome
 from tests.op.test_users_ops import by_division, op_with
 
@@ -159,6 +160,39 @@ def test_region_trains_through_a_users_derivative_where_the_reference_cannot_be_
     assert "WithGradient" in results[0].grad_fn.name()
 
 
+class Clipped(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, grad: grad.clamp(-5, 5))
+
+
+def hooked(x):
+    y = x * 1
+    if y.requires_grad:
+        y.register_hook(lambda grad: grad.clamp(-5, 5))
+    return y
+
+
+@pytest.mark.parametrize("clipped", [Clipped.apply, hooked], ids=["function", "hook"])
+def test_backward_pass_of_a_references_own_is_kept(clipped):
+    op, x = Op("clipped", lambda v: torch.sigmoid(clipped(v))), torch.zeros(99, requires_grad=True)
+    for function in (op, autoselect(lambda v: op(v) * 2)):
+        [gradient] = torch.autograd.grad(function(x), x, torch.full_like(x, 1024))
+        assert gradient.tolist() == [5.0] * 99
+
+
+def test_parameter_may_be_used_as_a_python_number_and_keeps_the_sign_of_zero():
+    op = Op("scaled", lambda x, d: torch.sigmoid(x) / (math.sqrt(d) if d > 0 else d))
+    for d, divisor in [(64.0, 8.0), (0.0, 0.0), (-0.0, -0.0)]:
+        assert_close(op(X, d), torch.sigmoid(X) / divisor)
+    assert len(decisions()) == 3 and decisions()[0].winner != "torch"
+
+
+def test_region_with_a_users_op_is_not_taken_for_one_of_another_build():
+    op = op_with("leaky", leaky, sloped)
+    autoselect(lambda x: op(x) + 1)(X)
+    assert ThisMachine().mismatch(decisions()[0]) is None
+
+
 def test_variant_is_judged_only_inside_the_domain():
     x = torch.tensor([-0.1, 0.03, math.nan])
     for domain in [(-0.1, 0.1), (-0.1, 0.5), None]:
@@ -196,8 +230,10 @@ def test_domain_that_is_not_a_range_is_refused(domain):
 
 
 def test_users_op_keeps_a_name_that_a_later_built_in_has():
-    own = op_with("softplus", F.softsign, by_division)
     as_released = b"cautoselect.op.callable\nop_named\n(Vsoftplus\ntR."
+    with pytest.raises(ValueError, match="needs your own op 'softplus'"):
+        pickle.loads(as_released)
+    own = op_with("softplus", F.softsign, by_division)
     assert pickle.loads(as_released) is own
     assert pickle.loads(pickle.dumps([own, ops.softplus])) == [own, ops.softplus]
     assert warm("softplus", "fp32", [64], progress=False)[0].winner == "by_division"

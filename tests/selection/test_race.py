@@ -152,7 +152,7 @@ def test_published_gain_orders_the_race_but_does_not_pick_the_winner(favour):
 
 def test_when_every_time_is_inf_nothing_is_stored(monkeypatch, cache_dir):
     monkeypatch.setattr(race, "wall_clock", lambda entrant, calls: math.inf)
-    monkeypatch.setattr(ops.sqrt._dispatcher._retries, "next_at", 0.0)
+    monkeypatch.setattr(ops.sqrt._dispatcher._dispatch, "_retry_at", 0.0)
     x = torch.rand(1000)
     with pytest.warns(AutoselectWarning, match="no finite time"):
         assert torch.equal(ops.sqrt(x), x.sqrt())

@@ -111,7 +111,7 @@ def test_stalled_writer_delays_nobody_for_long_and_reads_go_on(cache, monkeypatc
 
 def test_stalled_tuner_makes_others_run_torch_and_store_nothing(cache, monkeypatch):
     monkeypatch.setattr(exclusion, "WAIT_S", 0.2)
-    monkeypatch.setattr(ops.exp2._dispatcher._retries, "next_at", 0.0)
+    monkeypatch.setattr(ops.exp2._dispatcher._dispatch, "_retry_at", 0.0)
     lock = filelock.FileLock(f"{os.environ['TMPDIR']}/autoselect-{os.getuid()}/cpu.lock")
     with lock, pytest.warns(AutoselectWarning, match="another process kept the device"):
         call()
