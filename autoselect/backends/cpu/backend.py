@@ -26,6 +26,8 @@ _THREADED_BY_DEFAULT = 2**15
 _ALWAYS_THREADED = 2**17
 # Above this an output may be fresh pages, because glibc recycles only smaller blocks.
 _HUGE_PAGES_ABOVE = 2**22
+# Above this an output outgrows a core's own cache. Fetching it ahead helps on some processors.
+_PREFETCH_ABOVE = 2**18
 # Up to this no output is large enough to be streamed.
 _STREAMING_ABOVE = 2**21
 
@@ -46,7 +48,7 @@ class CpuKernel:
         streaming = outgrows_cache and settings.get("streaming", 0)
         fields = [
             *(layout.rows, layout.columns, layout.reduces, settings["threads"]),
-            *(settings.get("huge_pages", 0), streaming),
+            *(settings.get("huge_pages", 0), streaming, settings.get("prefetch", 0)),
             *(len(sizes), len(layout.accesses)),
             *(openmp.entry_points() or (0, 0, 0)),
             *sizes,
@@ -113,6 +115,8 @@ class CpuBackend:
             space = {"threads": [threads]}
         else:
             space = {"threads": [threads, 1] if elements > _THREADED_BY_DEFAULT else [1, threads]}
+        if _PREFETCH_ABOVE < elements <= _HUGE_PAGES_ABOVE and not layout.reduces:
+            space["prefetch"] = [0, 1]
         if elements > _HUGE_PAGES_ABOVE:
             space["huge_pages"] = [1, 0]
         if elements > _STREAMING_ABOVE and platform.machine() == "x86_64":

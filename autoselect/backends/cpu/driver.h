@@ -5,7 +5,7 @@ typedef union { void *pointer; double number; } slot;
 /* Packed by backend.py, field for field. `table` has each output's bytes per element. Then it has
    for each level of rows, the innermost first, the level's size and each operand's stride. */
 typedef struct {
-    long rows, columns, whole_rows, threads, huge_pages, streaming, outputs, operands;
+    long rows, columns, whole_rows, threads, huge_pages, streaming, prefetch, outputs, operands;
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
     int (*thread_number)(void), (*thread_count)(void);
     long table[];
@@ -112,6 +112,10 @@ static __attribute__((noinline)) void *padded(void *copy, long size, const void 
     __builtin_memset(copy, 0, size);
     return __builtin_memcpy(copy, p, bytes);
 }
+
+#define FETCH(address, bytes, to_write) \
+    _Pragma("GCC unroll 4") for (unsigned line = 0; line < (bytes); line += 64) \
+        __builtin_prefetch((const char *)(address) + line, to_write)
 
 INLINE int may_stream(const plan *p, const void *to) {
     return p->streaming && (address)to % sizeof(vf) == 0;

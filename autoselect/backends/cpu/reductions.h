@@ -3,10 +3,6 @@
 /* A sum is closed off after this many elements, so that a long row's roundings do not pile up. */
 #define SUMMED_AT_ONCE 4096
 
-#define FETCH(address, bytes, to_write) \
-    _Pragma("GCC unroll 4") for (unsigned line = 0; line < (bytes); line += 64) \
-        __builtin_prefetch((const char *)(address) + line, to_write)
-
 typedef float quarter __attribute__((vector_size(16)));
 typedef union { vf whole; quarter quarters[LANES / 4]; } lanes;
 

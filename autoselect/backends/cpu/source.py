@@ -17,6 +17,8 @@ UNROLL = 4
 _STEP = f"({UNROLL} * LANES)"
 # A value that a later pass needs again is kept if it takes this many operations to compute.
 _WORTH_KEEPING = 10
+# How many elements before its stores an output is fetched.
+_AHEAD = 256
 _IDENTITIES = {0.0: "(vf){0}", -math.inf: "splat(-INF)"}
 
 
@@ -226,19 +228,21 @@ class _Printer:
         return {copy: f"{pack}_{dtype}({value})" for copy, value in enumerate(values)}
 
     def _store(self) -> None:
-        before, packing, stores, after = [], [], [], []
+        before, packing, stores, fetches, after = [], [], [], [], []
         for k, (result, dtype) in enumerate(zip(self.results, self.dtypes, strict=True)):
             start = f"tail ? spare{k} : out{k} + done"
             before.append(f"{_element(dtype)} spare{k}[{_STEP}], *to{k} = {start};")
             for copy, packed in self._packed(result, dtype).items():
                 packing.append(f"__auto_type packed{k}_{copy} = {packed};")
                 stores.append(f"(to{k} + i + {copy} * LANES, packed{k}_{copy});")
+            fetches.append(f"FETCH(to{k} + i + {_AHEAD}, {_STEP} * sizeof *to{k}, 1);")
             copy_back = f"__builtin_memcpy(out{k} + done, spare{k}, left * sizeof *out{k})"
             after.append(f"if (tail) {copy_back};")
         aligned = " && ".join(f"may_stream(p, to{k})" for k in range(len(self.results)))
         streamed, stored = (" ".join(how + s for s in stores) for how in ("STREAM", "STORE"))
         step = [*packing, f"if (streams) {{ {streamed} }} else {{ {stored} }}"]
-        before.append(f"int streams = !tail && {aligned};")
+        step.append(f"if (fetches) {{ {' '.join(fetches)} }}")
+        before.append(f"int streams = !tail && {aligned}, fetches = p->prefetch && !streams;")
         self._loop(self.results, "left", before, step, after)
 
 
