@@ -71,7 +71,7 @@ log2 = _primitive("log2")
 erf = _primitive("erf")
 sqrt = _primitive("sqrt")
 rsqrt = _primitive("rsqrt", written_out=("inverse_sqrt",))
-sigmoid = _primitive("sigmoid", "expit", written_out=("reciprocal",))
+sigmoid = _primitive("sigmoid", "expit", written_out=("reciprocal",), slope_cancels=True)
 # People rely on its sign, as in `exp(-1 / abs(x))`, which -0 would turn from 0 into inf.
 abs = _primitive("abs", "absolute", signs_zero=True)
 

@@ -56,8 +56,10 @@ class Definition:
     spellings: tuple[str, ...] = ()
     #: Takes the arguments of such a call, and gives the op's. None if the call means another op.
     signature: Callable[..., tuple[Any, ...] | None] = one_tensor
-    #: The variants that are recognised in model code. Each has the op's values and gradient.
+    #: The variants that are recognised in model code. Each has the op's values, NaN included.
     written_out: tuple[str, ...] = ()
+    #: Whether its derivative cancels where that of those steps does not, so that theirs is used.
+    slope_cancels: bool = False
     #: The primitive or library function that computes the same, if there is one.
     primitive: str | None = None
     #: Whether its last operand has one value for each row.

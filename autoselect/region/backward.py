@@ -58,7 +58,7 @@ def backward_of(
     users = [site.value for site in sites(region.written) if not site.value.built_in]
     if any(map(references.has_backward_of_its_own, users)):
         raise UnsupportedError("a reference has a backward pass of its own")
-    root, count = region.computed, len(inputs)
+    root, count = region.differentiated, len(inputs)
     arguments = [tree.argument(k, dtype) for k, (dtype, _) in enumerate(inputs)]
     result, grad = tree.argument(count, root.dtype), tree.argument(count + 1, root.dtype)
     wide = derivatives.gradients(root, grad, [arguments[k] for k in wanted])
@@ -103,7 +103,9 @@ def _by_torch(backward: Backward, given: Sequence[Any]) -> list[torch.Tensor]:
         return tree.node("site", "float32", args, site.value)
 
     lowered = [lowering.lower(formula, kept_whole, grad.device) for formula in backward.formulas]
-    return [evaluate(formula, given).expand(grad.shape) for formula in lowered]
+    # As in eager, each hangs on the result even if no value depends on that, as relu's does not.
+    never, result = grad.new_zeros((), dtype=torch.bool), given[-2]
+    return [torch.where(never, result, evaluate(formula, given)) for formula in lowered]
 
 
 def by_kernel(

@@ -56,6 +56,12 @@ class Region:
         return references.expanded(self.recognised)
 
     @functools.cached_property
+    def differentiated(self) -> Node:
+        if self.rounds_every_step:
+            return self.computed
+        return references.expanded(written_out.recognise(self.written, for_gradient=True))
+
+    @functools.cached_property
     def axes(self) -> dict[lowering.Axis, str]:
         return lowering.axes(self.computed)
 

@@ -30,12 +30,12 @@ def _before_kinks(root: Node) -> set[Node]:
     return {node for node in leading if node.dtype in HALVES}
 
 
-def recognise(root: Node) -> Node:
+def recognise(root: Node, for_gradient: bool = False) -> Node:
     as_written = _before_kinks(root)
 
     def change(node: Node) -> Node:
         for op, pattern in () if node in as_written else _patterns():
-            if operands := match(pattern, node):
+            if not (for_gradient and op.slope_cancels) and (operands := match(pattern, node)):
                 return Term(operands[0], node.dtype).site(op).node
         return node
 

@@ -88,7 +88,7 @@ class _Moved(TorchDispatchMode):
         size, is_exactly_zero = result.abs().double(), result == 0
         if first is not None and name in _SUMS | _NORMS:  # Its terms may cancel.
             size = function(first, *args[1:], **keywords)
-        elif first is not None:
+        elif first is not None and name != "var":
             is_exactly_zero &= first == 0
             size += first if name in _SLOPES or "alpha" in keywords else 0
         slack = max(_ABSOLUTE[result.dtype], _OWN_SLACK.get(name, 0))
