@@ -42,6 +42,11 @@ def finish(process, status=0, timeout=600):
     return subprocess.CompletedProcess(process.args, status, stdout, stderr)
 
 
+def last_line(done):
+    """Gloo greets on stdout in torch 2.10."""
+    return done.stdout.splitlines()[-1]
+
+
 def script(folder, code, name="program.py"):
     """Triton needs a function's source to be in a file."""
     path = folder / name

@@ -14,7 +14,7 @@ from autoselect.selection import dispatch
 from examples.train import train_step, transformer
 from tests.catalogue import CATALOGUE, operands_for
 from tests.launches import REGIONS, region_operands
-from tests.processes import ROOT, finish, script, start
+from tests.processes import ROOT, finish, last_line, script, start
 
 
 def gradients(function, operands, second=False):
@@ -187,7 +187,7 @@ def test_ddp_on_gloo_averages_eagers_gradients(tmp_path):
     """
     path, env = script(tmp_path, code), {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [start([path, rank, tmp_path / "store"], env=env) for rank in range(2)]
-    assert [finish(rank).stdout for rank in ranks] == ["{True}\n"] * 2
+    assert [last_line(finish(rank)) for rank in ranks] == ["{True}"] * 2
 
 
 def gated(x, weight):

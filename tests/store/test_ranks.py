@@ -10,7 +10,7 @@ from autoselect import AutoselectWarning
 from autoselect.store import ranks
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
-from tests.processes import finish, script, start
+from tests.processes import finish, last_line, script, start
 from tests.store.samples import decision
 
 ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -69,7 +69,7 @@ def test_ranks_adopt_one_decision_despite_uneven_shapes_and_a_dead_rank(tmp_path
     }
     path = script(tmp_path, OPPOSED + code)
     processes = [start([path], env=env | {"RANK": rank}, stdin=-1) for rank in range(4)]
-    results = [json.loads(finish(processes[r], -9 * (r == 3)).stdout) for r in (3, 2, 1, 0)]
+    results = [json.loads(last_line(finish(processes[r], -9 * (r == 3)))) for r in (3, 2, 1, 0)]
     assert len({result["up to 1024"] for result in results}) == 1
     assert len({result["up to 128"] for result in results[1:]}) == 1
     assert results[1]["up to 16"] == "clamped_ratio"
