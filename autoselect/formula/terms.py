@@ -50,10 +50,11 @@ class Term:
         return tree.node("scalar", self.dtype, [node], use) if kind else node
 
     def step(self, op: str, *operands: Term | float, value: Any = None) -> Term:
-        name = (value.primitive or op) if op == "site" else op
-        args = [self.marked(operand, name, k) for k, operand in enumerate(operands)]
         if op == "site" and value.constants:  # torch keeps an op's parameters in float32.
             args = list(map(node_of, operands))
+        else:
+            name = (value.primitive or op) if op == "site" else op
+            args = [self.marked(operand, name, k) for k, operand in enumerate(operands)]
         for position in range(op == "where", len(args)):  # As in `x * (x > 0)`.
             if args[position].dtype == "bool":
                 args[position] = tree.cast(args[position], self.dtype)

@@ -58,12 +58,12 @@ class Advice:
 
 
 def _formula(op: Definition, variant: str) -> Node:
-    return op.read(op.variants[variant], tuple(arguments(["float32"] * (op.arity))))
+    return op.read(op.variants[variant], tuple(arguments(["float32"] * op.arity)))
 
 
 @functools.lru_cache(maxsize=4)
 def _gate(op: Definition, written: Node, dtype: str, tolerance: str | Tolerance) -> SiteGate:
-    dtypes = [dtype] * (op.arity)
+    dtypes = [dtype] * op.arity
     return SiteGate(op, written, dtypes, retyped(written, dtypes).dtype, tolerance)
 
 

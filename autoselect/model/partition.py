@@ -50,9 +50,7 @@ def _alone(node: fx.Node) -> Node | None:
     try:
         inputs = node.all_input_nodes
         step = read_step(node, lambda n: _operand(n, inputs.index(n), graph.value(node).device))
-        references.expanded(
-            step
-        )  # It refuses a user's op that has no variant and is not traceable.
+        references.expanded(step)  # It refuses a user's op with no variant and no trace.
         return step
     except (NotFusable, UnsupportedError):
         return None

@@ -49,7 +49,7 @@ class OpWithParameters(BuiltInOp):
         if defaults:
             usual = definition.with_constants(tuple(map(defaults.get, names)))
             self._dispatcher = OpDispatcher(usual)
-        self._shortcuts = self._dispatcher.plans.shortcuts
+            self._shortcuts = self._dispatcher.plans.shortcuts
 
     def __call__(self, *given: Any, **keywords: Any) -> Tensor:
         plan = None

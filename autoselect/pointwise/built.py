@@ -116,9 +116,8 @@ class Built:
         """All that a user's call goes through, except that a failure is raised."""
         run, subject = self.plan(operands, layout, launch_settings), self.subject
         run = guards.guarded(run, subject.incumbent, subject.backend, _raise)
-        if (
-            subject.backend.stopwatch
-        ):  # It has to ask this if it wins eager calls and not captured ones.
+        # A winner of eager calls alone has to ask this, so the race pays for asking.
+        if subject.backend.stopwatch:
             run = guards.unless_captured(run, subject.incumbent, subject.backend)
         return AsDispatched(run)
 

@@ -112,11 +112,8 @@ class Rehearsals:
                 return None
         # The graph holds the hook, so what stays in its list would never be freed.
         kept, saved[:] = list(saved), []
-        for result in results:
-            if type(result) is not Tensor or (result.shape, result.requires_grad) != (
-                shape,
-                training,
-            ):
+        for x in results:
+            if type(x) is not Tensor or x.shape != shape or x.requires_grad != training:
                 return None
         if any(writes_to(x) != version for x, version in kept):
             return None

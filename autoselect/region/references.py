@@ -1,4 +1,4 @@
-"""A user's op as model code sees it: its reference as a formula, and as a call of torch's."""
+"""Reads a user's reference and `derivative` as formulas, by tracing them."""
 
 import functools
 from collections.abc import Callable, Sequence
