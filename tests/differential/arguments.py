@@ -14,7 +14,7 @@ _MODES = {
     "plain": contextlib.nullcontext,
     "no_grad": torch.no_grad,
     "inference": torch.inference_mode,
-    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "autocast": None,  # It depends on the device.
 }
 _TIES = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 0.1, -0.3, 3.0, 100.0]
 _SPECIALS = [math.inf, -math.inf, math.nan, 88.8, -88.8, -104.0, 2418.0, -2418.0, 6e4, -1e30, 3e38]
@@ -78,6 +78,7 @@ class Arguments:
     data: str
     seed: int
     mode: str = "plain"
+    device: str = "cpu"
 
     @classmethod
     def drawn(cls, random):
@@ -93,7 +94,8 @@ class Arguments:
         return replace(made, mode=mode).laid_out(random)
 
     def context(self):
-        return _MODES[self.mode]()
+        mode = _MODES[self.mode]
+        return mode() if mode else torch.autocast(self.device, torch.bfloat16)
 
     def laid_out(self, random):
         """The same shapes, with other strides and other aliases."""
@@ -115,7 +117,7 @@ class Arguments:
         generator, size = np.random.default_rng(self.seed), max(view.end for view in self.views)
         leaves = [torch.tensor(_values(generator, size, self.data)).to(d) for d in self.dtypes]
         leaves = [
-            (leaf.double() if widen else leaf).requires_grad_(wanted)
+            (leaf.double() if widen else leaf).to(self.device).requires_grad_(wanted)
             for leaf, wanted in zip(leaves, self.needs_grad, strict=True)
         ]
         memory = [leaf.clone() for leaf in leaves]

@@ -35,7 +35,7 @@ def _gradients(results, leaves, create_graph):
     if not results:
         return []
     # Multiples of 1/8, which every dtype holds exactly.
-    weights = [((torch.arange(x.numel()) % 13 - 4) / 8).view(x.shape).to(x.dtype) for x in results]
+    weights = [((torch.arange(x.numel()) % 13 - 4) / 8).view(x.shape).to(x) for x in results]
     return torch.autograd.grad(
         results, leaves, weights, create_graph=create_graph, materialize_grads=True
     )

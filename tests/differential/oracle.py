@@ -57,15 +57,18 @@ class _Moved(TorchDispatchMode):
 
     def _maybe_flushed(self, x):
         """The contract lets an op read a subnormal as 0, except in float16."""
-        if not _has_values(x) or x.dtype == torch.float16 or not self._draw(2, ()):
+        if not _has_values(x) or x.dtype == torch.float16 or not self._draw(2):
             return x
         return x * ~(x.abs() < torch.finfo(x.dtype).tiny)
 
-    def _draw(self, choices, shape):
-        return torch.randint(choices, shape, generator=self._generator)
+    def _draw(self, choices, like=None):
+        drawn = torch.randint(
+            choices, () if like is None else like.shape, generator=self._generator
+        )
+        return drawn if like is None else drawn.to(like.device)
 
     def _move(self, result, distance, kept=1):
-        moved = (result.double() + (self._draw(3, result.shape) - 1) * distance) * kept
+        moved = (result.double() + (self._draw(3, result) - 1) * distance) * kept
         return result.copy_(torch.where(distance.isfinite() & (distance > 0), moved, result))
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -94,7 +97,7 @@ class _Moved(TorchDispatchMode):
         slack = max(_ABSOLUTE[result.dtype], _OWN_SLACK.get(name, 0))
         distance = _RELATIVE[result.dtype] * size + slack * ~is_exactly_zero
         if name in _OWN_SLACK:  # Such an op may give 0 for a result within its slack.
-            return self._move(result, distance, (size > slack) | self._draw(4, result.shape).bool())
+            return self._move(result, distance, (size > slack) | self._draw(4, result).bool())
         return self._move(result, distance)
 
 

@@ -11,7 +11,7 @@ from random import Random
 import pytest
 import torch
 
-from autoselect import autoselect, decisions, notices
+from autoselect import autoselect, configure, decisions, notices
 from autoselect.catalogue import registry
 from autoselect.pointwise.dispatch import Dispatcher
 from autoselect.region import spellings
@@ -75,9 +75,9 @@ def calls_of(random, tuned_on):
     yield replace(changed, data="wide", number=number), first
 
 
-def differences_in(seed):
+def differences_in(seed, device):
     random = Random(seed)
-    tuned_on = Arguments.drawn(random)
+    tuned_on = replace(Arguments.drawn(random), device=device)
     source = programs.generate(random, tuned_on)
     function = programs.function_of(source)
     tolerance = "strict" if random.random() < 0.1 else None
@@ -94,13 +94,16 @@ def differences_in(seed):
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "error::autoselect.AutoselectWarning")
 @pytest.mark.parametrize("start", SEEDS[::BATCH])
-def test_generated_programs_do_what_eager_does(start, monkeypatch, record_property):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_generated_programs_do_what_eager_does(device, start, monkeypatch, record_property):
     torch.compiler.reset()
     races, found, with_kernels = Races(monkeypatch), [], 0
     seeds = range(start, min(start + BATCH, SEEDS.stop))
     for seed in seeds:
         races.seed, races.kernel_calls = seed, 0
-        found += filter(None, [differences_in(seed)])
+        # Each launch setting that is searched on a device has to be compiled.
+        with configure(budget_s=3 if device == "cpu" else 1e-3):
+            found += filter(None, [differences_in(seed, device)])
         with_kernels += races.kernel_calls > 0
     record_property("programs that ran a kernel", with_kernels)
     assert not found, "\n\n".join(found)
