@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from autoselect import ops
     from autoselect.decorator import autoselect
+    from autoselect.explaining import explain
     from autoselect.model.verification import verify
     from autoselect.notices import AutoselectWarning
     from autoselect.op import Op
@@ -26,6 +27,7 @@ __all__ = [
     "autoselect",
     "configure",
     "decisions",
+    "explain",
     "export_report",
     "ops",
     "verify",
@@ -41,6 +43,7 @@ _HOMES = {
     "autoselect": "decorator",
     "configure": "settings",
     "decisions": "selection.resolution",
+    "explain": "explaining",
     "export_report": "report",
     "verify": "model.verification",
     "warm": "warming",

@@ -7,21 +7,48 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from autoselect.model.capture import capture_function, capture_module
-from autoselect.tolerance import Tolerance, parse_tolerance
+from autoselect.model.capture import capture_class, capture_function, capture_module
+from autoselect.model.options import Compiler, Options, parse_options
+from autoselect.tolerance import Tolerance
 from autoselect.triton_internals import is_launchable
 
 Target = TypeVar("Target")
 
 
 @overload
-def autoselect(target: Target, /, *, tolerance: str | Tolerance | None = None) -> Target: ...
+def autoselect(
+    target: Target,
+    /,
+    *,
+    tolerance: str | Tolerance | None = None,
+    compiler: Compiler | None = None,
+    dynamic: bool | None = None,
+    capture: str = "whole",
+) -> Target: ...
 @overload
-def autoselect(*, tolerance: str | Tolerance | None = None) -> Callable[[Target], Target]: ...
-def autoselect(target: Any = None, /, *, tolerance: str | Tolerance | None = None) -> Any:
+def autoselect(
+    *,
+    tolerance: str | Tolerance | None = None,
+    compiler: Compiler | None = None,
+    dynamic: bool | None = None,
+    capture: str = "whole",
+) -> Callable[[Target], Target]: ...
+def autoselect(
+    target: Any = None,
+    /,
+    *,
+    tolerance: str | Tolerance | None = None,
+    compiler: Compiler | None = None,
+    dynamic: bool | None = None,
+    capture: str = "whole",
+) -> Any:
     """Choose formulations by measurement in a function, method, module, module class or kernel.
 
     A module or a class is changed in place and returned. `tolerance` overrides the configured one.
+
+    The other options are for model code. `compiler` is a Dynamo backend, such as "inductor", that
+    compiles all but the regions where our kernels beat it. `dynamic` is as in `torch.compile`.
+    `capture="blocks"` starts quickly, by tracing only the modules that hold regions, once each.
 
     >>> import torch
     >>> @autoselect
@@ -30,24 +57,32 @@ def autoselect(target: Any = None, /, *, tolerance: str | Tolerance | None = Non
     >>> swiglu(torch.tensor([-1.0, 1.0]), torch.tensor([2.0, 3.0]))
     tensor([-0.5379,  2.1932])
     """
-    parsed = None if tolerance is None else parse_tolerance(tolerance)
+    options = parse_options(tolerance, compiler, dynamic, capture)
     if target is None:
-        return functools.partial(autoselect, tolerance=parsed)
+        return functools.partial(_decorate, options=options)
+    return _decorate(target, options)
+
+
+def _decorate(target: Any, options: Options) -> Any:
     if is_launchable(target):
         from autoselect.kernel.selected import select_kernel
 
-        return select_kernel(target, parsed)
+        if options != Options(options.tolerance):
+            raise TypeError("compiler, dynamic and capture are for model code, not for a kernel")
+        return select_kernel(target, options.tolerance)
     if isinstance(target, torch.nn.Module):
-        capture_module(target, parsed)
+        capture_module(target, options)
         return target
     if isinstance(target, type) and issubclass(target, torch.nn.Module):
-        target.forward = capture_function(target.forward, parsed)  # type: ignore[method-assign,unused-ignore]
+        capture_class(target, options)
         return target
     if isinstance(target, staticmethod | classmethod):
-        return type(target)(capture_function(target.__func__, parsed))
+        return type(target)(_decorate(target.__func__, options))
     if isinstance(target, type) or not callable(target) or inspect.iscoroutinefunction(target):
         raise TypeError(
             "@autoselect goes on a function, a method, an nn.Module or its class, or a Triton "
             f"kernel, not on {target!r}"
         )
-    return capture_function(target, parsed)
+    if options.capture == "blocks":
+        raise TypeError(f'capture="blocks" needs an nn.Module or its class, not {target!r}')
+    return capture_function(target, options)

@@ -24,6 +24,10 @@ class CompileError(Exception):
     """One formulation could not be built, or killed the process that ran it."""
 
 
+class Declined(Exception):
+    """A call is not one to accelerate. That is no failure, and the message says why."""
+
+
 class PostponedError(Exception):
     """Tuning cannot happen now (no memory, a busy device) but may succeed later."""
 

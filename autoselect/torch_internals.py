@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from autoselect.callers import LIBRARIES
 from autoselect.notices import warn_once
 
 
@@ -88,6 +89,84 @@ def as_constant_to_dynamo(function: Callable[[], bool]) -> Callable[[], bool]:
     return function
 
 
+def own_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Its hooks and its `forward`, however its call is redirected."""
+    return functools.partial(getattr(type(module), "_call_impl", type(module).forward), module)
+
+
+def redirected_call(module: torch.nn.Module) -> object:
+    return vars(module).get("_compiled_call_impl")
+
+
+def redirect_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    """As `Module.compile` does. Dynamo looks past it, and a copy or a pickle drops it."""
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_has_global_hooks = _find("torch.nn.modules.module:_has_any_global_hook", otherwise=lambda: True)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any(map(vars(module).get, _HOOKS)) or bool(_has_global_hooks())
+
+
+_set_frame_hook = _find("torch:_C._dynamo.eval_frame.set_eval_frame", otherwise=lambda _: True)
+
+
+def is_dynamo_watching() -> bool:
+    """Whether it traces each frame that starts. torch 2.7's own getter loses a reference."""
+    hook = _set_frame_hook(None)
+    _set_frame_hook(hook)
+    return hook is not None
+
+
+@functools.cache
+def inline_only(function: Callable[..., Any]) -> None:
+    """Dynamo may follow a call into it, but starts no trace in it, or in `is_dynamo_watching`."""
+    skip = _find("torch._dynamo.eval_frame:skip_code", otherwise=lambda _: None)
+    for each in (function, is_dynamo_watching):
+        skip(each.__code__)
+
+
+def regenerate(module: torch.fx.GraphModule) -> None:
+    """Dynamo's graphs put off writing their code until it is asked for."""
+    module.recompile()
+    module.code  # noqa: B018
+
+
+def _place_and_cause(ending: Any) -> tuple[str | None, str]:
+    frames = getattr(ending, "user_stack", None) or []
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)] or frames
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else None, str(ending.reason)
+
+
+def break_that_ends(module: torch.fx.GraphModule) -> tuple[str | None, str] | None:
+    """The place and the cause, if this graph ends at a graph break."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    return _place_and_cause(ending) if getattr(ending, "graph_break", False) else None
+
+
+@contextmanager
+def dynamos_failures() -> Iterator[list[tuple[str | None, str]]]:
+    """Afterwards: the place and cause of each graph break, and of a frame that was given up."""
+    breaks = _find("torch._dynamo.utils:graph_break_reasons", otherwise=[])
+    attempts = _find("torch._dynamo.utils:get_compilation_metrics", otherwise=list)
+    found: list[tuple[str | None, str]] = []
+    count, before = len(breaks), attempts()[-1:]
+    yield found
+    found += map(_place_and_cause, breaks[count:])
+    for attempt in attempts()[-1:]:
+        if not (before and attempt is before[0]) and getattr(attempt, "fail_reason", None):
+            file = attempt.fail_user_frame_filename or attempt.co_filename
+            line = attempt.fail_user_frame_lineno or attempt.co_firstlineno
+            cause = f"the whole of {attempt.co_name} runs as before: {attempt.fail_reason}"
+            found.append((f"{file}:{line}", cause))
+
+
 # What follows raises if torch has changed. Its callers catch that, and run the original.
 
 
@@ -126,6 +205,40 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
 def real_tensors() -> Iterator[None]:
     """Inside a Dynamo backend, new tensors would otherwise be fake."""
     with pkgutil.resolve_name("torch._subclasses.fake_tensor:unset_fake_temporarily")():
+        yield
+
+
+@contextmanager
+def outside_the_trace(device: torch.device) -> Iterator[None]:
+    """Inside a Dynamo backend, for running and compiling graphs that are not the traced one."""
+    guards = pkgutil.resolve_name("torch._guards")
+    with guards.tracing(None), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def value_when_traced(number: Any) -> Any:
+    """Of a symbolic number, without adding a guard. None if it comes from a tensor's data."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+def run_backend(
+    backend: str | Callable[..., Any], module: Any, inputs: Any, options: dict[str, Any]
+) -> Callable[..., Any]:
+    function = pkgutil.resolve_name("torch._dynamo:lookup_backend")(backend)
+    keyword = "config_patches" if backend == "inductor" else "options"
+    if backend == "inductor":
+        options = {name.replace("-", "_"): value for name, value in options.items()}
+    return function(module, list(inputs), **({keyword: options} if options else {}))  # type: ignore[no-any-return]
+
+
+@contextmanager
+def above_autograd() -> Iterator[None]:
+    """Inside a custom op, torch has switched autograd off."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
         yield
 
 

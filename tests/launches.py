@@ -8,8 +8,7 @@ import torch.nn.functional as F
 
 from autoselect.backends.layout import analyse
 from autoselect.backends.protocol import default_settings
-from autoselect.model import backend as dynamo_backend
-from autoselect.model import partition
+from autoselect.model import partition, rewriting
 from autoselect.region.subject import RegionSubject
 from autoselect.region.training import TrainingSubject
 from tests.processes import ROOT
@@ -54,7 +53,7 @@ def region_of(function, given):
         [chain] = partition.find_chains(module.graph)
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         found.append(
-            (dynamo_backend._region(chain), [inputs[placeholders.index(n)] for n in chain.operands])
+            (rewriting.region_in(chain), [inputs[placeholders.index(n)] for n in chain.operands])
         )
         return module.forward
 

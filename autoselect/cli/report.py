@@ -1,5 +1,6 @@
 """`autoselect report`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -12,35 +13,42 @@ from autoselect.errors import InputError
 from autoselect.report.wording import EMPTY
 from autoselect.store import bundle
 from autoselect.store.decision import Decision
+from autoselect.store.miss import Miss
 
 Device = Annotated[str | None, typer.Option(help="Part of a device's name, or npu, cuda or cpu.")]
 
 _TOOLCHAIN_MARKS = {"cpu": "compiler", "cuda": "cuda", "npu": "cann"}
 
 
-def _is_on(decision: Decision, device: str) -> bool:
+def _is_on(record: Decision | Miss, device: str) -> bool:
+    if isinstance(record, Miss):
+        return device == record.device_type
     if device in _TOOLCHAIN_MARKS:
-        return _TOOLCHAIN_MARKS[device] in decision.toolchain
-    return device in decision.device.lower()
+        return _TOOLCHAIN_MARKS[device] in record.toolchain
+    return device in record.device.lower()
 
 
-def _names(decision: Decision) -> set[str]:
+def _names(record: Decision | Miss) -> set[str]:
     """On Ascend, `gelu` is stored as the tanh form that torch_npu computes for it."""
-    name = decision.subject.lower().replace("normalize", "normalise")
-    return {name, "gelu"} if name == "gelu_tanh" and _is_on(decision, "npu") else {name}
+    name = record.subject.lower().replace("normalize", "normalise")
+    return {name, "gelu"} if name == "gelu_tanh" and _is_on(record, "npu") else {name}
 
 
-def filtered(decisions: list[Decision], ops: Ops, dtypes: Dtypes, device: Device) -> list[Decision]:
+def _filter(ops: Ops, dtypes: Dtypes, device: Device) -> Callable[[Decision | Miss], bool]:
     names = {name.lower().replace("normalize", "normalise") for name in items(ops) or []}
     types = {parse_dtype(name) for name in items(dtypes) or []}
-    kept = [
-        decision
-        for decision in decisions
-        if (not names or names & _names(decision))
-        and (not types or decision.dtype in types)
-        and (not device or _is_on(decision, device.strip().lower()))
-    ]
-    if decisions and not kept:
+    return lambda record: (
+        (not names or bool(names & _names(record)))
+        and (not types or record.dtype in types)
+        and (not device or _is_on(record, device.strip().lower()))
+    )
+
+
+def filtered(
+    decisions: list[Decision], ops: Ops, dtypes: Dtypes, device: Device, may_be_none: bool = False
+) -> list[Decision]:
+    kept = list(filter(_filter(ops, dtypes, device), decisions))
+    if decisions and not kept and not may_be_none:
         raise InputError(f"the filters match none of the {len(decisions)} decisions")
     return kept
 
@@ -60,7 +68,11 @@ def command(
     """Show what was chosen, what it gained, and why the rest lost."""
     chosen = format.lower() if format else report.format_of(output) if output else "table"
     stored = bundle.read(file) if file else report.stored_decisions()
-    text = report.render(filtered(stored, ops, dtypes, device), chosen)
+    missed = [] if file else report.open_misses(stored)
+    misses = list(filter(_filter(ops, dtypes, device), missed))
+    text = report.render(filtered(stored, ops, dtypes, device, bool(misses)), chosen, misses)
+    if misses and chosen == "csv":
+        tell(f"frozen mode had {len(misses)} misses, which every format but csv lists")
     if not stored and (output or chosen in ("json", "csv")):
         tell(EMPTY)
     if output:

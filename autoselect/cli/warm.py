@@ -74,7 +74,7 @@ def command(
     ] = None,
     ops: Ops = None,
     dtypes: Dtypes = None,
-    shapes: Annotated[list[str] | None, typer.Option(help="Such as 4096x4096,1024.")] = None,
+    shapes: Annotated[list[str] | None, typer.Option(help="Such as 4096x4096,1..512x768.")] = None,
     device: Annotated[str | None, typer.Option(help="npu, cuda, cpu, or npu:1.")] = None,
     imports: Imports = None,
     misses: Annotated[bool, typer.Option("--misses", help="What frozen mode missed.")] = False,

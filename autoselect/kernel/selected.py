@@ -20,10 +20,14 @@ from autoselect.kernel.sites import Function
 from autoselect.kernel.subject import KernelSubject
 from autoselect.notices import warn_once
 from autoselect.pointwise.recognition import MAX_PLANS
+from autoselect.selection import reasons, tally
 from autoselect.selection.dispatch import Dispatch, NotNow, plan_holders
 from autoselect.selection.subject import Choice
+from autoselect.selection.tally import Account, Place
 from autoselect.tolerance import Tolerance
 from autoselect.triton_internals import is_jit
+
+_UNKNOWN = (None, Account())
 
 
 def _callers() -> Iterator[types.CodeType]:
@@ -57,12 +61,13 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         super().__init__(jit, jit.arg_names, {})
         self._tolerance = tolerance
         self.__name__, self.__doc__ = jit.fn.__name__, jit.fn.__doc__
+        self._location = f"{jit.fn.__code__.co_filename}:{jit.fn.__code__.co_firstlineno}"
         parameters = inspect.signature(jit.fn).parameters
         self._names = list(parameters)
         self._at_run_time = {
             n for n, p in parameters.items() if "constexpr" not in str(p.annotation)
         }
-        self._winners: dict[tuple[object, ...], Any] = {}
+        self._winners: dict[tuple[object, ...], tuple[Any, Account]] = {}
         self._dispatch = Dispatch(self.__name__, jit)
         plan_holders.add(self)
 
@@ -107,12 +112,15 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
             traits = self._traits(given)
             device = tensors[0].device if tensors else None
             launch = (device, torch.are_deterministic_algorithms_enabled(), *traits.items())
-            kernel = self._winners.get(launch)
+            kernel, account = self._winners.get(launch, _UNKNOWN)
             if kernel is None:
                 is_sound = tensors and len(given) == len(args) + len(keywords)
-                kernel = self._select(given, tensors, traits, grid) if is_sound else self.fn
+                found = self._select(given, tensors, traits, grid) if is_sound else None
+                kernel, account = found or (self.fn, Account("it is given no tensor"))
                 if kernel is not None and len(self._winners) < MAX_PLANS:
-                    self._winners[launch] = kernel
+                    self._winners[launch] = kernel, account
+            if tally.active and not _is_being_autotuned():
+                tally.record(Place(self.__name__, location=self._location), account)
         return (self.fn if kernel is None else kernel).run(
             *args, grid=grid, warmup=warmup, **keywords
         )
@@ -126,23 +134,25 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         tensors: list[torch.Tensor],
         traits: dict[str, object],
         grid: Any,
-    ) -> Any:
-        """The kernel to launch, or None if the original runs only this time."""
+    ) -> tuple[Any, Account]:
+        """The kernel to launch, or None if the original runs only this time, and why."""
         if _is_under_libentry():
             warn_once(f"libentry {self.__name__}", f"{self.__name__} runs unchanged under libentry")
-            return None
+            return None, Account("it runs under libentry")
         if _is_being_autotuned() or self._dispatch.is_waiting():
-            return None
+            return None, Account(reasons.WAITING)
         if any(
             type(x) not in (torch.Tensor, torch.nn.Parameter) or (not x.numel() and x is tensors[0])
             for x in tensors
         ):
-            return None
+            return None, Account("a tensor is empty, or a subclass")
 
         def find_subject() -> KernelSubject:
             device = device_for(self.fn, tensors)
-            if device is None or device.is_capturing():
-                raise NotNow
+            if device is None:
+                raise NotNow("its tensors are not on one device that Triton runs on")
+            if device.is_capturing():
+                raise NotNow(reasons.CAPTURING)
             tolerance = self._tolerance or settings.current().tolerance
             return KernelSubject(self.fn, self._functions, device, given, traits, grid, tolerance)
 

@@ -6,24 +6,34 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from autoselect import settings, torch_internals
-from autoselect.model import pins
+from autoselect.callers import users_line
+from autoselect.model import blocks, pins, places, submodules
+from autoselect.model.options import Compiler, Options
 from autoselect.model.pins import RegionLabel
+from autoselect.model.places import Note
+from autoselect.model.submodules import Part
+from autoselect.selection import reasons, tally
+from autoselect.selection.tally import Account, Place
 from autoselect.tolerance import Tolerance
 
 _serial_numbers = itertools.count()
 _ours = threading.local()
+_OUTSIDE_BLOCKS = (
+    Place("code outside the blocks"),
+    Account('capture="blocks" leaves out each module that holds a stack of layers'),
+)
 
 
 def _unique_name() -> str:
     """Dynamo keeps its cache, its limit and its shape history by code object and name."""
-    return f"selected_{next(_serial_numbers)}"
+    return f"{places.TRAMPOLINE_PREFIX}{next(_serial_numbers)}"
 
 
 @torch_internals.as_constant_to_dynamo
@@ -41,23 +51,24 @@ def _being_traced() -> bool:
 
 
 class Captured:
-    """A callable under selection. Without `compiles` it only carries a model's pins."""
+    """A callable under selection. Without `compiles` it only carries a model's pins and parts."""
 
     def __init__(
         self,
         function: Callable[..., Any],
-        tolerance: str | Tolerance | None,
+        options: Options,
         compiles: bool = True,
         pinned: frozenset[RegionLabel] = frozenset(),
     ) -> None:
         self.__wrapped__ = function
-        self.tolerance, self.compiles = tolerance, compiles
+        self.options, self.compiles = options, compiles
         self.pin(pinned)
-        self._compiled: Callable[..., Any] | None = None
+        #: The function's trace under None, and one for each class of part.
+        self._traces: dict[type | None, tuple[Callable[..., Any], list[Note]]] = {}
 
     def pin(self, labels: frozenset[RegionLabel]) -> None:
         self.pinned = labels
-        self._has_own_rules = bool(labels) or self.tolerance is not None
+        self._has_own_rules = bool(labels) or self.options != Options()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -66,31 +77,57 @@ class Captured:
             return self.__wrapped__(*args, **kwargs)
         return self.run(args, kwargs)
 
+    def steps_aside(self) -> bool:
+        return is_compiling() or _being_traced() or settings.current().mode == "off"
+
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_compiling() or _being_traced() or settings.current().mode == "off":
+        if self.steps_aside():
+            if tally.active:
+                self._note_stepping_aside()
             return self.__wrapped__(*args, **kwargs)
+        return self._pinned(None, args, kwargs)
+
+    def run_part(self, part: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._pinned(type(part), (part, *args), kwargs)
+
+    def _note_stepping_aside(self) -> None:
+        is_off = settings.current().mode == "off"
+        reason = reasons.OFF if is_off else "it runs under a tracer, a transform or a dispatch mode"
+        name = getattr(self.__wrapped__, "__qualname__", "a decorated function")
+        tally.record(Place(name, location=users_line()), Account(reason))
+
+    def _pinned(self, kind: type | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.pinned:
-            return self._through_dynamo(args, kwargs)
+            return self._through_dynamo(kind, args, kwargs)
         with pins.pinning(self.pinned):
-            return self._through_dynamo(args, kwargs)
+            return self._through_dynamo(kind, args, kwargs)
 
-    def _through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.compiles:
+    def _through_dynamo(
+        self, kind: type | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if kind is None and not self.compiles:
+            if tally.active and self.options.capture == "blocks":
+                tally.record(*_OUTSIDE_BLOCKS)
             return self.__wrapped__(*args, **kwargs)
-        if self._compiled is None:
-            from autoselect.model.dynamo import compiled
+        if kind not in self._traces:
+            with tally.preparing():
+                from autoselect.model.dynamo import compiled
 
-            self._compiled = compiled(self.__wrapped__, self.tolerance, _unique_name())
+                function, found = None if kind else self.__wrapped__, list[Note]()
+                self._traces[kind] = compiled(function, self.options, _unique_name(), found), found
+        run, failures = self._traces[kind]
         _ours.depth = getattr(_ours, "depth", 0) + 1
         try:
-            return self._compiled(*args, **kwargs)
+            return run(*args, **kwargs)
         finally:
             _ours.depth -= 1
+            for failure in failures if tally.active else ():
+                tally.record(*failure)
 
 
 @torch_internals.hidden_from_dynamo
 def _run_apart(captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Inlined into an outer capture, it would lose its tolerance and its pins."""
+    """Inlined into an outer capture, it would lose its options and its pins."""
     return captured.run(args, kwargs)
 
 
@@ -104,11 +141,17 @@ class CapturedForward(Captured):
         tolerance: str | Tolerance | None,
         compiles: bool = True,
         pinned: frozenset[RegionLabel] = frozenset(),
+        compiler: Compiler | None = None,
+        dynamic: bool | None = None,
+        capture: str = "whole",
+        parts: Sequence[Part] = (),
     ) -> None:
+        """Pickles call this, those of earlier releases with the first five arguments."""
         forward = own_forward or types.MethodType(type(module).forward, module)
-        super().__init__(forward, tolerance, compiles, pinned)
+        super().__init__(forward, Options(tolerance, compiler, dynamic, capture), compiles, pinned)
         self.__name__, self.__doc__ = "forward", forward.__doc__
         self._module, self._own_forward = module, own_forward
+        submodules.redirect(self, parts)
 
     def __getattr__(self, name: str) -> Any:
         """torch.export and TorchScript read these from any `forward`."""
@@ -124,13 +167,36 @@ class CapturedForward(Captured):
         return types.FunctionType if is_for_source else CapturedForward
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = (self.tolerance, self.compiles, self.pinned)
-        return CapturedForward, (self._module, self._own_forward, *state)
+        state = (self._own_forward, self.options, self.compiles, self.pinned)
+        return CapturedForward, _arguments_for(self._module, *state)
 
 
-def capture_function(function: Callable[..., Any], tolerance: str | Tolerance | None) -> Any:
+def _is_decorated(module: torch.nn.Module) -> bool:
+    own = vars(module).get("forward")
+    return isinstance(own, CapturedForward) and _is_selecting(own.options, own.compiles)
+
+
+def _is_selecting(options: Options, compiles: bool) -> bool:
+    return compiles or options.capture == "blocks"
+
+
+def _arguments_for(
+    module: torch.nn.Module,
+    own_forward: Callable[..., Any] | None,
+    options: Options,
+    compiles: bool,
+    pinned: frozenset[RegionLabel],
+) -> tuple[Any, ...]:
+    """The parts are listed, because a module that is being unpickled cannot yet be walked."""
+    has_parts = _is_selecting(options, compiles)
+    parts = submodules.parts_of(module, options.capture, _is_decorated) if has_parts else []
+    later = (options.compiler, options.dynamic, options.capture, parts)
+    return module, own_forward, options.tolerance, compiles, pinned, *later
+
+
+def capture_function(function: Callable[..., Any], options: Options) -> Any:
     """A real function, so that it binds as a method and pickles by name."""
-    captured = Captured(function, tolerance)
+    captured = Captured(function, options)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return captured(*args, **kwargs)
@@ -146,12 +212,32 @@ def capture_function(function: Callable[..., Any], tolerance: str | Tolerance | 
 
 
 def capture_module(
-    module: torch.nn.Module, tolerance: str | Tolerance | None, compiles: bool = True
+    module: torch.nn.Module, options: Options, compiles: bool = True
 ) -> CapturedForward:
     own = vars(module).get("forward")
     pinned: frozenset[RegionLabel] = frozenset()
     if isinstance(own, CapturedForward):
         pinned = own.pinned
         own = own._own_forward
-    vars(module)["forward"] = captured = CapturedForward(module, own, tolerance, compiles, pinned)
+    if options.capture == "blocks":
+        compiles = blocks.is_block(module)
+    if _is_selecting(options, compiles):
+        submodules.release(module)
+    captured = CapturedForward(*_arguments_for(module, own, options, compiles, pinned))
+    vars(module)["forward"] = captured
     return captured
+
+
+def capture_class(kind: type[torch.nn.Module], options: Options) -> None:
+    """Its instances share one trace. Under `blocks`, each is decorated once it has been built."""
+    if options.capture == "whole":
+        kind.forward = capture_function(kind.forward, options)  # type: ignore[method-assign,unused-ignore]
+        return
+    build = kind.__init__
+
+    @functools.wraps(build)
+    def build_and_capture(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        capture_module(self, options)
+
+    kind.__init__ = build_and_capture  # type: ignore[method-assign,assignment]

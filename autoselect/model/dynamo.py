@@ -1,6 +1,6 @@
 """Starting Dynamo on a function, under settings that apply to our compilations alone."""
 
-import functools
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,11 @@ from typing import Any
 import torch
 
 from autoselect import torch_internals
+from autoselect.model import leftovers
 from autoselect.model.backend import compile_graph
-from autoselect.tolerance import Tolerance
+from autoselect.model.options import Options
+from autoselect.model.places import Note
+from autoselect.selection import tally
 
 _SETTINGS = {
     # Dynamo gives up silently after 8 compilations of one function: 3 dtypes and a few shapes.
@@ -17,46 +20,69 @@ _SETTINGS = {
     "accumulated_recompile_limit": 4096,
     "suppress_errors": True,  # What cannot be captured runs as before.
     "skip_nnmodule_hook_guards": False,  # A hook added after the first call must still run.
-    "optimize_ddp": False,  # Plain autograd already overlaps with DDP's buckets.
     "record_runtime_overhead": False,  # Its profiler marks are a fifth of a call's cost.
 }
+# Plain autograd already overlaps with DDP's buckets. A compiler's backward pass does not.
+_WITHOUT_A_COMPILER = {"optimize_ddp": False}
+
+_backends: dict[object, Callable[..., Any]] = {}
 
 
 class _UnderOurSettings:
     """Dynamo's frame converter. Patching around every call instead would double its cost."""
 
-    def __init__(self, convert: Any) -> None:
+    def __init__(self, convert: Any, options: Options, failures: list[Note]) -> None:
         # Copied, not delegated: Dynamo reads them while it is intercepting Python calls.
         vars(self).update(vars(convert))
-        self._convert = convert
+        self._convert, self._failures = convert, failures
+        self._settings = _SETTINGS | ({} if options.compiler else _WITHOUT_A_COMPILER)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         config = torch_internals.dynamo().config
-        with config.patch({n: value for n, value in _SETTINGS.items() if hasattr(config, n)}):
-            return self._convert(*args, **kwargs)
+        known = {name: value for name, value in self._settings.items() if hasattr(config, name)}
+        with config.patch(known), tally.preparing(), torch_internals.dynamos_failures() as found:
+            converted = self._convert(*args, **kwargs)
+        for place, account in itertools.starmap(leftovers.graph_break, found):
+            # A place apart from that of the graph's own note, so that the two do not add up.
+            place = place._replace(module="")
+            if not any((place, account.reason) == (p, a.reason) for p, a in self._failures):
+                self._failures.append((place, account))
+        return converted
 
 
-@functools.cache
-def _backend(tolerance: str | Tolerance | None) -> Callable[..., Any]:
+def _backend(options: Options) -> Callable[..., Any]:
+    """Dynamo shares a function's traces only between callers with the very same backend."""
+    compiler = options.compiler
+
     def autoselect(module: torch.fx.GraphModule, example_inputs: Any) -> Any:
-        return compile_graph(module, example_inputs, {"tolerance": tolerance})
+        chosen = {"tolerance": options.tolerance, "compiler": compiler}
+        return compile_graph(module, example_inputs, chosen)
 
-    return autoselect
+    identity = (options.tolerance, id(compiler) if callable(compiler) else compiler)
+    return _backends.setdefault((*identity, options.dynamic), autoselect)
 
 
 def compiled(
-    function: Callable[..., Any], tolerance: str | Tolerance | None, name: str
+    function: Callable[..., Any] | None, options: Options, name: str, failures: list[Note]
 ) -> Callable[..., Any]:
-    """Through a trampoline with a code object of its own, called `name`."""
+    """Through a trampoline with a code object of its own, called `name`.
 
-    def trampoline(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+    With no `function` it takes a module first, and calls its `forward`. What Dynamo cannot
+    capture is added to `failures`.
+    """
 
+    def of_function(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)  # type: ignore[misc]
+
+    def of_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return module.forward(*args, **kwargs)
+
+    trampoline = of_module if function is None else of_function
     code = trampoline.__code__.replace(co_name=name)
     own = types.FunctionType(code, trampoline.__globals__, closure=trampoline.__closure__)
     if (dynamo := torch_internals.dynamo()) is None:
-        return function
-    context = dynamo.optimize(_backend(tolerance))
+        return own
+    context = dynamo.optimize(_backend(options), dynamic=options.dynamic)
     if hasattr(context, "callback"):  # It has none under TORCHDYNAMO_DISABLE.
-        context.callback = _UnderOurSettings(context.callback)
+        context.callback = _UnderOurSettings(context.callback, options, failures)
     return context(own)  # type: ignore[no-any-return]

@@ -29,7 +29,8 @@ class Chain:
     results: list[fx.Node]
     formula: Node
     destination: int | None
-    location: str | None
+    #: The step that names the region and its place.
+    first_site: fx.Node
 
 
 def _operand(node: fx.Node, position: int, device: torch.device) -> Node:
@@ -56,7 +57,7 @@ def _alone(node: fx.Node) -> Node | None:
         return None
 
 
-def _feeding_integers(nodes: list[fx.Node]) -> set[fx.Node]:
+def feeding_integers(nodes: list[fx.Node]) -> set[fx.Node]:
     """These stay as they are: a logarithm one ULP low moves T5's position buckets."""
     feeding: set[fx.Node] = set()
     for node in reversed(nodes):
@@ -83,7 +84,7 @@ class _Partition:
     def __init__(self, nodes: list[fx.Node], most_results: int) -> None:
         self.nodes, self.most_results = nodes, most_results
         self.positions = {node: position for position, node in enumerate(nodes)}
-        untouchable = _feeding_integers(nodes)
+        untouchable = feeding_integers(nodes)
         self.readings = {node: step for node in nodes if (step := _alone(node))}
         self.free = set(self.readings) - untouchable
         self.reducing = {node for node, step in self.readings.items() if reduces(step)}
@@ -201,7 +202,7 @@ class _Partition:
             target = graph.subject_of(target)
         destination = operands.index(target) if target in operands else None
         first_site = next((node for node in members if node in self.with_sites), members[-1])
-        return Chain(members, operands, results, formula, destination, graph.location(first_site))
+        return Chain(members, operands, results, formula, destination, first_site)
 
     def chains(self) -> Iterator[Chain]:
         for position in reversed(range(len(self.nodes))):

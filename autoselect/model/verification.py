@@ -12,6 +12,7 @@ import torch
 from autoselect.backends import DEVICE_TYPES
 from autoselect.errors import InputError
 from autoselect.model import capture, pins
+from autoselect.model.options import Options
 from autoselect.model.pins import RegionLabel
 from autoselect.model.snapshot import Snapshot, fresh_copy, widened
 from autoselect.notices import AutoselectWarning
@@ -23,8 +24,8 @@ FLOAT32_LIMIT = 1e-5
 _HALVES = (torch.float16, torch.bfloat16)
 _NOTHING_SELECTED = (
     "autoselect: nothing was selected, so verify compared the model with itself. Either it has no "
-    "@autoselect and calls no op, or no kernel takes its layouts and dtypes, or torch won every "
-    "race, or this mode has no decisions for it"
+    "@autoselect and calls no op, or no kernel takes its layouts and dtypes, or torch or the "
+    "compiler won every race, or this mode has no decisions for it"
 )
 
 
@@ -78,7 +79,8 @@ class _Trial:
         self.module = owner if isinstance(owner, torch.nn.Module) else None
         self.model, self.inputs = model, (args, kwargs)
         self.snapshot = Snapshot(self.module)
-        with configure(mode="off"):
+        # A graph that was compiled now would be left without its regions for good.
+        with configure(mode="off"), torch.compiler.set_stance("force_eager"):
             self.original = self._run()
             if not self.original:
                 raise InputError("verify needs a model that returns at least one tensor")
@@ -154,7 +156,7 @@ def _holder_of_pins(model: Any) -> capture.Captured:
         return (
             own
             if isinstance(own, capture.Captured)
-            else capture.capture_module(owner, None, compiles=False)
+            else capture.capture_module(owner, Options(), compiles=False)
         )
     if not hasattr(model, "_autoselect") or owner is not model:
         raise InputError("fix=True needs a module, or a function decorated with @autoselect")

@@ -27,6 +27,7 @@ class BuiltInOp(Op):
 class UnaryOp(BuiltInOp):
     def __call__(self, input: Any, *more: Any, **keywords: Any) -> Tensor:
         if more or keywords or is_dynamo_compiling():
+            self._note_skip()
             return self._incumbent(input, *more, **keywords)
         return (self._dispatcher.plan((input,)) or self._incumbent)(input)
 
@@ -35,6 +36,7 @@ class UnaryOp(BuiltInOp):
 class BinaryOp(BuiltInOp):
     def __call__(self, input: Any, other: Any, **keywords: Any) -> Tensor:
         if keywords or is_dynamo_compiling():
+            self._note_skip()
             return self._incumbent(input, other, **keywords)
         return (self._dispatcher.plan((input, other)) or self._incumbent)(input, other)
 

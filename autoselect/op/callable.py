@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from autoselect.callers import users_line
 from autoselect.catalogue import registry, tracing
 from autoselect.catalogue.definition import Definition, Function
 from autoselect.catalogue.parameters import Constants, is_number, key_for
@@ -14,7 +15,9 @@ from autoselect.errors import InputError
 from autoselect.native.extension import intercepted
 from autoselect.op.dispatcher import OpDispatcher
 from autoselect.pointwise.subject import LOOKUP
+from autoselect.selection import tally
 from autoselect.selection.dispatch import forget_all_plans
+from autoselect.selection.tally import Account, Place
 from autoselect.triton_internals import is_jit
 
 Jit = TypeVar("Jit")
@@ -139,14 +142,20 @@ class Op:
             self._dispatchers[key] = self._dispatcher if is_general else OpDispatcher(op)
         return self._dispatchers.get(key)
 
+    def _note_skip(self, reason: str = "no kernel takes these arguments") -> None:
+        if not is_dynamo_compiling() and tally.active:
+            tally.record(Place(self.name, location=users_line()), Account(reason))
+
     def _plan(self, arguments: Sequence[Any]) -> tuple[Function | None, tuple[Tensor, ...]]:
         """For the op's own arguments: the kernel that runs, if any, and the operands it takes."""
         operands = tuple(x for x in arguments if isinstance(x, Tensor))
         constants = tuple(x if is_number(x) else None for x in arguments)
         if constants.count(None) != len(operands) or not operands or constants[0] is not None:
+            self._note_skip("no kernel takes these arguments, as for a dimension but the last")
             return None, operands
         dispatcher = self._dispatcher_for(constants)
         if dispatcher is None:
+            self._note_skip(f"it has had more than {MAX_PARAMETER_SETS} sets of parameters")
             return None, operands
         plan = dispatcher.plan(operands)
         return None if plan is dispatcher.incumbent else plan, operands
@@ -162,6 +171,8 @@ class Op:
             plan, tensors = self._plan(arguments)
             if plan is not None:
                 return plan(*tensors)
+        else:
+            self._note_skip()
         return self._incumbent(*given, **keywords)
 
     def __repr__(self) -> str:

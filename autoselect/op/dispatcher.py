@@ -8,19 +8,23 @@ import torch
 from autoselect import settings
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend
+from autoselect.callers import users_line
 from autoselect.catalogue.definition import Definition, Function
 from autoselect.catalogue.subject import OpSubject
 from autoselect.dtypes import dtype_name
+from autoselect.errors import Declined
 from autoselect.op import gradient
 from autoselect.op.derivative_check import has_sound_derivative
 from autoselect.op.traced import TracedSubject
 from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
-from autoselect.pointwise.dispatch import Dispatcher
+from autoselect.pointwise.dispatch import Dispatcher, elements_of
 from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.region.region import region_of
 from autoselect.region.training import TrainingSubject
+from autoselect.selection import tally
+from autoselect.selection.tally import Place
 from autoselect.store.decision import Decision
 from autoselect.tolerance import Tolerance
 
@@ -33,23 +37,31 @@ class OpDispatcher(Dispatcher):
         self._tolerance, self._location = tolerance, location
         self.op, self.reduces = op, op.reduces
 
-    def conduct(self, operands: Sequence[Any], layout: Layout, training: bool) -> Conduct | None:
+    def plan(self, operands: tuple[Any, ...]) -> Function | None:
+        plan = self.plans.find(operands, self._new_plan)
+        if tally.active:
+            place = Place(self.name, location=users_line())
+            tally.record(place, self.account(operands), elements_of(operands))
+        return plan
+
+    def conduct(self, operands: Sequence[Any], layout: Layout, training: bool) -> Conduct:
         if len(operands) != self.op.arity or "number" in layout.accesses:
-            return None
+            raise Declined("the op's kernels take tensors, and no other operands")
         if len({x.dtype for x in operands}) > 1 or not operands[0].is_floating_point():
-            return None
+            raise Declined("unsupported dtype: its operands must have one floating dtype")
         is_plain = layout.accesses[0] == "full" and not {"row", "scalar"} & set(layout.accesses)
         if self.op.reduces and not is_plain:
-            return None
-        # Autocast runs some ops in float32, and a user's reference may promote or work in place.
+            raise Declined("unsupported layout: an operand of a row op is expanded")
         conduct = self.op.conduct(operands, layout.shape)
         if not conduct or conduct.dtype != operands[0].dtype:
-            return None
-        return None if conduct.written or conduct.aliased or conduct.earlier else conduct
+            raise Declined("torch gives it another dtype or shape, as under autocast, or raises")
+        if conduct.written or conduct.aliased or conduct.earlier:
+            raise Declined("its reference works in place, or gives more than one new tensor")
+        return conduct
 
     def subject(
         self, backend: Backend, operands: Sequence[Any], layout: Layout, training: bool
-    ) -> PointwiseSubject | None:
+    ) -> PointwiseSubject:
         if training:  # A wrong derivative is worth its warning whoever wins.
             has_sound_derivative(self.op, operands[0])
         tolerance = self._tolerance or settings.current().tolerance
@@ -71,16 +83,16 @@ class OpDispatcher(Dispatcher):
         operands: Sequence[torch.Tensor],  # type: ignore[override]
         layout: Layout,
         training: bool,
-    ) -> Function | None:
+    ) -> Function:
         if not training or self.op.reduces:
             return built.plan(operands, layout, decision.settings)
         times = {outcome.name: outcome.time_us or 0.0 for outcome in decision.candidates}
         saved_us = times.get(decision.incumbent, 0.0) - times[decision.winner]
         pays, backend = saved_us >= gradient.OVERHEAD_US, built.subject.backend
         if not (pays or backend.stopwatch):
-            return None
+            raise Declined("its kernel saves less than an autograd function costs")
         run = gradient.differentiable(built, decision.settings, operands, layout)
         if run is None:
-            return None
+            raise Declined("its gradient has no kernel that passes the gate")
         # A graph replays no Python, so there the autograd function costs nothing.
         return run if pays else guards.only_if_captured(run, self.incumbent, backend)

@@ -1,5 +1,6 @@
 """Recognising a call that already has a plan."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from autoselect.native import extension
+from autoselect.selection import tally
 from autoselect.torch_internals import (
     dispatch_modes,
     forward_level,
@@ -75,6 +77,15 @@ class Shortcut(NamedTuple):
     modes: tuple[tuple[Callable[[], object], object], ...]
 
 
+_all_plans: "weakref.WeakSet[Plans]" = weakref.WeakSet()
+
+
+def forget_shortcuts() -> None:
+    """So that every call passes through Python, where it can be counted."""
+    for plans in list(_all_plans):
+        plans.shortcuts.clear()
+
+
 class Plans:
     """Plans by signature. A call that comes twice also gets a shortcut, which native code finds."""
 
@@ -83,6 +94,7 @@ class Plans:
         self._by_signature: dict[tuple[Any, ...], Function] = {}
         #: By the first operand's element count. Ops hold this very dict.
         self.shortcuts: dict[int, tuple[Shortcut, ...]] = {}
+        _all_plans.add(self)
 
     def clear(self) -> None:
         self._by_signature.clear()
@@ -97,7 +109,7 @@ class Plans:
         if plan is not None or (call := signature(operands)) is None:
             return plan
         if (plan := self._by_signature.get(call)) is not None:
-            if native:
+            if native and not tally.is_listening():
                 self._add_shortcut(operands, plan)
         elif (plan := make(operands, call[-1])) is not None:
             if len(self._by_signature) >= MAX_PLANS:

@@ -3,12 +3,12 @@
 import operator
 import re
 from inspect import isfunction, signature
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
+from autoselect.callers import LIBRARIES
 from autoselect.dtypes import FLOATS, dtype_name
 
 _AUGMENTED = {
@@ -37,7 +37,6 @@ _WITHOUT_EFFECTS = (
     *MAY_BE_VIEWS,
     *("einsum", "getattr", "size", "item", "floordiv", "sym_float"),
 )
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
 def value(node: Any) -> Any:
@@ -145,5 +144,5 @@ def makes_integers(node: fx.Node) -> bool:
 def location(node: fx.Node) -> str | None:
     """The innermost line that is the user's."""
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    own = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames
     return ":".join(own[-1]) if own else None

@@ -4,12 +4,17 @@ import importlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from autoselect import settings
 from autoselect.errors import InputError, unknown
 from autoselect.store import bundle
 from autoselect.store.decision import Decision
 from autoselect.store.files import write_atomically
+from autoselect.store.miss import Miss
+
+if TYPE_CHECKING:
+    from autoselect.report.explanation import Explanation
 
 FORMATS = ("table", "json", "csv", "md", "html")
 _SUFFIXES = {f".{name}": name for name in FORMATS[1:]} | {
@@ -25,14 +30,25 @@ def format_of(path: Path) -> str:
     return _SUFFIXES[path.suffix.lower()]
 
 
-def render(decisions: Iterable[Decision], format: str) -> str:
+def render(decisions: Iterable[Decision], format: str, misses: Sequence[Miss] = ()) -> str:
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     if format == "json":
-        return bundle.to_text(decisions)
+        return bundle.to_text(decisions, misses)
     module = {"table": "terminal", "csv": "spreadsheet", "md": "markdown", "html": "page"}[format]
     renderer = importlib.import_module(f"autoselect.report.{module}")
-    return str(renderer.render(bundle.in_order(decisions)))
+    # A spreadsheet's rows are candidates, and a miss has none.
+    return str(renderer.render(bundle.in_order(decisions), *([] if format == "csv" else [misses])))
+
+
+def open_misses(decisions: Iterable[Decision]) -> list[Miss]:
+    """The recorded misses that none of these has made good since."""
+    from autoselect.store.cache import DiskCache
+
+    decided = {decision.id for decision in decisions}
+    misses = DiskCache(settings.current().cache_dir).all(Miss)
+    still_open = (miss for miss in misses if miss.key_id not in decided)
+    return sorted(still_open, key=lambda miss: (miss.kind, miss.subject, miss.dtype, miss.shapes))
 
 
 def stored_decisions() -> list[Decision]:
@@ -48,21 +64,29 @@ def stored_decisions() -> list[Decision]:
 
 
 def export_report(
-    path: str | os.PathLike[str], decisions: Sequence[Decision] | None = None
+    path: str | os.PathLike[str], decisions: "Sequence[Decision] | Explanation | None" = None
 ) -> None:
     """Write a report, in the format of the file's suffix: .html, .json, .csv, .md or .txt.
 
-    By default it holds every stored decision, and any that this process could not store.
+    By default it holds every stored decision, and any that this process could not store, and
+    frozen mode's misses. Given the result of `explain`, it holds that.
 
     >>> export_report("tuned.csv", warm("relu", "fp32", [64], progress=False))
     >>> from pathlib import Path
     >>> "0 at x=NaN, expected NaN" in Path("tuned.csv").read_text()
     True
     """
-    format = format_of(Path(path))
+    from autoselect.report import explained
+    from autoselect.report.explanation import Explanation
+
+    format, misses = format_of(Path(path)), list[Miss]()
+    if isinstance(decisions, Explanation):
+        write_atomically(Path(path), explained.render(decisions, format).encode())
+        return
     if decisions is None:
         from autoselect.selection import resolution, storage
 
         stored = storage.with_cache(lambda _: stored_decisions()) or []
         decisions = list({d.id: d for d in (*resolution.decisions(), *stored)}.values())
-    write_atomically(Path(path), render(decisions, format).encode())
+        misses = storage.with_cache(lambda _: open_misses(stored)) or []
+    write_atomically(Path(path), render(decisions, format, misses).encode())

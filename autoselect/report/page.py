@@ -1,12 +1,14 @@
 """One self-contained HTML page. A decision's charts are drawn when it is opened."""
 
 import statistics
+from collections.abc import Sequence
 
 import jinja2
 
 from autoselect.dtypes import short_name
 from autoselect.report import wording
 from autoselect.store.decision import Decision
+from autoselect.store.miss import Miss
 from autoselect.store.records import to_json
 
 _DETAILS = ("formula", "location", "patch", "size", "tolerance", "tuned_at", "candidates")
@@ -19,13 +21,18 @@ def _details(decision: Decision) -> dict[str, object]:
     }
 
 
-def render(decisions: list[Decision]) -> str:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autoselect.report"), autoescape=True, trim_blocks=True
     )
+    return environment.get_template(f"{name}.html.jinja")
+
+
+def render(decisions: list[Decision], misses: Sequence[Miss]) -> str:
     calm = [decision for decision in decisions if not decision.disturbed]
     gains = [decision.speedup for decision in calm if decision.speedup]
-    return environment.get_template("page.html.jinja").render(
+    return template("page").render(
+        tables=wording.misses_table(misses),
         decisions=sorted(decisions, key=lambda d: (d.disturbed, -(d.speedup or 0))),
         details=_details,
         wording=wording,

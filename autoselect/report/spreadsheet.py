@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Iterable, Sequence
 
 from autoselect.report import wording
 from autoselect.store.decision import Decision
@@ -20,15 +21,21 @@ def _cell(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def render(decisions: list[Decision]) -> str:
+def of_rows(rows: Iterable[Sequence[object]]) -> str:
     output = io.StringIO()
-    writer = csv.writer(output, lineterminator="\n")
-    writer.writerow([*_OF_DECISION, "speedup", "location", "tuned_at", *_OF_CANDIDATE, *_LAST])
+    csv.writer(output, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+    return output.getvalue()
+
+
+def render(decisions: list[Decision]) -> str:
+    rows: list[Sequence[object]] = [
+        [*_OF_DECISION, "speedup", "location", "tuned_at", *_OF_CANDIDATE, *_LAST]
+    ]
     for d in decisions:
         shared = [d.subject, d.kind, d.device, d.dtype, wording.shape(d), d.tolerance, d.winner]
         common = [*shared, wording.launch_settings(d), d.speedup, d.location, d.tuned_at]
         for c in d.candidates:
             own = [c.name, c.status, c.time_us, c.error, c.reason, c.published_gain]
             last = [d.disturbed, c.device_time_us, d.launch_bound, d.captured_winner]
-            writer.writerow(map(_cell, [*common, *own, *last]))
-    return output.getvalue()
+            rows.append([*common, *own, *last])
+    return of_rows(rows)

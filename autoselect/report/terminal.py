@@ -6,6 +6,7 @@ from rich.cells import cell_len
 
 from autoselect.report import wording
 from autoselect.store.decision import Decision
+from autoselect.store.miss import Miss
 
 # A longer cell runs on rather than widening its whole column.
 _MAX_COLUMN = 48
@@ -28,7 +29,12 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[Sequence[str]]]) -> s
     return "".join(f"{line.rstrip()}\n" for line in padded)
 
 
-def render(decisions: list[Decision]) -> str:
+def of_tables(tables: Sequence[wording.Table], notes: Sequence[str] = ()) -> str:
+    sections = [f"{each.title}\n\n{table(each.headings, each.rows)}" for each in tables]
+    return "\n".join([*sections, *(["\n".join(notes)] if notes else [])])
+
+
+def render(decisions: list[Decision], misses: Sequence[Miss]) -> str:
     sections = [
         f"{title}\n\n{table(wording.HEADINGS, [wording.cells(d) for d in group])}"
         for title, group in wording.grouped(decisions).items()
@@ -40,4 +46,5 @@ def render(decisions: list[Decision]) -> str:
         if d.patch
     ]
     sections += [f"{note}\n" for note in wording.notes(decisions)]
+    sections += filter(None, [of_tables(wording.misses_table(misses))])
     return "\n".join(sections) or f"{wording.EMPTY}\n"

@@ -1,13 +1,26 @@
 """The words that every format of report shares."""
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from autoselect.dtypes import short_name
 from autoselect.store.decision import Decision
+from autoselect.store.miss import Miss
 
 EMPTY = (
     "There are no decisions yet. Run `autoselect warm`, or `autoselect warm -- python "
     "your_program.py`, or call an op or a decorated model once."
 )
 HEADINGS = ("subject", "dtype", "shape", "winner", "speed-up", "turned away")
+
+
+class Table(NamedTuple):
+    """Each cell is a list of printable lines."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[list[list[str]]]
 
 
 def printable(text: str) -> str:
@@ -105,3 +118,20 @@ def grouped(decisions: list[Decision]) -> dict[str, list[Decision]]:
     for decision in decisions:
         groups.setdefault(circumstances(decision), []).append(decision)
     return groups
+
+
+def misses_table(misses: Sequence[Miss]) -> list[Table]:
+    """None or one."""
+    rows = [
+        [
+            [miss.subject, *([f"at {miss.location}"] if miss.location else [])],
+            [short_name(miss.dtype)],
+            ["x".join(map(str, max(miss.shapes, key=math.prod, default=()))) or "scalar"],
+            [miss.device_type],
+            [miss.reason or "no decision was found"],
+        ]
+        for miss in misses
+    ]
+    title = "Misses: frozen mode had no decision for these, and ran them unchanged"
+    shown = [[list(map(printable, cell)) for cell in row] for row in rows]
+    return [Table(title, ("subject", "dtype", "shape", "device", "why"), shown)] if rows else []

@@ -12,11 +12,12 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from autoselect import settings
-from autoselect.errors import PostponedError, ToolchainError, summary
+from autoselect.errors import Declined, PostponedError, ToolchainError, summary
 from autoselect.notices import AutoselectWarning, warn_once
-from autoselect.selection import resolution, storage, usage
+from autoselect.selection import reasons, resolution, storage, tally, usage
 from autoselect.selection.candidates import is_out_of_memory
 from autoselect.selection.subject import Choice, Subject
+from autoselect.selection.tally import Account
 from autoselect.torch_internals import without_function_modes
 
 Plan = TypeVar("Plan")
@@ -62,7 +63,8 @@ class NotNow(Exception):
 class Dispatch(Generic[Plan]):
     def __init__(self, name: str, incumbent: Plan) -> None:
         self._name, self._incumbent = name, incumbent
-        self._choices: dict[tuple[str, bool], Choice | None] = {}
+        #: The candidate that has won, or why none has.
+        self._choices: dict[tuple[str, bool], Choice | str] = {}
         self._retry_at = 0.0
         self._given_up: set[str] = set()
         plan_holders.add(self)
@@ -76,63 +78,71 @@ class Dispatch(Generic[Plan]):
 
     def plan(
         self,
-        find_subject: Callable[[], SomeSubject | None],
-        serve: Callable[[SomeSubject, Choice], Plan | None],
+        find_subject: Callable[[], SomeSubject],
+        serve: Callable[[SomeSubject, Choice], Plan],
         must_repeat: bool = False,
-    ) -> Plan | None:
-        """What runs for this kind of call. None if the incumbent runs only this time.
+    ) -> tuple[Plan | None, Account]:
+        """What runs for this kind of call, and why. None if the incumbent runs only this time.
 
-        Either callback gives None to leave the call to the incumbent. With `must_repeat`, as
+        Either callback raises Declined to leave the call to the incumbent. With `must_repeat`, as
         under a checkpoint, a call that cannot be tuned now stays with the incumbent for good.
         """
         if settings.current().mode == "off":
-            return self._incumbent
+            return self._incumbent, Account(reasons.OFF)
         subject = None
         try:
-            with undisturbed():
+            with undisturbed(), tally.preparing():
                 subject = find_subject()
-                choice = subject and self._choice(subject)
-                plan = serve(subject, choice) if subject and choice else None
-        except NotNow:
-            pass
+                choice = self._choice(subject)
+                plan = serve(subject, choice)
+        except Declined as reason:
+            return self._incumbent, Account(str(reason))
+        except NotNow as reason:
+            account = Account(str(reason))
         except AutoselectWarning:  # The user has made warnings errors.
             raise
         except Exception as error:
             if not report_fallback(self._name, error):
-                return self._incumbent
+                return self._incumbent, Account(f"autoselect failed: {summary(error)}")
             self._retry_at = time.monotonic() + RETRY_AFTER_S
+            account = Account(f"tuning was put off: {summary(error)}")
         else:
-            if plan is None:
-                return self._incumbent
             usage.note_kernel()
-            return plan
+            decision = choice.decision
+            reason_for_none = reasons.for_loss(decision) if decision.keeps_incumbent else None
+            return plan, Account(reason_for_none, decision)
         if subject is None or not must_repeat:
-            return None
+            return None, account
         self._given_up.add(subject.key.id)
-        return self._incumbent
+        return self._incumbent, account
 
-    def _choice(self, subject: Subject) -> Choice | None:
-        """None unless a candidate has won."""
+    def _choice(self, subject: Subject) -> Choice:
+        """Raises Declined unless a candidate has won."""
         if subject.key.id in self._given_up:
-            return None
+            raise Declined(reasons.GIVEN_UP)
         key = (subject.key.id, torch.are_deterministic_algorithms_enabled())
         if key not in self._choices:
             if self.is_waiting():
-                raise NotNow
+                raise NotNow(reasons.WAITING)
             self._choices[key] = self._resolve(subject)
-        return self._choices[key]
+        if isinstance(choice := self._choices[key], str):
+            raise Declined(choice)
+        return choice
 
-    def _resolve(self, subject: Subject) -> Choice | None:
+    def _resolve(self, subject: Subject) -> Choice | str:
         try:
             choice = resolution.resolve(subject)
-            if choice is None or choice.formulation is None:
-                return None
+            if choice is None:
+                return reasons.for_miss(subject.key)
+            if choice.formulation is None:
+                return reasons.for_loss(choice.decision)
             verdict = choice.formulation.vouch(choice.decision.settings)
         finally:
             subject.release()
         if settings.current().mode == "tune":
             storage.save_verdicts()
-        if not verdict.passed:
-            message = f"{self._name} runs unchanged at {subject.location}: its kernel gives"
-            warn_once(f"site {subject.location}", f"{message} {verdict.reason}")
-        return choice if verdict.passed else None
+        if verdict.passed:
+            return choice
+        message = f"{self._name} runs unchanged at {subject.location}: its kernel gives"
+        warn_once(f"site {subject.location}", f"{message} {verdict.reason}")
+        return f"the gate rejected its kernel at this site: {verdict.reason}"

@@ -10,7 +10,7 @@ from autoselect import settings
 from autoselect.backends.protocol import fits
 from autoselect.errors import PostponedError
 from autoselect.notices import warn_once
-from autoselect.selection import exclusion, other_builds, storage, watch
+from autoselect.selection import exclusion, fit, other_builds, storage, watch
 from autoselect.selection.selector import select
 from autoselect.selection.subject import Choice, Subject
 from autoselect.store import bundle, ranks
@@ -126,7 +126,8 @@ def _find_or_tune(subject: Subject, warming: bool) -> Choice | None:
 def _record_miss(subject: Subject) -> None:
     if _place(subject) not in _missed:
         _missed.add(_place(subject))
-        miss = subject.miss()
+        reason = fit.why_missed(subject.key)
+        miss = replace(subject.miss(), location=subject.location, reason=reason)
         storage.with_cache(lambda cache: cache.put({miss.key_id: miss}))
 
 
@@ -164,6 +165,7 @@ def resolve(subject: Subject, warming: bool = False) -> Choice | None:
     if not bundles_only and (choice := _remembered(subject, warming)):
         return choice
     with exclusion.one_thread():
+        fit.warn_of_foreign_bundles(subject.key)
         if bundles_only:
             choice = _without_tuning(subject, bundles_only)
         else:

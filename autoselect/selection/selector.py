@@ -45,7 +45,7 @@ class _Selection:
         self.settings: dict[Entrant, LaunchSettings] = {}
         self.errors: dict[str, Exception] = {}
         self.disturbed = False
-        self.incumbent = "original" if subject.key.kind == "kernel" else "torch"
+        self.incumbent = subject.key.incumbent
 
     def _time(self, entrant: Entrant, calls: int) -> float:
         seconds = self.field.attempt(entrant.name, lambda: self.clock(entrant, calls))

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from autoselect.errors import InputError
 from autoselect.notices import warn_once
 from autoselect.store.decision import FORMAT, Decision
 from autoselect.store.files import read_limited
+from autoselect.store.miss import Miss
 from autoselect.store.records import from_json, to_json
 
 MAX_BYTES = 256 * 2**20
@@ -19,7 +20,7 @@ def in_order(decisions: Iterable[Decision]) -> list[Decision]:
     return sorted(decisions, key=lambda d: (d.device, d.kind, d.subject, d.dtype, d.shape, d.id))
 
 
-def to_text(decisions: Iterable[Decision]) -> str:
+def to_text(decisions: Iterable[Decision], misses: Sequence[Miss] = ()) -> str:
     """One line a field and one a candidate, so that a diff shows what changed."""
     blocks = []
     for decision in in_order(decisions):
@@ -27,7 +28,9 @@ def to_text(decisions: Iterable[Decision]) -> str:
         candidates = ",\n".join(f"   {json.dumps(c)}" for c in record.pop("candidates"))
         fields = [f'  "{name}": {json.dumps(v, sort_keys=True)},\n' for name, v in record.items()]
         blocks.append(f'\n {{\n{"".join(fields)}  "candidates": [\n{candidates}\n  ]\n }}')
-    return f'{{"format": {FORMAT}, "decisions": [{",".join(blocks)}\n]}}\n'
+    missed = ",\n".join(f" {json.dumps(to_json(miss))}" for miss in misses)
+    more = f', "misses": [\n{missed}\n]' if misses else ""
+    return f'{{"format": {FORMAT}, "decisions": [{",".join(blocks)}\n]{more}}}\n'
 
 
 def to_bytes(decisions: Iterable[Decision]) -> bytes:

@@ -17,7 +17,10 @@ Status = Literal["won", "slower", "rejected", "failed", "duplicate", "unsupporte
 
 @dataclass(frozen=True)
 class Key:
-    """`size` is a bucket or an exact shape; `source` digests the code that is chosen between."""
+    """`size` is a bucket or an exact shape; `source` digests the code that is chosen between.
+
+    Where the code to beat is another compiler's, `compiler` names it, and so does `size`.
+    """
 
     subject: str
     kind: Kind
@@ -27,6 +30,11 @@ class Key:
     tolerance: str
     source: str
     toolchain: Mapping[str, str]
+    compiler: str | None = field(default=None, kw_only=True, repr=False)
+
+    @property
+    def incumbent(self) -> str:
+        return self.compiler or ("original" if self.kind == "kernel" else "torch")
 
     @property
     def id(self) -> str:
@@ -114,10 +122,6 @@ class Decision(Key):
     races: int = field(default=1, repr=False)
     launch_bound: bool = False
     captured_winner: str | None = field(default=None, repr=False)
-
-    @property
-    def incumbent(self) -> str:
-        return "original" if self.kind == "kernel" else "torch"
 
     @property
     def keeps_incumbent(self) -> bool:

@@ -21,3 +21,6 @@ class Miss:
     strides: tuple[tuple[int, ...], ...]
     #: Each of an op's arguments: a number as text, or nothing for an operand.
     constants: tuple[str, ...] = ()
+    location: str | None = None
+    #: How the nearest stored decision differs, if there is one.
+    reason: str | None = None

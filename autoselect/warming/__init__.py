@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def warm(
     ops: "Iterable[str | Op] | str | None" = None,
     dtypes: "Iterable[str | torch.dtype] | str | None" = None,
-    shapes: Iterable[Sequence[int] | int | str] | None = None,
+    shapes: Iterable[Sequence[int | range] | int | str] | None = None,
     *,
     device: "str | torch.device | None" = None,
     progress: bool = True,
@@ -22,7 +22,8 @@ def warm(
     """Tune every combination in this process, whatever the mode, and return the decisions.
 
     By default: the six headline ops, in three dtypes, at 1024x1024, on the best device present.
-    On an NPU or a GPU, also at 8192x8192.
+    On an NPU or a GPU, also at 8192x8192. A size may be a range, as in "1..4096x14336" or
+    `(range(1, 4097), 14336)`, and each bucket in it is tuned once.
 
     >>> [d.dtype for d in warm("silu", ["fp32", "bf16"], ["64x64"], progress=False)]
     ['float32', 'bfloat16']

@@ -1,38 +1,27 @@
 """Whether a decision made elsewhere would be used here, and if not, why."""
 
-from contextlib import suppress
-
 import torch
 
 from autoselect import settings
-from autoselect.backends import DEVICE_TYPES, backend_for, is_present
 from autoselect.backends.layout import Layout
-from autoselect.backends.protocol import Backend, fits
+from autoselect.backends.protocol import fits
 from autoselect.catalogue.definition import gate_of
 from autoselect.catalogue.registry import registered_ops
 from autoselect.catalogue.subject import IN_HALF
-from autoselect.errors import ToolchainError
 from autoselect.pointwise.subject import LOOKUP
-from autoselect.store.decision import BUILD_FIELDS, Decision
+from autoselect.selection import fit
+from autoselect.store.decision import Decision
 
 
 class ThisMachine:
     def __init__(self) -> None:
-        self._backends: dict[str, Backend] = {}
-        for kind in filter(is_present, DEVICE_TYPES):
-            with suppress(ToolchainError):
-                backend = backend_for(torch.device(kind))
-                self._backends[backend.model()] = backend
+        self._backends = fit.backends_here()
 
     def mismatch(self, decision: Decision) -> str | None:
         """How its key differs from any that this machine would ask for."""
-        backend = self._backends.get(decision.device)
-        if backend is None:
-            here = ", ".join(self._backends) or "no working toolchain"
-            return f"tuned on {decision.device}, and this machine has {here}"
-        for name, ours in backend.toolchain().items():
-            if name not in BUILD_FIELDS and (theirs := decision.toolchain.get(name)) != ours:
-                return f"tuned with {name} {theirs}, and here it is {ours}"
+        if difference := fit.machine_difference(decision, self._backends):
+            return difference
+        backend = self._backends[decision.device]
         toolchain = {**backend.toolchain(), **gate_of([])}
         if decision.kind == "op":
             op = registered_ops().get(decision.subject)

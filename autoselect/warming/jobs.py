@@ -16,7 +16,7 @@ from autoselect.errors import InputError, unknown
 from autoselect.op.callable import Op
 from autoselect.op.dispatcher import OpDispatcher
 from autoselect.store.miss import Miss
-from autoselect.warming.shapes import parse_shape
+from autoselect.warming.shapes import parse_shapes
 
 HEADLINE_OPS = ("exp2", "relu", "sigmoid", "tanh", "abs", "normalise")
 DEFAULT_SHAPE = (1024, 1024)
@@ -94,7 +94,7 @@ def combinations(ops: Any, dtypes: Any, shapes: Any, device: torch.device) -> li
     axes = (
         [parse_op(op) for op in _listed(ops, HEADLINE_OPS)],
         [parse_dtype(dtype) for dtype in _listed(dtypes, FLOATS)],
-        [parse_shape(shape) for shape in _listed(shapes, usual)],
+        [shape for given in _listed(shapes, usual) for shape in parse_shapes(given)],
     )
     if len(axes[0]) * len(axes[1]) * len(axes[2]) > MAX_JOBS:
         raise InputError(f"that is more than the limit of {MAX_JOBS:,} combinations")

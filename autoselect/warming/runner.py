@@ -63,8 +63,6 @@ def _warm(job: Job, device: torch.device, peer_deadline: float | None) -> Decisi
     """With no deadline, a job that another rank has claimed is left, and gives None."""
     with _settings_of(job.miss), backend_for(device).as_current():
         subject = job.dispatcher().subject_for(job.operands(device))
-        if subject is None:
-            raise RuntimeError("this call always goes to torch, as does a row op on rows past 2^20")
         if not ranks.claim(subject.key):
             if peer_deadline is None:
                 return None

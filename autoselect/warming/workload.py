@@ -12,7 +12,7 @@ from autoselect.dtypes import parse_dtype
 from autoselect.errors import InputError
 from autoselect.store.files import read_limited
 from autoselect.warming.jobs import MAX_JOBS, Job, parse_op
-from autoselect.warming.shapes import parse_shape, rejoin_brackets
+from autoselect.warming.shapes import parse_shapes, rejoin_brackets
 
 MAX_BYTES = 2**20
 COLUMNS = ("op", "dtype", "shape")
@@ -49,7 +49,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     raise InputError(f"{path}, row 1: no header row names the columns op, dtype and shape")
 
 
-def _job(cells: list[str], header: list[str]) -> Job:
+def _jobs(cells: list[str], header: list[str]) -> list[Job]:
     unnamed = [cell for k, cell in enumerate(cells) if cell and not "".join(header[k:])]
     if unnamed:
         raise InputError(
@@ -61,9 +61,8 @@ def _job(cells: list[str], header: list[str]) -> Job:
     following = cells[header.index("shape") + 1 :]
     if len(cells) > len(header) and following and re.fullmatch(r"\d+", following[0]):
         raise InputError("a comma has split the shape; write it as 4096x4096 or [4096, 4096]")
-    return Job(
-        parse_op(_name(row["op"])), parse_dtype(_name(row["dtype"])), parse_shape(row["shape"])
-    )
+    op, dtype = parse_op(_name(row["op"])), parse_dtype(_name(row["dtype"]))
+    return [Job(op, dtype, shape) for shape in parse_shapes(row["shape"])]
 
 
 def read_workload(path: Path) -> list[Job]:
@@ -80,9 +79,9 @@ def read_workload(path: Path) -> list[Job]:
             cells = [_clean(cell) for cell in (rejoin_brackets(row) if delimiter == "," else row)]
             if not any(cells) or cells[0].startswith("#") or [c.lower() for c in cells] == header:
                 continue
-            if len(jobs) == MAX_JOBS:
-                raise InputError(f"past the limit of {MAX_JOBS:,} rows")
-            jobs.append(_job(cells, header))
+            jobs += _jobs(cells, header)
+            if len(jobs) > MAX_JOBS:
+                raise InputError(f"past the limit of {MAX_JOBS:,} rows, or buckets of ranges")
         if not jobs:
             raise InputError("there are no rows below the header")
     except (InputError, csv.Error) as error:

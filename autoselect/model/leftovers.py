@@ -1,0 +1,51 @@
+"""What a graph holds that no region takes, and why."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import fx
+
+from autoselect import torch_internals
+from autoselect.catalogue import tracing
+from autoselect.catalogue.registry import ops_spelled
+from autoselect.dtypes import FLOATS, dtype_name
+from autoselect.model import losses, partition, places
+from autoselect.model.partition import Chain
+from autoselect.model.places import Note
+from autoselect.region import graph
+from autoselect.selection.tally import GRAPH_BREAK, Account, Place
+
+
+def graph_break(location: str | None, reason: str) -> Note:
+    return Place(GRAPH_BREAK, location=location), Account(reason.strip().partition("\n")[0])
+
+
+def _op_name(node: fx.Node) -> str | None:
+    if node.target is tracing.call:
+        return tracing.op_for(str(node.args[0])).name
+    name = graph.name(node)
+    # `x.max()` is spelled like an op, and is none.
+    is_op = any(name == op.spellings[0] for op in ops_spelled(name)) or name == losses.NAME
+    return name if is_op else None
+
+
+def _reason(node: fx.Node, feeding_integers: set[fx.Node]) -> str:
+    if (dtype := dtype_name(graph.value(node).dtype)) not in FLOATS:
+        return f"unsupported dtype: no kernel takes {dtype}"
+    if node in feeding_integers:
+        return "its result decides an integer, which the last bit could change"
+    if graph.name(node) == losses.NAME:
+        return losses.LIMITS
+    return "no kernel takes these arguments, as for a dimension but the last, or integer operands"
+
+
+def notes_on(module: fx.GraphModule, chains: Sequence[Chain]) -> Iterator[Note]:
+    nodes, taken = list(module.graph.nodes), {step for chain in chains for step in chain.steps}
+    feeding_integers = partition.feeding_integers(nodes)
+    for node in nodes:
+        result = graph.value(node)
+        is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+        if is_float and node not in taken and (name := _op_name(node)):
+            yield places.of_node(node, name), Account(_reason(node, feeding_integers))
+    if ending := torch_internals.break_that_ends(module):
+        yield graph_break(*ending)

@@ -1,0 +1,79 @@
+"""Where a graph's nodes lie in the model, for `explain`.
+
+Equal layers share a trace. So a node knows only its path below the module that the graph was
+traced in, and that module is looked up when the graph runs.
+"""
+
+import re
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autoselect.callers import LIBRARIES
+from autoselect.region import graph
+from autoselect.selection import tally
+from autoselect.selection.tally import Account, Place
+
+# What a traced frame calls its module: a trampoline of ours, a method, or the root's trampoline.
+_OWNERS = ("module", "self", "function")
+_NOT_PATH = ("__self__", "__wrapped__", "_modules", "_orig_mod")
+TRAMPOLINE_PREFIX = "selected_"
+
+_paths = WeakIdKeyDictionary()
+_running_in = ContextVar("running_in", default="")
+
+Note = tuple[Place, Account]
+
+
+def remember(module: torch.nn.Module, path: str) -> None:
+    """A part that is also decorated by itself keeps its path in the whole."""
+    _paths[module] = max(path, _paths.get(module, ""), key=len)
+
+
+def path_of(module: object) -> str | None:
+    return _paths.get(module) if isinstance(module, torch.nn.Module) else None
+
+
+def of_node(node: fx.Node, name: str, formula: str | None = None) -> Place:
+    sources = [source for source, _ in node.meta.get("nn_module_stack", {}).values()]
+    below = re.sub(r"^.*?[LG]\['\w+'\](\[\d+\])?", "", sources[-1] if sources else "")
+    path = ".".join(word for word in re.findall(r"\w+", below) if word not in _NOT_PATH)
+    return Place(name, formula, graph.location(node), path)
+
+
+def record(place: Place, account: Account, elements: int | None = None) -> None:
+    path = ".".join(filter(None, [_running_in.get(), place.module]))
+    tally.record(place._replace(module=path or None), account, elements)
+
+
+def _traced_module() -> str:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if TRAMPOLINE_PREFIX in code.co_name or not code.co_filename.startswith(LIBRARIES):
+            owners = [frame.f_locals.get(name) for name in _OWNERS]
+            paths = (path_of(getattr(owner, "__self__", owner)) for owner in owners)
+            return next((path for path in paths if path is not None), "")
+    return ""
+
+
+def with_notes(run: Callable[..., Any], notes: Sequence[Note]) -> Callable[..., Any]:
+    """A graph that tells `explain` which module it runs in, and what it leaves unaccelerated."""
+
+    def run_graph(*inputs: Any) -> Any:
+        if not tally.active:
+            return run(*inputs)
+        token = _running_in.set(_traced_module())
+        try:
+            for place, account in notes:
+                record(place, account)
+            return run(*inputs)
+        finally:
+            _running_in.reset(token)
+
+    return run_graph

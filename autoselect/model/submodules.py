@@ -1,0 +1,111 @@
+"""Reaches a model's parts where its own `forward` does not lead Dynamo to them.
+
+That is an encoder which `generate` calls, a layer under a checkpoint, and every block of
+`capture="blocks"`. A part's call is redirected, and its `forward` is left alone: so tracing the
+whole model costs no more, and a part that is copied or saved by itself is a plain module.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from autoselect import torch_internals
+from autoselect.model import blocks, places
+from autoselect.model.options import Options
+from autoselect.selection import tally
+from autoselect.selection.tally import Account, Place
+
+# On fewer, a block that is one step takes torch less time than it takes Dynamo to enter.
+LEAST_ELEMENTS = 2**15
+_PLAIN = (torch.Tensor, bool, int, float, str, type(None))
+
+
+class Owner(Protocol):
+    """The decorated model, as far as its parts need it."""
+
+    options: Options
+
+    def steps_aside(self) -> bool: ...
+    def run_part(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+class Part(NamedTuple):
+    """Pickles hold these."""
+
+    path: str
+    module: nn.Module
+    is_captured: bool
+    is_one_step: bool
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, _PLAIN)
+
+
+class Entry:
+    """Called in the place of a module's hooks and `forward`."""
+
+    def __init__(self, owner: Owner, part: Part) -> None:
+        self._owner, self._part = owner, part
+        self._as_before: Callable[..., Any] = torch_internals.own_call(part.module)
+        self._is_block = owner.options.capture == "blocks"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or torch_internals.is_dynamo_watching():
+            return self._as_before(*args, **kwargs)
+        if self._owner.steps_aside():
+            return self._as_before(*args, **kwargs)
+        module = self._part.module
+        if (reason := self._obstacle(args, kwargs)) is None:
+            return self._owner.run_part(module, args, kwargs)
+        if tally.active:
+            tally.record(Place(type(module).__name__, module=self._part.path), Account(reason))
+        return self._as_before(*args, **kwargs)
+
+    def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        # Traced apart from their model, hooks lose state that they share with it.
+        if torch_internals.has_hooks(self._part.module):
+            return "it has hooks, so only the modules inside it are captured"
+        if not self._is_block:
+            return None
+        if not _is_plain(args) or not all(map(_is_plain, kwargs.values())):
+            return "it is given an object, such as a cache, which would need a trace for each layer"
+        sizes = (x.numel() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+        if self._part.is_one_step and max(sizes, default=0) < LEAST_ELEMENTS:
+            return "it is too small to pay for being captured alone"
+        return None
+
+
+def parts_of(
+    model: nn.Module, capture: str, is_decorated: Callable[[nn.Module], bool]
+) -> list[Part]:
+    """Its modules, except those that are decorated or compiled by themselves, and theirs."""
+    is_worth_it = blocks.is_block if capture == "blocks" else blocks.may_hold_a_region
+    parts, foreign = [], list[str]()
+    for path, module in list(model.named_modules())[1:]:
+        redirected = torch_internals.redirected_call(module)
+        is_compiled = not isinstance(redirected, Entry | None) or hasattr(module, "_orig_mod")
+        if is_decorated(module) or is_compiled or isinstance(module, torch.jit.ScriptModule):
+            foreign.append(f"{path}.")
+        if not f"{path}.".startswith(tuple(foreign)):
+            parts.append(Part(path, module, is_worth_it(module), blocks.is_one_step(module)))
+    return parts
+
+
+def redirect(owner: Owner, parts: Sequence[Part]) -> None:
+    if parts:
+        torch_internals.inline_only(Entry.__call__)
+    for part in parts:
+        places.remember(part.module, part.path)
+        torch_internals.redirect_call(part.module, Entry(owner, part) if part.is_captured else None)
+
+
+def release(module: nn.Module) -> None:
+    """Before a part is decorated by itself."""
+    if isinstance(torch_internals.redirected_call(module), Entry):
+        torch_internals.redirect_call(module, None)

@@ -1,0 +1,91 @@
+"""Why a stored decision does not apply here."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+
+import torch
+
+from autoselect import settings
+from autoselect.backends import DEVICE_TYPES, backend_for, is_present
+from autoselect.backends.protocol import Backend
+from autoselect.errors import ToolchainError
+from autoselect.notices import warn_once
+from autoselect.selection import storage
+from autoselect.store import bundle
+from autoselect.store.decision import BUILD_FIELDS, Decision, Key
+
+_INSTRUCTIONS = "tuned on a processor with other instructions"
+
+
+def backends_here() -> dict[str, Backend]:
+    """By their model of device."""
+    found = {}
+    for kind in filter(is_present, DEVICE_TYPES):
+        with suppress(ToolchainError):
+            backend = backend_for(torch.device(kind))
+            found[backend.model()] = backend
+    return found
+
+
+def _toolchain_difference(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str | None:
+    for name, value in ours.items():
+        if name not in BUILD_FIELDS and theirs.get(name) != value:
+            spelled = f"tuned with {name} {theirs.get(name)}, and here it is {value}"
+            return _INSTRUCTIONS if name == "instructions" else spelled
+    return None
+
+
+def machine_difference(decision: Decision, backends: Mapping[str, Backend]) -> str | None:
+    if (backend := backends.get(decision.device)) is None:
+        here = ", ".join(backends) or "no working toolchain"
+        return f"tuned on {decision.device}, and this machine has {here}"
+    return _toolchain_difference(decision.toolchain, backend.toolchain())
+
+
+def _circumstance_difference(decision: Decision, key: Key) -> str | None:
+    if decision.device != key.device:
+        return f"tuned on {decision.device}, and this call runs on {key.device}"
+    return _toolchain_difference(decision.toolchain, key.toolchain)
+
+
+def _differences(decision: Decision, key: Key) -> list[str]:
+    """Of two keys for one subject, the weightiest first."""
+    found = [_circumstance_difference(decision, key)]
+    if decision.tolerance != key.tolerance:
+        found += [f"tuned for the tolerance {decision.tolerance}, and here it is {key.tolerance}"]
+    if decision.source != key.source:
+        found += ["tuned for other code, or other variants"]
+    if decision.dtype != key.dtype:
+        found += [f"tuned for {decision.dtype}, and this is {key.dtype}"]
+    if decision.size != key.size:
+        found += [f"tuned for the size {decision.size}, and this is {key.size}"]
+    return list(filter(None, found)) or ["stale: its winner has changed, or fails today's gate"]
+
+
+def _bundled() -> list[Decision]:
+    return [d for group in bundle.index(settings.current().bundles).values() for d in group]
+
+
+def why_missed(key: Key) -> str:
+    cached = storage.with_cache(lambda cache: cache.all(Decision, mentioning=key.source)) or []
+    related = [_differences(d, key) for d in (*_bundled(), *cached) if d.subject == key.subject]
+    if not related:
+        return "it was never tuned"
+    return f"the nearest decision is {min(related, key=len)[0]}"
+
+
+def warn_of_foreign_bundles(key: Key) -> None:
+    """Once, if none of them is for this machine. A fleet's folder may also hold other machines'."""
+    bundles = settings.current().bundles
+    if not bundles or key.id in bundle.index(bundles):
+        return
+    decisions = _bundled()
+    if not decisions or not all(_circumstance_difference(d, key) for d in decisions):
+        return
+    backends = backends_here()  # They may be for another of this machine's devices.
+    machines = {(d.device, *d.toolchain.items()): d for d in decisions}.values()
+    differences = Counter(machine_difference(decision, backends) for decision in machines)
+    if None not in differences:
+        names, [(difference, _)] = ", ".join(map(str, bundles)), differences.most_common(1)
+        warn_once(f"foreign {names}", f"no decision in {names} fits this machine: {difference}")
