@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -122,6 +123,23 @@ def is_dynamo_watching() -> bool:
     hook = _set_frame_hook(None)
     _set_frame_hook(hook)
     return hook is not None
+
+
+def if_traced(
+    function: Callable[..., Any], module: Any, args: Any, kwargs: Any, otherwise: object
+) -> Any:
+    """Calls `function` with the other arguments, in a trace that Dynamo already has if one fits.
+
+    Not for a module with hooks, and not after `torch.compiler.set_stance`.
+    """
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    if getattr(stance, "stance", None) != "default" or has_hooks(module):
+        return otherwise
+    hook = _set_frame_hook(False)  # As `torch._dynamo.run` does.
+    try:
+        return function(module, args, kwargs, otherwise)
+    finally:
+        _set_frame_hook(hook)
 
 
 @functools.cache

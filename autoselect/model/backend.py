@@ -33,7 +33,7 @@ def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
             return body.forward(*inputs)
 
     return checkpoint(
-        run,
+        places.in_the_same_module(run),
         *args,
         use_reentrant=False,
         preserve_rng_state=options.get("preserve_rng_state", True),

@@ -2,12 +2,11 @@
 
 import functools
 import inspect
-import itertools
 import sys
 import threading
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -17,23 +16,19 @@ from autoselect.callers import users_line
 from autoselect.model import blocks, pins, places, submodules
 from autoselect.model.options import Compiler, Options
 from autoselect.model.pins import RegionLabel
-from autoselect.model.places import Note
 from autoselect.model.submodules import Part
 from autoselect.selection import reasons, tally
 from autoselect.selection.tally import Account, Place
 from autoselect.tolerance import Tolerance
 
-_serial_numbers = itertools.count()
+if TYPE_CHECKING:
+    from autoselect.model.dynamo import Trace
+
 _ours = threading.local()
 _OUTSIDE_BLOCKS = (
     Place("code outside the blocks"),
     Account('capture="blocks" leaves out each module that holds a stack of layers'),
 )
-
-
-def _unique_name() -> str:
-    """Dynamo keeps its cache, its limit and its shape history by code object and name."""
-    return f"{places.TRAMPOLINE_PREFIX}{next(_serial_numbers)}"
 
 
 @torch_internals.as_constant_to_dynamo
@@ -64,7 +59,7 @@ class Captured:
         self.options, self.compiles = options, compiles
         self.pin(pinned)
         #: The function's trace under None, and one for each class of part.
-        self._traces: dict[type | None, tuple[Callable[..., Any], list[Note]]] = {}
+        self._traces: dict[type | None, Trace] = {}
 
     def pin(self, labels: frozenset[RegionLabel]) -> None:
         self.pinned = labels
@@ -88,7 +83,7 @@ class Captured:
         return self._pinned(None, args, kwargs)
 
     def run_part(self, part: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._pinned(type(part), (part, *args), kwargs)
+        return self._pinned(type(part), (part, args, kwargs, None), {})
 
     def _note_stepping_aside(self) -> None:
         is_off = settings.current().mode == "off"
@@ -109,20 +104,23 @@ class Captured:
             if tally.active and self.options.capture == "blocks":
                 tally.record(*_OUTSIDE_BLOCKS)
             return self.__wrapped__(*args, **kwargs)
-        if kind not in self._traces:
-            with tally.preparing():
-                from autoselect.model.dynamo import compiled
-
-                function, found = None if kind else self.__wrapped__, list[Note]()
-                self._traces[kind] = compiled(function, self.options, _unique_name(), found), found
-        run, failures = self._traces[kind]
+        trace = self.trace(kind)
         _ours.depth = getattr(_ours, "depth", 0) + 1
         try:
-            return run(*args, **kwargs)
+            return trace.run(*args, **kwargs)
         finally:
             _ours.depth -= 1
-            for failure in failures if tally.active else ():
+            for failure in trace.failures if tally.active else ():
                 tally.record(*failure)
+
+    def trace(self, kind: type | None) -> "Trace":
+        if kind not in self._traces:
+            with tally.preparing():
+                from autoselect.model.dynamo import of_forward, of_function
+
+                function, options = self.__wrapped__, self.options
+                self._traces[kind] = of_forward(options) if kind else of_function(function, options)
+        return self._traces[kind]
 
 
 @torch_internals.hidden_from_dynamo
@@ -202,7 +200,7 @@ def capture_function(function: Callable[..., Any], options: Options) -> Any:
         return captured(*args, **kwargs)
 
     # Under a user's torch.compile, too, each function needs a cache of its own.
-    code = call.__code__.replace(co_name=_unique_name())
+    code = call.__code__.replace(co_name=places.unique_name())
     # TorchScript reads the wrapped function's source, but looks its names up in the wrapper.
     names = getattr(function, "__globals__", globals())
     selected = types.FunctionType(code, names, closure=call.__closure__)

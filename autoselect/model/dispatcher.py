@@ -138,7 +138,7 @@ def region_function(
                 places.record(place, _PINNED)
             return original(*operands)
         plan = find_plan(operands)
-        if tally.active:
+        if tally.active and tally.is_listening():
             record(operands)
         return (otherwise if plan is None or plan is no_kernel else plan)(*operands)
 

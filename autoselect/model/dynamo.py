@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from autoselect import torch_internals
-from autoselect.model import leftovers
+from autoselect.model import leftovers, places
 from autoselect.model.backend import compile_graph
 from autoselect.model.options import Options
 from autoselect.model.places import Note
@@ -62,27 +63,36 @@ def _backend(options: Options) -> Callable[..., Any]:
     return _backends.setdefault((*identity, options.dynamic), autoselect)
 
 
-def compiled(
-    function: Callable[..., Any] | None, options: Options, name: str, failures: list[Note]
-) -> Callable[..., Any]:
-    """Through a trampoline with a code object of its own, called `name`.
+class Trace:
+    """A function under Dynamo, through a trampoline with a code object of its own."""
 
-    With no `function` it takes a module first, and calls its `forward`. What Dynamo cannot
-    capture is added to `failures`.
-    """
+    def __init__(self, trampoline: Callable[..., Any], options: Options) -> None:
+        # Dynamo keeps its cache, its limit and its shape history by code object and name.
+        code = trampoline.__code__.replace(co_name=places.unique_name())
+        self.own = types.FunctionType(code, trampoline.__globals__, closure=trampoline.__closure__)
+        #: What Dynamo could not capture.
+        self.failures: list[Note] = []
+        self.run: Callable[..., Any] = self.own
+        if dynamo := torch_internals.dynamo():
+            context = dynamo.optimize(_backend(options), dynamic=options.dynamic)
+            if hasattr(context, "callback"):  # It has none under TORCHDYNAMO_DISABLE.
+                context.callback = _UnderOurSettings(context.callback, options, self.failures)
+            self.run = context(self.own)
 
-    def of_function(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)  # type: ignore[misc]
 
-    def of_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def of_function(function: Callable[..., Any], options: Options) -> Trace:
+    def trampoline(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return Trace(trampoline, options)
+
+
+def of_forward(options: Options) -> Trace:
+    """For any module of one class. Untraced, it returns `if_untraced` if that is not None."""
+
+    def trampoline(module: Any, args: Any, kwargs: Any, if_untraced: object) -> Any:
+        if not is_dynamo_compiling() and if_untraced is not None:
+            return if_untraced
         return module.forward(*args, **kwargs)
 
-    trampoline = of_module if function is None else of_function
-    code = trampoline.__code__.replace(co_name=name)
-    own = types.FunctionType(code, trampoline.__globals__, closure=trampoline.__closure__)
-    if (dynamo := torch_internals.dynamo()) is None:
-        return own
-    context = dynamo.optimize(_backend(options), dynamic=options.dynamic)
-    if hasattr(context, "callback"):  # It has none under TORCHDYNAMO_DISABLE.
-        context.callback = _UnderOurSettings(context.callback, options, failures)
-    return context(own)  # type: ignore[no-any-return]
+    return Trace(trampoline, options)

@@ -4,6 +4,7 @@ Equal layers share a trace. So a node knows only its path below the module that 
 traced in, and that module is looked up when the graph runs.
 """
 
+import itertools
 import re
 import sys
 import traceback
@@ -23,12 +24,18 @@ from autoselect.selection.tally import Account, Place
 # What a traced frame calls its module: a trampoline of ours, a method, or the root's trampoline.
 _OWNERS = ("module", "self", "function")
 _NOT_PATH = ("__self__", "__wrapped__", "_modules", "_orig_mod")
-TRAMPOLINE_PREFIX = "selected_"
+_TRAMPOLINE = "selected_"
 
+_serial_numbers = itertools.count()
 _paths = WeakIdKeyDictionary()
 _running_in = ContextVar("running_in", default="")
 
 Note = tuple[Place, Account]
+
+
+def unique_name() -> str:
+    """For a trampoline's code."""
+    return f"{_TRAMPOLINE}{next(_serial_numbers)}"
 
 
 def remember(module: torch.nn.Module, path: str) -> None:
@@ -47,6 +54,20 @@ def of_node(node: fx.Node, name: str, formula: str | None = None) -> Place:
     return Place(name, formula, graph.location(node), path)
 
 
+def in_the_same_module(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a part of a graph that runs again later, as under a checkpoint."""
+    path = _running_in.get()
+
+    def run(*inputs: Any) -> Any:
+        token = _running_in.set(path)
+        try:
+            return function(*inputs)
+        finally:
+            _running_in.reset(token)
+
+    return run
+
+
 def record(place: Place, account: Account, elements: int | None = None) -> None:
     path = ".".join(filter(None, [_running_in.get(), place.module]))
     tally.record(place._replace(module=path or None), account, elements)
@@ -55,7 +76,7 @@ def record(place: Place, account: Account, elements: int | None = None) -> None:
 def _traced_module() -> str:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
-        if TRAMPOLINE_PREFIX in code.co_name or not code.co_filename.startswith(LIBRARIES):
+        if _TRAMPOLINE in code.co_name or not code.co_filename.startswith(LIBRARIES):
             owners = [frame.f_locals.get(name) for name in _OWNERS]
             paths = (path_of(getattr(owner, "__self__", owner)) for owner in owners)
             return next((path for path in paths if path is not None), "")

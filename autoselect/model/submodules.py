@@ -6,28 +6,35 @@ whole model costs no more, and a part that is copied or saved by itself is a pla
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from autoselect import torch_internals
+from autoselect import settings, torch_internals
 from autoselect.model import blocks, places
 from autoselect.model.options import Options
+from autoselect.model.pins import RegionLabel
 from autoselect.selection import tally
 from autoselect.selection.tally import Account, Place
+
+if TYPE_CHECKING:
+    from autoselect.model.dynamo import Trace
 
 # On fewer, a block that is one step takes torch less time than it takes Dynamo to enter.
 LEAST_ELEMENTS = 2**15
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
+_UNTRACED = object()
 
 
 class Owner(Protocol):
     """The decorated model, as far as its parts need it."""
 
     options: Options
+    pinned: frozenset[RegionLabel]
 
+    def trace(self, kind: type) -> "Trace": ...
     def steps_aside(self) -> bool: ...
     def run_part(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
@@ -53,18 +60,26 @@ class Entry:
     def __init__(self, owner: Owner, part: Part) -> None:
         self._owner, self._part = owner, part
         self._as_before: Callable[..., Any] = torch_internals.own_call(part.module)
+        self._trace: Trace | None = None
         self._is_block = owner.options.capture == "blocks"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or torch_internals.is_dynamo_watching():
             return self._as_before(*args, **kwargs)
+        module, trace = self._part.module, self._trace
+        # The way below costs more than a small block gains. A trace's guards ask most of the same.
+        if trace and not (trace.failures or self._owner.pinned or settings.current().mode == "off"):
+            result = torch_internals.if_traced(trace.own, module, args, kwargs, _UNTRACED)
+            if result is not _UNTRACED:
+                return result
         if self._owner.steps_aside():
             return self._as_before(*args, **kwargs)
-        module = self._part.module
         if (reason := self._obstacle(args, kwargs)) is None:
+            self._trace = None if self._part.is_one_step else self._owner.trace(type(module))
             return self._owner.run_part(module, args, kwargs)
         if tally.active:
             tally.record(Place(type(module).__name__, module=self._part.path), Account(reason))
+        self._trace = None
         return self._as_before(*args, **kwargs)
 
     def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -39,7 +39,7 @@ class OpDispatcher(Dispatcher):
 
     def plan(self, operands: tuple[Any, ...]) -> Function | None:
         plan = self.plans.find(operands, self._new_plan)
-        if tally.active:
+        if tally.active and tally.is_listening():
             place = Place(self.name, location=users_line())
             tally.record(place, self.account(operands), elements_of(operands))
         return plan
