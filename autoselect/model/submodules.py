@@ -62,9 +62,15 @@ class Entry:
         self._as_before: Callable[..., Any] = torch_internals.own_call(part.module)
         self._trace: Trace | None = None
         self._is_block = owner.options.capture == "blocks"
+        #: The keyword that last brought an object. Asking about it first keeps a refusal cheap.
+        self._object_keyword = ""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or torch_internals.is_dynamo_watching():
+        if (
+            is_dynamo_compiling()
+            or torch_internals.is_dynamo_watching()
+            or (self._object_keyword in kwargs and self._has_that_object(kwargs))
+        ):
             return self._as_before(*args, **kwargs)
         module, trace = self._part.module, self._trace
         # The way below costs more than a small block gains. A trace's guards ask most of the same.
@@ -82,13 +88,17 @@ class Entry:
         self._trace = None
         return self._as_before(*args, **kwargs)
 
+    def _has_that_object(self, kwargs: dict[str, Any]) -> bool:
+        return not (tally.active or _is_plain(kwargs[self._object_keyword]))
+
     def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         # Traced apart from their model, hooks lose state that they share with it.
         if torch_internals.has_hooks(self._part.module):
             return "it has hooks, so only the modules inside it are captured"
         if not self._is_block:
             return None
-        if not _is_plain(args) or not all(map(_is_plain, kwargs.values())):
+        self._object_keyword = next((name for name in kwargs if not _is_plain(kwargs[name])), "")
+        if self._object_keyword or not _is_plain(args):
             return "it is given an object, such as a cache, which would need a trace for each layer"
         sizes = (x.numel() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
         if self._part.is_one_step and max(sizes, default=0) < LEAST_ELEMENTS:

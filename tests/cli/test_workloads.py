@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from autoselect.errors import InputError
 from autoselect.warming import workload
-from autoselect.warming.shapes import parse_shape
+from autoselect.warming.shapes import parse_shapes
 from tests.processes import ROOT
 
 CLEAN = "op,dtype,shape\ntanh,bf16,4096x4096\nnormalise,fp32,8x128\n"
@@ -83,7 +83,7 @@ def test_unusable_file_is_refused(tmp_path, content, cause):
     st.sampled_from([("", "x", ""), ("", f" {TIMES} ", " "), ("[", ",", "]"), ("(", ", ", ",)")]),
 )
 def test_any_spelling_of_a_shape_reads_back(shape, style):
-    assert parse_shape(style[0] + style[1].join(map(str, shape)) + style[2]) == tuple(shape)
+    assert parse_shapes(style[0] + style[1].join(map(str, shape)) + style[2]) == [tuple(shape)]
 
 
 @given(st.binary(max_size=40) | st.text('tanh,fp32;x[]"\n 01\t', max_size=40).map(str.encode))
