@@ -104,7 +104,9 @@ def redirect_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> N
     if call is None:
         vars(module).pop("_compiled_call_impl", None)
     else:
-        vars(module)["_compiled_call_impl"] = call
+        # TorchScript would otherwise try to give it a type, and raise.
+        ignored = {*getattr(module, "__jit_ignored_attributes__", ()), "_compiled_call_impl"}
+        vars(module).update(_compiled_call_impl=call, __jit_ignored_attributes__=sorted(ignored))
 
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -232,6 +234,17 @@ def outside_the_trace(device: torch.device) -> Iterator[None]:
     guards = pkgutil.resolve_name("torch._guards")
     with guards.tracing(None), torch.autocast(device.type, enabled=False):
         yield
+
+
+@contextmanager
+def own_compile_metrics() -> Iterator[None]:
+    """Dynamo refuses to record a second backward pass as part of the frame that it is compiling."""
+    record = pkgutil.resolve_name("torch._dynamo.utils:get_metrics_context")()
+    outer, record._metrics = record._metrics, {}
+    try:
+        yield
+    finally:
+        record._metrics = outer
 
 
 def value_when_traced(number: Any) -> Any:

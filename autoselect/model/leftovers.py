@@ -15,9 +15,14 @@ from autoselect.model.places import Note
 from autoselect.region import graph
 from autoselect.selection.tally import GRAPH_BREAK, Account, Place
 
+_EXPLAINED = "Explanation: "
+
 
 def graph_break(location: str | None, reason: str) -> Note:
-    return Place(GRAPH_BREAK, location=location), Account(reason.strip().partition("\n")[0])
+    """Dynamo gives a title, then in later versions an explanation, and then pages of hints."""
+    title, *lines = map(str.strip, reason.strip().split("\n"))
+    explained = [line.removeprefix(_EXPLAINED) for line in lines if line.startswith(_EXPLAINED)]
+    return Place(GRAPH_BREAK, location=location), Account(": ".join([title, *explained[:1]]))
 
 
 def _op_name(node: fx.Node) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoselect import budget, settings
+from autoselect import budget, settings, torch_internals
 from autoselect.backends import backend_for
 from autoselect.backends.protocol import LaunchSettings, LaunchSpace
 from autoselect.errors import UnsupportedError
@@ -95,7 +95,8 @@ class Contest:
         grad: Any = trial_data.noise_like(empty, 99, positive=False)
 
         def round_trip() -> object:
-            with own_autograd():
+            # A device's own thread would wait for ever for the compile lock that this one holds.
+            with own_autograd(), torch.autograd.set_multithreading_enabled(False):
                 results = as_results(function(*tensors))
                 gradients = torch.autograd.grad(results[0], wanted, grad, materialize_grads=True)
             return (*results, *gradients)
@@ -104,7 +105,7 @@ class Contest:
 
     def _compiled(self, body: Callable[[fx.Graph, list[Any]], Sequence[fx.Node]]) -> Runner:
         module = _on_tensors(self._form, self._operands, body)
-        with budget.compiling():
+        with budget.compiling(), torch_internals.own_compile_metrics():
             with torch.set_grad_enabled(bool(self._form.wanted)):
                 compiled = self._host.compile(module, self._tensors)
             run = self._as_runner(lambda *tensors: tuple(compiled(*tensors)))
