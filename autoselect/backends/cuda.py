@@ -1,21 +1,35 @@
 """NVIDIA GPUs, through stock Triton."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from triton.language.extra import libdevice
 
 from autoselect.backends.layout import Layout
-from autoselect.backends.protocol import LaunchSettings, LaunchSpace
+from autoselect.backends.protocol import Kernel, LaunchSettings, LaunchSpace
 from autoselect.backends.triton_backend import TritonBackend
 from autoselect.digest import digest
-from autoselect.dtypes import HALVES
-from autoselect.formula import primitives
+from autoselect.dtypes import FLOATS, HALVES
+from autoselect.formula import primitives, tree
 from autoselect.formula.program import Program
+from autoselect.formula.tree import Node
 
 _NEEDS_FLOAT32 = (*primitives.FUNCTIONS, "library", "call")
 _MAX_GRID = 2**31 - 1
+
+
+def _negating_by_product(program: Program) -> Program:
+    """Older Tritons compute -x as 0 - x, which gives +0 for +0. The product costs no more."""
+
+    def change(node: Node) -> Node:
+        if node.op != "neg" or node.dtype not in FLOATS:
+            return node
+        return tree.apply("mul", node.args[0], -1.0)
+
+    return replace(program, formula=tree.transform(program.formula, change))
 
 
 class CudaBackend(TritonBackend):
@@ -33,6 +47,12 @@ class CudaBackend(TritonBackend):
 
     def computes_in_half(self, program: Program) -> bool:
         return not any(n.op in _NEEDS_FLOAT32 and n.args[0].dtype in HALVES for n in program.nodes)
+
+    def source(self, program: Program) -> str:
+        return super().source(_negating_by_product(program))
+
+    def compile(self, programs: Sequence[Program]) -> list[Kernel | Exception]:
+        return super().compile([_negating_by_product(program) for program in programs])
 
     def launch_space(self, layout: Layout) -> LaunchSpace:
         """`programs_per_core` 0 gives every tile a program of its own."""

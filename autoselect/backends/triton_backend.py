@@ -18,6 +18,7 @@ from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchS
 from autoselect.backends.stopwatch import FLUSH_BYTES, EventStopwatch
 from autoselect.backends.triton_source import Tile
 from autoselect.digest import digest
+from autoselect.dtypes import HALVES
 from autoselect.errors import CompileError, summary
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Input, Program
@@ -43,6 +44,13 @@ def jit_kernel(program: Program, tile: Tile, library_function: Callable[[str], A
     return triton.jit(triton_source.define(source, triton_source.KERNEL_NAME, names))
 
 
+def _rounds_between_steps(program: Program) -> bool:
+    """A cast to 16 bits is no fence: LLVM narrows the steps around it, and then contracts them."""
+    steps = [node for node in program.nodes if node.op != "results"]
+    narrowed = (arg.op == "cast" and arg.dtype in HALVES for node in steps for arg in node.args)
+    return any(node.op == "fence" for node in steps) or any(narrowed)
+
+
 class TritonKernel:
     def __init__(self, backend: "TritonBackend", program: Program) -> None:
         self._backend = backend
@@ -56,8 +64,8 @@ class TritonKernel:
         return self._functions[tile]
 
     def _options(self, settings: LaunchSettings) -> dict[str, Any]:
-        is_fenced = any(node.op == "fence" for node in self._program.nodes)
-        return self._backend.options(settings) | (self._backend.unfused if is_fenced else {})
+        unfused = self._backend.unfused if _rounds_between_steps(self._program) else {}
+        return self._backend.options(settings) | unfused
 
     def _compile(self, tile: Tile, layout: Layout, settings: LaunchSettings) -> Any:
         function = self.function(tile)

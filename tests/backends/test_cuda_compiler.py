@@ -3,8 +3,12 @@
 import pytest
 import torch
 
-from autoselect.backends.layout import Layout
+from autoselect.backends.layout import Layout, analyse
 from autoselect.backends.protocol import default_settings
+from autoselect.dtypes import HALVES
+from autoselect.formula import tree
+from autoselect.formula.program import Input, Program
+from autoselect.formula.tree import apply
 from autoselect.targets import a3
 from tests import launches
 from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
@@ -82,3 +86,18 @@ def test_rewritten_attention_kernels_compile(cuda):
 
 def test_users_product_is_not_contracted_into_their_next_step(cuda):
     assert "fma.rn.f32" not in launches.compiled_product_and_sum(cuda).asm["ptx"]
+
+
+def ptx_of(cuda, formula, dtype):
+    layout = analyse([torch.empty(4096)])
+    [kernel] = cuda.compile([Program(tree.convert(formula, dtype), (Input(dtype),))])
+    return kernel.compiled(layout, default_settings(cuda.launch_space(layout))).asm["ptx"]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_product_is_contracted_unless_it_was_rounded_to_16_bits(cuda, dtype):
+    x = tree.cast(tree.argument(0, dtype), "float32")
+    square = apply("mul", x, x)
+    rounded = tree.cast(tree.cast(square, dtype), "float32")
+    assert "fma." in ptx_of(cuda, apply("add", square, x), dtype)
+    assert "fma." not in ptx_of(cuda, apply("add", rounded, x), dtype)
