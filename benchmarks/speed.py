@@ -1,6 +1,7 @@
 """Every op and fused region against eager torch, Inductor, a copy, NumPy and ONNX Runtime.
 
-Each figure is the median of per-round ratios, with their quartiles.
+Each figure is the median of per-round ratios, with their quartiles. On an accelerator, "graph"
+is the speed over eager torch with both captured, so that neither pays for a launch.
 """
 
 import argparse
@@ -15,18 +16,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from autoselect import autoselect, ops
+from autoselect import Decision, autoselect, decisions, ops
 from autoselect.backends import best_device
 from benchmarks import peers
-from benchmarks.harness import DTYPES, empty_cache, hardware, interleaved, ratio
+from benchmarks.harness import DTYPES, empty_cache, hardware, interleaved, ratio, seconds
 
 TRANSCENDENTAL = ("exp", "exp2", "sigmoid", "tanh", "silu", "gelu", "log", "log2")
 POSITIVE = ("log", "log1p", "log2", "sqrt", "rsqrt")
 # Copies into a new tensor, as every op must, and into one that is used again.
 LIMITS = ("copy", "reuse")
-COLUMNS = ("eager", "inductor", "autotune")
+COLUMNS = ("eager", "inductor", "autotune", "graph")
 LOSS = 0.95
 PEERS_POWER = 20
+CALLS_IN_A_GRAPH = 16
 
 
 def gpt2_gelu(x: torch.Tensor) -> torch.Tensor:
@@ -112,6 +114,24 @@ def contenders(
     return {**bound, "copy": copy, "reuse": reuse}
 
 
+def captured(function: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    api = getattr(torch, device.type)
+    graph = api.NPUGraph() if device.type == "npu" else api.CUDAGraph()
+    with api.graph(graph):
+        for _ in range(CALLS_IN_A_GRAPH):
+            function()
+    return graph.replay
+
+
+def choice(new: list[Decision]) -> str:
+    if not new:
+        return "no decision"
+    decision = new[-1]
+    settings = ", ".join(f"{name} {value}" for name, value in decision.settings.items())
+    in_graphs = f", in a graph {decision.captured_winner}" if decision.captured_winner else ""
+    return decision.winner + in_graphs + (f" ({settings})" if settings else "")
+
+
 def measure(arguments: argparse.Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
     for name in arguments.names:
         for dtype in arguments.dtypes:
@@ -119,14 +139,25 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Iterator[dic
                 torch.compiler.reset()
                 given = operands(name, DTYPES[dtype], power, device)
                 functions = contenders(name, given, not arguments.no_inductor)
-                times = interleaved(functions, 15 if power > 22 else 151, device=device.type)
+                known = len(decisions())
+                first_call_s = seconds(functions["autoselect"], device=device.type)
+                # A device waits for a batch's first launch, which only a long batch makes up for.
+                batch_s = 5e-3 if power > 22 and device.type != "cpu" else 1e-3
+                times = interleaved(functions, 15 if power > 22 else 151, batch_s, device.type)
                 row = {c: ratio(times, c, "autoselect") for c in COLUMNS if c in times}
+                if device.type != "cpu":
+                    graphs = {c: captured(functions[c], device) for c in ("autoselect", "eager")}
+                    replays = interleaved(graphs, 15, device=device.type)
+                    row["graph"] = ratio(replays, "eager", "autoselect")
                 yield {
                     "name": name,
                     "dtype": dtype,
                     "power": power,
                     **row,
                     **{c: ratio(times, "autoselect", c) for c in LIMITS},
+                    "time_us": statistics.median(times["autoselect"]) * 1e6,
+                    "first_call_s": first_call_s,
+                    "choice": choice(decisions()[known:]),
                 }
 
 
@@ -163,16 +194,19 @@ def summarise(rows: list[dict[str, Any]]) -> None:
     of_ops = [row for row in rows if row["name"] not in REGIONS]
     for power in sorted({row["power"] for row in of_ops}):
         chosen = [row for row in of_ops if row["power"] == power]
-        for rival in (column for column in COLUMNS if column in chosen[0]):
+        for rival in COLUMNS:
+            met = [row for row in chosen if rival in row]  # Row ops have no autotuned rival.
+            if not met:
+                continue
             losses = [
                 f"{row['name']} {row['dtype']} {row[rival]}"
-                for row in chosen
+                for row in met
                 if row[rival].median < LOSS
             ]
-            lowest = min(row[rival].median for row in chosen)
+            lowest = min(row[rival].median for row in met)
             print(
                 f"ops, 2^{power}, speed over {rival}: lowest {lowest:.2f}; "
-                f"{len(losses)} of {len(chosen)} below {LOSS}",
+                f"{len(losses)} of {len(met)} below {LOSS}",
                 *losses,
                 sep="\n    ",
             )
@@ -206,7 +240,8 @@ def main() -> None:
             )
             print(
                 f"{row['name']:<12}{row['dtype']} 2^{row['power']}  {speeds}  "
-                f"time over copy {row['copy']}, over reuse {row['reuse']}",
+                f"time over copy {row['copy']}, over reuse {row['reuse']}  "
+                f"{row['time_us']:.1f} us, first call {row['first_call_s']:.1f} s: {row['choice']}",
                 flush=True,
             )
         if device.type == "cpu" and "fp32" in arguments.dtypes and PEERS_POWER in arguments.powers:
