@@ -16,13 +16,15 @@ from autoselect.region import graph
 from autoselect.selection.tally import GRAPH_BREAK, Account, Place
 
 _EXPLAINED = "Explanation: "
+_PLAINER = {"step_unsupported": "Dynamo stopped at this line, as for a break in code that it calls"}
 
 
 def graph_break(location: str | None, reason: str) -> Note:
     """Dynamo gives a title, then in later versions an explanation, and then pages of hints."""
     title, *lines = map(str.strip, reason.strip().split("\n"))
     explained = [line.removeprefix(_EXPLAINED) for line in lines if line.startswith(_EXPLAINED)]
-    return Place(GRAPH_BREAK, location=location), Account(": ".join([title, *explained[:1]]))
+    told = ": ".join([_PLAINER.get(title, title), *explained[:1]])
+    return Place(GRAPH_BREAK, location=location), Account(told)
 
 
 def _op_name(node: fx.Node) -> str | None:

@@ -20,11 +20,12 @@ class _Slice(NamedTuple):
 
 
 def _slices(seen: Explanation) -> list[_Slice]:
-    """Where the time goes, apart from tracing and tuning."""
-    slices = [
-        _Slice(r.subject, r.time_us, r.time_us + r.saved_us, f"c{min(k, _COLOURS)}")
-        for k, r in enumerate(seen.regions)
-    ]
+    """Where the time goes, apart from tracing and tuning. Regions of one name share a slice."""
+    slices = []
+    for k, name in enumerate(dict.fromkeys(region.subject for region in seen.regions)):
+        named = [region for region in seen.regions if region.subject == name]
+        now, saved = sum(r.time_us for r in named), sum(r.saved_us for r in named)
+        slices.append(_Slice(name, now, now + saved, f"c{min(k, _COLOURS)}"))
     if others := slices[_COLOURS:]:
         now, before = sum(s.now_us for s in others), sum(s.before_us for s in others)
         slices[_COLOURS:] = [_Slice(f"{len(others)} more", now, before, others[0].colour)]
