@@ -141,7 +141,8 @@ def test_inductors_cache_serves_no_stale_and_no_foreign_region(tmp_path):
             torch.compiler.reset()
             function = lambda x: (op(x @ w) * scale) @ w
             with explain() as seen:
-                torch.testing.assert_close(autoselect(function, compiler="inductor")(x), function(x))
+                result = autoselect(function, compiler="inductor")(x)
+            torch.testing.assert_close(result, function(x))
             return [region.subject for region in seen.regions]
 
         ran = [check(getattr(torch, name), 2) for name in sys.argv[1:]]
