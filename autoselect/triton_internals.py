@@ -72,20 +72,39 @@ def ascend_vector_cores(index: int) -> int:
     return int(triton.runtime.driver.active.utils.get_device_properties(index)["num_vectorcore"])
 
 
-def ascend_linalg(function: Any, signature: dict[str, str], architecture: str) -> str:
-    """`triton.compile` would go on into CANN, so its first two stages are driven from here."""
+def ascend_front_end(
+    function: Any, signature: dict[str, str], constants: dict[str, Any], architecture: str
+) -> tuple[Any, Any, Any]:
+    """The backend, its options, and the function as Triton's IR."""
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
 
-    target = GPUTarget("npu", architecture, 0)
-    backend, context = make_backend(target), ir.context()
+    backend, context = make_backend(GPUTarget("npu", architecture, 0)), ir.context()
     options = backend.parse_options({})
     ir.load_dialects(context)
     generators = backend.get_codegen_implementation(), backend.get_module_map()
-    module = ASTSource(function, signature).make_ir(options, *generators, context)
+    source = ASTSource(function, signature, constants)
+    return backend, options, source.make_ir(options, *generators, context)
+
+
+def ascend_linalg(
+    function: Any, signature: dict[str, str], constants: dict[str, Any], architecture: str
+) -> str:
+    """`triton.compile` would go on into CANN, so its first two stages are driven from here."""
+    backend, options, module = ascend_front_end(function, signature, constants, architecture)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options)
-    metadata = {"target": target, **vars(options)}
+    metadata = {"target": backend.target, **vars(options)}
     text = str(stages["ttir"](module, metadata))
     return re.sub(r', mix_mode\s*=\s*"[^"]*"', "", stages["ttadapter"](text, metadata))
+
+
+def failing_line(error: BaseException | None) -> str | None:
+    """The line of a kernel or helper that Triton's front end stopped at."""
+    found = None
+    while error is not None:
+        if (source := getattr(error, "src", None)) and hasattr(error.node, "lineno"):  # type: ignore[attr-defined]
+            found = source.split("\n")[error.node.lineno - 1].strip()  # type: ignore[attr-defined]
+        error = error.__cause__
+    return found

@@ -39,7 +39,7 @@ def attention_kernel(
         v = tl.load(values + (head + columns)[:, None] * WIDTH + features)
         scores = tl.dot(q, tl.trans(k)) * scale
         scores = tl.where(rows[:, None] >= columns[None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))  # autoselect: no-nan
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)

@@ -1,6 +1,5 @@
 """Regions and kernels taken through a Triton backend. The CUDA and Ascend tests share these."""
 
-import functools
 import math
 
 import torch
@@ -98,7 +97,7 @@ def launch_region(backend, name, dtype):
 
 
 def compile_attention_candidates(backend):
-    from autoselect.kernel import live, signatures
+    from autoselect.kernel import live
     from autoselect.kernel.devices import Device
     from autoselect.kernel.sandbox import Sandbox
     from autoselect.kernel.subject import KernelSubject
@@ -117,8 +116,7 @@ def compile_attention_candidates(backend):
     jit, device = attention_kernel.fn, Device(backend)
     subject = KernelSubject(jit, live.read_kernel(jit), device, given, {}, (2, 2), "default")
     subject.sandbox = Sandbox(given, 2**30)
-    trace = functools.partial(device.trace, launch=subject.launch)
-    seen = signatures.observe(subject.functions, list(subject.sites.values()), trace)
+    seen = subject.observe()
     assert {str(s) for found in seen.values() for s in found} == {"fp32"}
     assert len(seen) == 5
     names = [

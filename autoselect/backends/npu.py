@@ -17,6 +17,7 @@ from autoselect.errors import CompileError, ToolchainError, UnsupportedError, su
 from autoselect.formula.program import Program
 
 UNIFIED_BUFFER_KIB = 192
+OVERFLOW = "the block overflows the Unified Buffer"
 # 4096 fits the Unified Buffer for every published formulation; the limit lies between these.
 BLOCKS = (4096, 1024, 2048, 8192, 16384, 32768)
 _SMALLEST_BLOCK = 256
@@ -35,12 +36,10 @@ def ascend_library_function(name: str) -> Any:
 
 def explain_ascend_failure(error: Exception) -> str:
     if needed := re.findall(r"ub overflow, requires (\d+) bits", str(error)):
-        return (
-            f"the block overflows the Unified Buffer: it needs {int(needed[-1]) // 8192} KiB "
-            f"of {UNIFIED_BUFFER_KIB}"
-        )
-    # Without CANN every run ends with this line, whatever else went wrong.
-    causes = re.sub(r".*Cannot find hivmc.*\n?", "", str(error))
+        return f"{OVERFLOW}: it needs {int(needed[-1]) // 8192} KiB of {UNIFIED_BUFFER_KIB}"
+    # Without CANN every run has these lines, whatever else went wrong.
+    causes = re.sub(r".*(Cannot find hivmc|hivmc --version|detect hivmc|to run BiSheng).*\n?", "", str(error))
+    causes = re.sub(r'loc\(.*?\): ', "", causes)
     return summary(error if causes == str(error) else CompileError(causes))
 
 

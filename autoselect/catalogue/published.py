@@ -18,6 +18,7 @@ class Replacement:
     slower: tuple[str, ...]
     faster: tuple[str, ...]
     gain_percent: str
+    is_one_program: bool
 
 
 def read_table(name: str) -> list[dict[str, str]]:
@@ -35,6 +36,7 @@ def replacements() -> list[Replacement]:
             slower=tuple(row["slower_variants"].split()),
             faster=tuple(row["faster_variants"].split()),
             gain_percent=row["gain_percent"],
+            is_one_program=row["same_program"] == "yes",
         )
         for row in read_table("a3_replacements.csv")
     ]

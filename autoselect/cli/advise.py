@@ -1,134 +1,119 @@
 """`autoselect advise`."""
 
+import functools
 import sys
-from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from autoselect import settings
-from autoselect.cli.compile import counted
 from autoselect.cli.console import Imports, import_modules, tell
-from autoselect.dtypes import parse_dtype, short_name
-from autoselect.errors import CompileError
-from autoselect.report.wording import printable
+from autoselect.dtypes import parse_dtype
+from autoselect.errors import InputError
 from autoselect.tolerance import parse_tolerance
 
 if TYPE_CHECKING:
-    from autoselect.kernel.advice import Advice
-    from autoselect.targets.a3 import Compiled
+    from autoselect.advice.findings import Advice, Request
+    from autoselect.advice.survey import Survey
 
-_LONGEST_FORMULA = 72
+# A log that is not a terminal gets a line for this many kernels.
+_KERNELS_A_LINE = 20
 
 
 class Target(str, Enum):
     a3 = "a3"
 
 
-def _compiled(advice: "Advice", variant: str | None = None) -> "Compiled | CompileError":
-    from autoselect.catalogue.subject import variant_formula
-    from autoselect.formula import tree
-    from autoselect.formula.program import Input, Program
-    from autoselect.kernel.site_gate import arguments, retyped
-    from autoselect.targets import a3
-
-    site = advice.site
-    dtypes = [advice.dtype] * len(site.operands)
-    written = retyped(site.written, dtypes)
-    typed = variant_formula(site.op, variant, arguments(dtypes)) if variant else written
-    per_row = site.op.by_row
-    inputs = tuple(Input(d, "row" if per_row and k else "full") for k, d in enumerate(dtypes))
-    try:
-        return a3.compile_program(Program(tree.convert(typed, written.dtype), inputs))
-    except CompileError as error:
-        return error
+class Format(str, Enum):
+    table = "table"
+    json = "json"
 
 
-def _instructions(
-    compiled: "Compiled | CompileError", written: "Compiled | CompileError | None" = None
-) -> str:
-    if isinstance(compiled, CompileError):
-        return f"does not compile for the A3: {compiled}"
-    same = getattr(written, "digest", None) == compiled.digest
-    return (
-        "the same program as written"
-        if same
-        else f"A3 instructions, {counted(compiled.instructions)}"
-    )
+def _examined(survey: "Survey", request: "Request", imports: Imports) -> "list[Advice]":
+    from autoselect.advice.workers import examine_all
+
+    tasks, parts, console = survey.tasks(), [], Console(stderr=True)
+    columns = ("examining", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        results = examine_all(tasks, request, functools.partial(import_modules, imports))
+        for advice in bar.track(results, total=len(tasks)):
+            parts.append(advice)
+            if not console.is_terminal and len(parts) % _KERNELS_A_LINE == 0:
+                tell(f"examined {len(parts)} of {len(tasks)}")
+    return parts
 
 
-def _lines(advice: "Advice", with_compiler: bool) -> Iterator[str]:
-    site = advice.site
-    dtype = short_name(advice.dtype) + ("" if advice.dtype_is_known else ", assumed")
-    yield f"{site.location}: {site.op.name} ({dtype}): {site.text}"
-    if site.feeds_rounding:
-        yield "  stays as it is: it feeds an integer cast or a rounding"
-        return
-    written = _compiled(advice) if with_compiler else None
-    if written:
-        yield f"  as written: {_instructions(written)}"
-    if advice.fault:
-        yield f"  warning: unsafe as written: {advice.fault.reason}"
-    for other in sorted(
-        advice.alternatives, key=lambda a: (not a.verdict.passed, not a.published_gain)
-    ):
-        notes = [other.text] if len(other.text) <= _LONGEST_FORMULA else []
-        notes += [f"published gain {other.published_gain}"] if other.published_gain else []
-        if not other.verdict.passed:
-            admitted = (
-                f"needs the {other.admitted_by} profile"
-                if other.admitted_by
-                else "no profile admits it"
-            )
-            notes += [str(other.verdict.reason), admitted]
-        if written:
-            notes.append(_instructions(_compiled(advice, other.variant), written))
-        verdict = "safe  " if other.verdict.passed else "unsafe"
-        yield f"  {verdict}  {other.variant}{': ' if notes else ''}{'; '.join(notes)}"
+def _refuse_unknown_names(survey: "Survey", names: list[str]) -> None:
+    from autoselect.advice.usage import names_in
+    from autoselect.errors import unknown
+    from autoselect.kernel.functions import parameters_of, reachable
+
+    definitions = [f.definition for function in survey.functions for f in reachable(function)]
+    parameters = {parameter.arg for each in definitions for parameter in parameters_of(each)}
+    for name in names if definitions and not survey.errors else ():
+        if name not in parameters | names_in(definitions) | {"multibuffer"}:
+            raise unknown("--arg", name, sorted(parameters)[:200])
 
 
 def command(
-    files: Annotated[
-        list[Path], typer.Argument(help="Python files with Triton kernels. They are not run.")
+    paths: Annotated[
+        list[Path], typer.Argument(help="Python files or folders with kernels. They are not run.")
     ],
     target: Annotated[Target, typer.Option(case_sensitive=False)] = Target.a3,
-    dtype: Annotated[
-        str, typer.Option(help="For sites whose dtype the source does not show.")
-    ] = "fp32",
+    dtype: Annotated[str, typer.Option(help="For floats whose dtype nothing states.")] = "fp32",
+    arg: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Such as BLOCK=128, n=i64, or 'x_ptr=*bf16'."),
+    ] = None,
     tolerance: Annotated[str | None, typer.Option(help="default, strict or loose.")] = None,
-    diff: Annotated[
-        bool, typer.Option("--diff", help="Print a patch of safe replacements.")
+    format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.table,
+    diff: Annotated[bool, typer.Option("--diff", help="Print a patch of proven changes.")] = False,
+    lists_all: Annotated[
+        bool, typer.Option("--all", help="Also small findings, and every site's other forms.")
+    ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 1 if a line is unsafe, or goes scalar.")
     ] = False,
     imports: Imports = None,
 ) -> None:
-    """List the lines of a kernel that could be written another way, and which ways are safe."""
+    """Find the lines of kernels that are unsafe, go scalar, or have a cheaper form."""
     assumed = parse_dtype(dtype)
     profile = parse_tolerance(tolerance) if tolerance else settings.current().tolerance
+    if diff and format == Format.json:
+        raise InputError("give --diff or --format json, whose findings each hold their patch")
     from autoselect.backends import require_triton
-    from autoselect.kernel import replacement
-    from autoselect.kernel.advice import advise
-    from autoselect.kernel.file_scope import read_file
-    from autoselect.kernel.sites import find_sites
-    from autoselect.targets import a3
 
     require_triton()
-    from autoselect.backends.npu import ascend_library_function
+    from autoselect.advice import findings, stated, wording
+    from autoselect.advice.patches import Patches
+    from autoselect.advice.survey import Survey, merged
+    from autoselect.targets import a3
 
+    given = stated.from_flags(arg or [])
+    request = findings.Request(assumed, profile, given, a3.is_installed(), lists_all)
     import_modules(imports)
-    for document, encoding, functions in [read_file(file) for file in files]:
-        sites = sorted(find_sites(functions), key=lambda site: site.span)
-        found = [advise(site, assumed, profile) for site in sites]
-        if not found:
-            tell(f"{document.path}: no sites in its {len(functions)} jit functions")
-        if not diff:
-            for advice in found:
-                print("\n".join(map(printable, _lines(advice, a3.is_installed()))))
-            continue
-        picks = {advice.site: advice.suggestion for advice in found if advice.suggestion}
-        for rewrite in replacement.rewrite(functions, picks, ascend_library_function).values():
-            mark = "\ufeff" if encoding.endswith("-sig") else ""
-            patch = document.patch(rewrite.with_definitions(), mark)
-            sys.stdout.buffer.write(patch.encode(encoding.removesuffix("-sig")))
-    tell("verdicts come from emulation on the CPU, and gains are published ones: nothing was timed")
+    survey = Survey(paths)
+    _refuse_unknown_names(survey, list(given))
+    for remark in survey.misspelt_promises():
+        tell(remark)
+    parts = [findings.Advice(errors=survey.errors), *_examined(survey, request, imports)]
+    advice, patches = merged(parts, lists_all), Patches(survey)
+    if diff:
+        sys.stdout.buffer.write(patches.whole(advice.findings))
+        tell(f"{wording.summary(advice, request.has_compiler)} {wording.NOTE}")
+    elif format == Format.json:
+        print(wording.as_json(advice, patches, lists_all), end="")
+    elif survey.folders or not advice.errors:
+        print(wording.as_text(advice, patches, request.has_compiler, lists_all), end="")
+    for error in advice.errors:
+        tell(error)
+    if advice.errors:
+        raise typer.Exit(2)
+    if check and any(f.kind in ("unsafe", "scalar") and not f.is_minor for f in advice.findings):
+        raise typer.Exit(1)

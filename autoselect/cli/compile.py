@@ -1,8 +1,6 @@
 """`autoselect compile`."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable
 from enum import Enum
 from typing import Annotated, Any
 
@@ -35,14 +33,6 @@ _NOTES = {
 }
 
 
-def counted(instructions: Iterable[str]) -> str:
-    """Such as "3: vexp, 2 vmuls". The rest of an instruction's name is its rank and type."""
-    counts = Counter(name.partition("_")[0] for name in instructions)
-    return f"{counts.total()}: " + ", ".join(
-        f"{n} {name}" if n > 1 else name for name, n in counts.items()
-    )
-
-
 def _verdict(row: dict[str, Any]) -> str:
     if row["precise"] is None:
         return row["reason"] if row["compiles"] else ""
@@ -50,12 +40,16 @@ def _verdict(row: dict[str, Any]) -> str:
 
 
 def _a3_cells(row: dict[str, Any]) -> dict[str, str]:
+    from autoselect.targets import a3
+
     return {
         "compiles": "yes" if row["compiles"] else "no",
         "as compiled": _verdict(row),
         "largest block": str(row["largest_block"] or ""),
         "same program as": row["same_program_as"] or "",
-        "vector instructions": counted(row["instructions"]) if row["compiles"] else row["reason"],
+        "vector instructions": a3.counted(row["instructions"])
+        if row["compiles"]
+        else row["reason"],
         "published gain": row["published_gain"] or "",
     }
 

@@ -63,20 +63,24 @@ class Document:
         return self.offset(line)
 
     def edited(self, edits: Iterable[Edit], within: Span | None = None) -> str:
-        """Of edits that nest, the outer is applied: its text already holds the inner."""
+        """Of edits that nest, the outer or later one is applied: its text holds the other."""
         position, end = within or (0, len(self.text))
         parts = []
-        for edit in sorted(edits, key=lambda e: (e.span[0], e.span[0] != e.span[1], -e.span[1])):
+        latest = {edit.span: edit for edit in edits}.values()
+        for edit in sorted(latest, key=lambda e: (e.span[0], e.span[0] != e.span[1], -e.span[1])):
             if position <= edit.span[0] and edit.span[1] <= end:
                 parts += [self.text[position : edit.span[0]], edit.text]
                 position = edit.span[1]
         return "".join([*parts, self.text[position:end]])
 
-    def patch(self, edits: Iterable[Edit], prefix: str = "") -> str:
-        """For `git apply` in the current folder. `prefix` is the file's byte order mark."""
+    def patch(self, edits: Iterable[Edit], prefix: str = "", folder: Path | None = None) -> str:
+        """For `git apply` in the current folder, or for a file outside that, in `folder`.
+
+        `prefix` is the file's byte order mark.
+        """
         name = os.path.relpath(self.path)
         if name.startswith(".."):
-            name = Path(self.path).name
+            name = os.path.relpath(self.path, folder or Path(self.path).parent)
         ending = "\t" if " " in name else ""
         before, after = (
             io.StringIO(prefix + t, newline="\n").readlines()

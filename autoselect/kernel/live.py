@@ -11,8 +11,8 @@ import triton
 from autoselect.backends.triton_source import define
 from autoselect.formula.scope import JitSource, LiveScope, jit_source
 from autoselect.kernel.document import Document
+from autoselect.kernel.functions import Function, helper_calls, reachable
 from autoselect.kernel.replacement import Rewrite
-from autoselect.kernel.sites import Function, helper_calls, reachable
 from autoselect.triton_internals import compiler_flags, source_text
 
 _JIT_OPTIONS = (

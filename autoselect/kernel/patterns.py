@@ -6,6 +6,7 @@ from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.registry import definitions
 from autoselect.formula import matching, tree
 from autoselect.formula.tree import Node
+from autoselect.kernel.compounds import COMPOUNDS
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,12 @@ def all_patterns() -> list[Pattern]:
     """The largest first, so that `x * sigmoid(x)` is silu and not a product around sigmoid."""
     patterns = []
     # A site is gated value by value, and replaced by a function of its operands alone.
-    for op in definitions():
+    for op in (*definitions(), *COMPOUNDS):
         if op.reduces or (op.built_in and op.parameters.defaults):
             continue
         arguments = tuple(tree.argument(k, "float32") for k in range(op.arity))
-        for name, jit in op.variants.items():
-            nodes = tree.walk(formula := op.read(jit, arguments))
+        for name in op.written_out if op in COMPOUNDS else op.variants:
+            nodes = tree.walk(formula := op.read(op.variants[name], arguments))
             if formula.args and formula.op != "call" and set(arguments) <= set(nodes):
                 patterns.append(Pattern(op, name, formula, len(nodes)))
     return sorted(patterns, key=lambda pattern: -pattern.size)
@@ -36,8 +37,8 @@ def match(pattern: Pattern, node: Node) -> list[Node] | None:
     operands = matching.match(pattern.formula, node)
     if operands is None or pattern.op.primitive != "div":
         return operands
-    by_row = operands[1].op == "index" and operands[1].value.endswith("None")
-    return operands if by_row == pattern.op.by_row else None
+    is_broadcast = operands[1].op == "index" and "None" in operands[1].value
+    return operands if is_broadcast == pattern.op.by_row else None
 
 
 def as_written(node: Node, operands: list[Node]) -> Node:

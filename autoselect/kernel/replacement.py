@@ -14,8 +14,10 @@ from autoselect.formula import text, tree
 from autoselect.formula.scope import Scope, TritonName
 from autoselect.formula.tree import Node
 from autoselect.kernel.document import Document, Edit
+from autoselect.kernel.functions import Function
+from autoselect.kernel.integers import IntegerSite
 from autoselect.kernel.site_gate import arguments
-from autoselect.kernel.sites import Function, Site
+from autoselect.kernel.sites import Site, Spot
 
 _INLINE_UP_TO = 12
 _SIMPLE = re.compile(r"[\w.]+(\[[\w:, ]*\])?")
@@ -23,14 +25,16 @@ _SIMPLE = re.compile(r"[\w.]+(\[[\w:, ]*\])?")
 
 @dataclass(frozen=True)
 class Pick:
-    """`widened` says which operands are cast to float32.
+    """`casts` says which operands are cast: to float32, or in an integer site to int32.
 
     `result` is the dtype to cast to: a name, "like" for that of the operands, or None for no cast.
     """
 
     variant: str
-    widened: Sequence[bool]
+    casts: tuple[bool, ...]
     result: str | None
+    #: For operands whose dtype is not known.
+    spares_float64: bool = False
 
 
 @dataclass
@@ -58,7 +62,7 @@ def _import_line(name: str, value: Any) -> str:
     return f"from {function.__module__} import {function.__name__} as {name}"
 
 
-def _language_alias(site: Site, scope: Scope) -> str | None:
+def _language_alias(site: Spot, scope: Scope) -> str | None:
     names = {n.id for n in ast.walk(site.document.module) if isinstance(n, ast.Name)}
     aliases = [
         name
@@ -77,9 +81,15 @@ def _bracketed(source: str) -> str:
     )
 
 
+def _needs_brackets(site: Spot) -> bool:
+    (start, end), source = site.span, site.document.text
+    has_them = source[start - 1 : start] + source[end : end + 1] == "()"
+    return not (has_them or site.stands_alone)
+
+
 class _Writer:
     def __init__(
-        self, rewrite: Rewrite, site: Site, scope: Scope, library: Callable[[str], Any]
+        self, rewrite: Rewrite, site: Spot, scope: Scope, library: Callable[[str], Any]
     ) -> None:
         self.rewrite, self.site, self.scope, self.library = rewrite, site, scope, library
         self.tl = _language_alias(site, scope) or self._imported(
@@ -102,18 +112,31 @@ class _Writer:
         self, formula: Node, pick: Pick, names: Sequence[str], inline: bool
     ) -> tuple[list[str], str]:
         tl = self.tl
-        wide = [
-            f"{tl}.cast({n}, {tl}.float32)" if w else n
-            for n, w in zip(names, pick.widened, strict=True)
-        ]
-        lines, result = text.statements(
+        lines, wide = [], list(names)
+        for k, name in enumerate(names):
+            if pick.casts[k] and pick.spares_float64:
+                wide[k] = f"wide{k}"
+                choice = f"{name} if {name}.dtype == {tl}.float64 else {name}.to({tl}.float32)"
+                lines.append(f"{wide[k]} = {choice}")
+            elif pick.casts[k]:
+                wide[k] = f"{tl}.cast({name}, {tl}.float32)"
+        steps, result = text.statements(
             formula, wide, tl=tl, temporaries=None if inline else "t", override=self._override
         )
+        lines += steps
         if pick.result == "like":
             return lines, f"{_bracketed(result)}.to({_bracketed(' + '.join(names))}.dtype)"
         return lines, f"{_bracketed(result)}.to({tl}.{pick.result})" if pick.result else result
 
+    def _in_int32(self, site: IntegerSite, pick: Pick, operands: Sequence[str]) -> str:
+        tl, pairs = self.tl, zip(operands, pick.casts, strict=True)
+        source = site.spelled([f"{tl}.cast({o}, {tl}.int32)" if cast else o for o, cast in pairs])
+        return f"{_bracketed(source)}.to({tl}.{pick.result})" if pick.result else source
+
     def expression(self, pick: Pick, operands: Sequence[str]) -> str:
+        if isinstance(self.site, IntegerSite):
+            return self._in_int32(self.site, pick, operands)
+        assert isinstance(self.site, Site)
         op, variant = self.site.op, pick.variant.removesuffix(IN_HALF)
         formula = op.read(op.variants[variant], tuple(arguments(["float32"] * len(operands))))
         nodes = tree.walk(formula)
@@ -125,7 +148,8 @@ class _Writer:
             for node in nodes
             if node.op == "input"
         )
-        if len(nodes) <= _INLINE_UP_TO and not repeats_work:
+        repeats_work = repeats_work or any(uses[node] > 1 for node in nodes if node.args)
+        if len(nodes) <= _INLINE_UP_TO and not repeats_work and not pick.spares_float64:
             return self._body(
                 formula,
                 pick,
@@ -151,11 +175,11 @@ class _Writer:
         return f"{name}({', '.join(f'({o})' if chr(10) in o else o for o in operands)})"
 
 
-def operand_texts(site: Site, edits: Sequence[Edit]) -> list[str]:
+def operand_texts(site: Spot, edits: Sequence[Edit]) -> list[str]:
     return [o if isinstance(o, str) else site.document.edited(edits, o) for o in site.operands]
 
 
-def function_of(site: Site, functions: Sequence[Function]) -> Function:
+def function_of(site: Spot, functions: Sequence[Function]) -> Function:
     inside = (
         f
         for f in functions
@@ -164,12 +188,12 @@ def function_of(site: Site, functions: Sequence[Function]) -> Function:
     return next(inside)
 
 
-def innermost_first(sites: Sequence[Site]) -> list[Site]:
+def innermost_first(sites: Sequence[Spot]) -> list[Spot]:
     return sorted(sites, key=lambda site: site.span[1] - site.span[0])
 
 
 def rewrite(
-    functions: Sequence[Function], picks: Mapping[Site, Pick], library: Callable[[str], Any]
+    functions: Sequence[Function], picks: Mapping[Spot, Pick], library: Callable[[str], Any]
 ) -> dict[Document, Rewrite]:
     rewrites: dict[Document, Rewrite] = {}
     for site in innermost_first(list(picks)):
@@ -178,14 +202,16 @@ def rewrite(
         current._first_use = min(current._first_use, document.above(site.syntax))
         writer = _Writer(current, site, function_of(site, functions).scope, library)
         source = writer.expression(picks[site], operand_texts(site, current.edits))
-        current.edits.append(
-            Edit(site.span, site.prefix + (_bracketed(source) if site.needs_brackets else source))
-        )
+        source = _bracketed(source) if _needs_brackets(site) else source
+        current.edits.append(Edit(site.span, site.prefix + source))
     return rewrites
 
 
 def pick_for(variant: str, dtypes: Sequence[str], result: str) -> Pick:
     """For a site whose dtypes are known."""
-    widened = [dtype in HALVES and not variant.endswith(IN_HALF) for dtype in dtypes]
+    if "int64" in dtypes or result.startswith("int"):
+        narrowed = tuple(dtype == "int64" for dtype in dtypes)
+        return Pick(variant, narrowed, result if result == "int64" else None)
+    widened = tuple(dtype in HALVES and not variant.endswith(IN_HALF) for dtype in dtypes)
     is_all_float32 = not set(dtypes) & set(HALVES) and result == "float32"
     return Pick(variant, widened, None if is_all_float32 else result)

@@ -8,8 +8,9 @@ from autoselect.backends.protocol import LaunchSettings
 from autoselect.digest import digest
 from autoselect.kernel import live, replacement
 from autoselect.kernel.devices import Device, Interpreter
+from autoselect.kernel.functions import Function
 from autoselect.kernel.sandbox import Sandbox
-from autoselect.kernel.sites import Function, Site
+from autoselect.kernel.sites import Spot
 from autoselect.selection.subject import Runner
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance
@@ -27,7 +28,7 @@ class Owner(Protocol):
 
 
 class Rewritten:
-    def __init__(self, subject: Owner, picks: Mapping[Site, replacement.Pick]) -> None:
+    def __init__(self, subject: Owner, picks: Mapping[Spot, replacement.Pick]) -> None:
         self._subject = subject
         rewrites = replacement.rewrite(subject.functions, picks, subject.device.library_function)
         self.kernel = live.build(subject.functions, rewrites)

@@ -1,21 +1,21 @@
 """Learns each site's dtypes from Triton itself. A site in a dead branch is never reported."""
 
 import ast
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from autoselect import triton_internals
-from autoselect.dtypes import FLOATS, short_name
+from autoselect.dtypes import FLOATS
 from autoselect.errors import UnsupportedError
-from autoselect.kernel import live
 from autoselect.kernel.document import Document, Edit
 from autoselect.kernel.replacement import Rewrite, innermost_first, operand_texts
-from autoselect.kernel.sites import Function, Site
+from autoselect.kernel.sites import Spot
+from autoselect.kernel.values import NUMBER
 
-NUMBER = "number"
-_BY_SHORT_NAME = {form.short: name for name, form in FLOATS.items()} | {NUMBER: NUMBER}
+_SHORT_NAMES = {name: form.short for name, form in FLOATS.items()}
+_SHORT_NAMES |= {name: name for name in (NUMBER, "int1", "int32", "int64")}
+_BY_SHORT_NAME = {short: name for name, short in _SHORT_NAMES.items()}
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Signature:
 
     def __str__(self) -> str:
         if set(self.operands) == {self.result}:
-            return short_name(self.result)
-        return f"{'/'.join(map(short_name, self.operands))}>{short_name(self.result)}"
+            return _SHORT_NAMES[self.result]
+        return f"{'/'.join(_SHORT_NAMES[x] for x in self.operands)}>{_SHORT_NAMES[self.result]}"
 
     @classmethod
     def parse(cls, text: str, arity: int) -> "Signature":
@@ -47,7 +47,7 @@ class Signature:
             for n in (*(operands.split("/") if operands else [result] * arity), result)
         ]
         signature = cls(tuple(names[:-1]), names[-1])
-        if len(signature.operands) != arity or not signature.is_float:
+        if len(signature.operands) != arity or not all(names):
             raise UnsupportedError(f"{text} does not name a site's dtypes")
         return signature
 
@@ -58,10 +58,10 @@ def _dtype(value: Any) -> str:
 
 
 def observe(
-    functions: Sequence[Function], sites: Sequence[Site], trace: Callable[[Any], object]
-) -> dict[Site, set[Signature]]:
-    """`trace` compiles or interprets a copy of the kernel in which every site reports."""
-    seen: dict[Site, set[Signature]] = {}
+    sites: Sequence[Spot], trace: Callable[[Mapping[Document, Rewrite]], object]
+) -> dict[Spot, set[Signature]]:
+    """`trace` compiles or interprets the kernel with some edits, by which every site reports."""
+    seen: dict[Spot, set[Signature]] = {}
 
     @triton_internals.as_builtin
     def report(number: Any, result: Any, *operands: Any) -> Any:
@@ -76,14 +76,14 @@ def observe(
             document, Rewrite(document, imports={"report_site": report})
         ).edits
         if isinstance(site.syntax, ast.AugAssign):
-            value = ast.parse(
-                f"({document.edited(edits, document.span(site.syntax.value))})", mode="eval"
-            ).body
-            written = ast.unparse(ast.BinOp(site.syntax.target, site.syntax.op, value))
+            written = next((e.text for e in reversed(edits) if e.span == site.span), "")
+            source = document.edited(edits, document.span(site.syntax.value))
+            value = ast.parse(f"({source})", mode="eval").body
+            whole = ast.unparse(ast.BinOp(site.syntax.target, site.syntax.op, value))
+            written = written.removeprefix(site.prefix) or whole
         else:
             written = document.edited(edits, site.span)
         arguments = ", ".join([str(sites.index(site)), written, *operand_texts(site, [])])
         edits.append(Edit(site.span, f"{site.prefix}report_site({arguments})"))
-    # A name never used before, because a kernel from Triton's cache would report nothing.
-    trace(live.build(functions, rewrites, f"probe_{secrets.token_hex(6)}"))
+    trace(rewrites)
     return seen

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -47,10 +48,12 @@ class SiteGate:
         result: str,
         tolerance: str | Tolerance,
         compute: Compute = evaluate,
+        may_get_nan: bool = True,
     ) -> None:
         self._op, self._written, self._compute = op, written, compute
         self._dtypes, self._result = dtypes, result
-        self._bound = op.bound(tolerance, result)
+        bound = op.bound(tolerance, result)
+        self._bound = replace(bound, probes_nan=bound.probes_nan and may_get_nan)
 
     @functools.cached_property
     def _probes(self) -> list[torch.Tensor]:

@@ -1,14 +1,17 @@
 """Finds the sites of a jit function: expressions that are some op's variant."""
 
 import ast
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from autoselect.catalogue.definition import Definition
-from autoselect.formula.scope import JitSource, Scope, resolve
+from autoselect.formula import tree
+from autoselect.formula.scope import JitSource
 from autoselect.formula.tree import Node
-from autoselect.kernel import patterns
+from autoselect.kernel import patterns, promises
+from autoselect.kernel.compounds import COMPOUNDS, LOOP_DIVISION
 from autoselect.kernel.document import Document, Span
+from autoselect.kernel.functions import Function, Walker, assigned
 from autoselect.kernel.patterns import Pattern
 from autoselect.kernel.roundings import feeding_roundings
 from autoselect.kernel.values import INTEGER, NUMBER, Values
@@ -17,23 +20,24 @@ from autoselect.kernel.values import INTEGER, NUMBER, Values
 Operand = Span | str
 
 
-@dataclass(frozen=True, eq=False)
-class Site:
-    """`written` is its own formula over its operands; `kinds` is what the source says of them.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Spot:
+    """An expression that could be written another way.
 
     For `acc /= l`, the span is the statement and `prefix` is "acc = ".
     """
 
     document: Document
     syntax: ast.expr | ast.stmt
-    op: Definition
-    variant: str
-    written: Node
     operands: list[Operand]
-    kinds: list[str | None]
-    needs_brackets: bool
-    prefix: str = ""
-    feeds_rounding: bool = False
+    #: Whether it is a whole argument or a statement's whole value, and so needs no brackets.
+    stands_alone: bool
+    prefix: str
+    promises: frozenset[str]
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
 
     @property
     def span(self) -> Span:
@@ -47,95 +51,83 @@ class Site:
     def text(self) -> str:
         return ast.unparse(self.syntax)
 
+    def holds(self, other: "Spot") -> bool:
+        return self.document is other.document and _is_within(other.span, self.span)
 
-@dataclass(frozen=True, eq=False)
-class Function:
-    """A jit function, as syntax within its file."""
-
-    document: Document
-    definition: ast.FunctionDef
-    scope: Scope
-    #: Its calls of other jit functions.
-    calls: dict[ast.Call, "Function"] = field(default_factory=dict)
+    def excludes(self, other: "Spot") -> bool:
+        """Whether a change to one would undo a change to the other."""
+        outer, inner = (self, other) if self.holds(other) else (other, self)
+        spans = [operand for operand in outer.operands if not isinstance(operand, str)]
+        return outer.holds(inner) and not any(_is_within(inner.span, span) for span in spans)
 
 
-def _assigned(statements: Sequence[ast.AST]) -> set[str]:
-    names = (n for statement in statements for n in ast.walk(statement) if isinstance(n, ast.Name))
-    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+def _is_within(inner: Span, outer: Span) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
-class _Finder:
+def stands_alone(node: ast.AST, parent: ast.AST) -> bool:
+    is_an_argument = isinstance(parent, ast.Call) and node in parent.args
+    return is_an_argument or isinstance(parent, ast.stmt | ast.keyword | ast.Tuple)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Site(Spot):
+    """`written` is its own formula over its operands; `kinds` is what the source says of them."""
+
+    op: Definition
+    variant: str
+    written: Node
+    kinds: list[str | None]
+    feeds_rounding: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.text, self.feeds_rounding, self.op.source_digest, *sorted(self.promises)]
+
+
+class _Finder(Walker):
     def __init__(self, function: Function, known: Sequence[Pattern]) -> None:
-        self.document, self.known = function.document, known
-        self.values = Values(function.scope)
+        super().__init__(function, Values(function.scope))
+        self.of_ops = [pattern for pattern in known if pattern.op not in COMPOUNDS]
+        self.of_compounds = [pattern for pattern in known if pattern.op in COMPOUNDS]
         self.sites: list[Site] = []
-        self._forget(_assigned(function.definition.body))
-        for parameter in (*function.definition.args.args, *function.definition.args.kwonlyargs):
-            is_constant = "constexpr" in ast.unparse(parameter)
-            self.values.variables[parameter.arg] = self.values.leaf(NUMBER if is_constant else None)
-        self._block(function.definition.body)
+        self.walk()
 
-    def _forget(self, names: set[str]) -> None:
-        """After a branch or round a loop, a variable holds something else of the same type."""
-        variables = self.values.variables
-        for name in names:
-            kind = self.values.kind(variables.get(name))
-            variables[name] = self.values.leaf(None if kind == NUMBER else kind)
-
-    def _block(self, statements: Sequence[ast.stmt]) -> None:
-        for statement in statements:
-            if isinstance(statement, ast.If | ast.For | ast.While | ast.With):
-                self._compound(statement)
-            elif isinstance(
-                statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return
-            ):
-                self._simple(statement)
-
-    def _compound(self, statement: ast.If | ast.For | ast.While | ast.With) -> None:
-        changed, variables = _assigned([statement]), self.values.variables
-        if isinstance(statement, ast.For | ast.While):
-            self._forget(changed)
-        if isinstance(statement, ast.For):
-            variables.update(
-                {name: self.values.leaf(INTEGER) for name in _assigned([statement.target])}
-            )
-        before, kinds = dict(variables), []
-        for branch in (statement.body, getattr(statement, "orelse", [])):
-            variables.update(before)
-            self._block(branch)
-            kinds.append({name: self.values.kind(variables[name]) for name in changed})
-        for name in changed:
-            agreed = kinds[0][name] if kinds[0][name] == kinds[1][name] != NUMBER else None
-            variables[name] = self.values.leaf(agreed)
-
-    def _simple(
-        self, statement: ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return
-    ) -> None:
-        expression = statement.value
-        if expression is None:
-            return
-        if isinstance(statement, ast.AugAssign):
-            expression = ast.copy_location(
-                ast.BinOp(statement.target, statement.op, expression), statement
-            )
-        value = self.values.evaluate(expression)
-        if self.document.is_kept(statement):
-            value = self.values.leaf(self.values.kind(value))
-        else:
-            self._search(expression, statement)
-        targets = getattr(statement, "targets", [getattr(statement, "target", ast.Pass())])
-        self._forget(_assigned([target for target in targets if not isinstance(target, ast.Name)]))
-        self.values.variables.update({t.id: value for t in targets if isinstance(t, ast.Name)})
+    def visit(self, expression: ast.expr, statement: ast.stmt) -> None:
+        self._promises = promises.made_for(statement, self.document)
+        self._search(expression, statement)
 
     def _search(self, expression: ast.AST, parent: ast.AST) -> None:
-        inner = (
-            self._site(expression, parent) if isinstance(expression, ast.BinOp | ast.Call) else None
-        )
-        for child in ast.iter_child_nodes(expression) if inner is None else inner:
+        inner: Iterable[ast.AST] = ast.iter_child_nodes(expression)
+        if isinstance(expression, ast.BinOp | ast.Call):
+            if found := self._site(expression, parent, self.of_ops):
+                self.sites.append(found[0])
+                inner = [operand for operand in found[1] if not isinstance(operand, str)]
+            compound = self._site(expression, parent, self.of_compounds)
+            if compound and self._is_more_than(compound[0], found and found[0], compound[1]):
+                self.sites.append(compound[0])
+        for child in inner:
             self._search(child, expression)
 
-    def _site(self, expression: ast.BinOp | ast.Call, parent: ast.AST) -> list[ast.expr] | None:
-        """Records a site, and returns the operands that are written inside it."""
+    def _is_more_than(
+        self, compound: Site, plain: Site | None, operands: list[ast.expr | str]
+    ) -> bool:
+        if compound.op is not LOOP_DIVISION:
+            return not plain or len(tree.walk(plain.written)) < len(tree.walk(compound.written))
+        loops = [around for around in self.around if isinstance(around, ast.For | ast.While)]
+        divisor = operands[1]
+        if not loops or not isinstance(divisor, ast.Name) or compound.kinds[1] == NUMBER:
+            return False
+        return divisor.id not in assigned(loops[-1:])
+
+    def _site(
+        self, expression: ast.BinOp | ast.Call, parent: ast.AST, known: Sequence[Pattern]
+    ) -> tuple[Site, list[ast.expr | str]] | None:
+        """With its operands, as syntax where they are written inside it."""
         node = self.values.of.get(expression)
         # A helper's own body is searched separately.
         calls_helper = isinstance(expression, ast.Call) and isinstance(
@@ -143,7 +135,7 @@ class _Finder:
         )
         if not isinstance(node, Node) or calls_helper:
             return None
-        for pattern in self.known:
+        for pattern in known:
             nodes = patterns.match(pattern, node)
             operands = [found for n in nodes or [] if (found := self._spelling(n, expression))]
             if nodes is None or len(operands) != len(nodes) or len(set(nodes)) != len(nodes):
@@ -151,19 +143,20 @@ class _Finder:
             kinds = [self.values.kind(operand) for operand in nodes]
             if set(kinds) <= {NUMBER, INTEGER}:
                 return None
-            is_statement = isinstance(parent, ast.AugAssign)
-            self.sites.append(
-                Site(
-                    self.document,
-                    parent if isinstance(parent, ast.AugAssign) else expression,
-                    *(pattern.op, pattern.variant, patterns.as_written(node, nodes)),
-                    [o if isinstance(o, str) else self.document.span(o) for o in operands],
-                    kinds,
-                    needs_brackets=not isinstance(parent, ast.stmt | ast.keyword | ast.Tuple),
-                    prefix=f"{ast.unparse(parent.target)} = " if is_statement else "",  # type: ignore[attr-defined]
-                )
+            statement = parent if isinstance(parent, ast.AugAssign) else None
+            site = Site(
+                document=self.document,
+                syntax=statement or expression,
+                operands=[o if isinstance(o, str) else self.document.span(o) for o in operands],
+                stands_alone=stands_alone(expression, parent),
+                prefix=f"{ast.unparse(statement.target)} = " if statement else "",
+                promises=self._promises,
+                op=pattern.op,
+                variant=pattern.variant,
+                written=patterns.as_written(node, nodes),
+                kinds=kinds,
             )
-            return [operand for operand in operands if not isinstance(operand, str)]
+            return site, operands
         return None
 
     def _spelling(self, node: Node, within: ast.expr) -> ast.expr | str | None:
@@ -176,29 +169,6 @@ class _Finder:
             text = base if isinstance(base, str) else ast.unparse(base)
             return f"{text if text.isidentifier() else f'({text})'}[{node.value}]"
         return next((name for name, value in self.values.variables.items() if value is node), None)
-
-
-def reachable(kernel: Function) -> list[Function]:
-    """The kernel, then its helpers, each before those it calls."""
-    ordered: list[Function] = []
-
-    def visit(function: Function, path: tuple[Function, ...]) -> None:
-        if function not in ordered and function not in path:
-            for helper in function.calls.values():
-                visit(helper, (*path, function))
-            ordered.append(function)
-
-    visit(kernel, ())
-    return ordered[::-1]
-
-
-def helper_calls(function: Function) -> Iterator[tuple[ast.Call, JitSource]]:
-    local = _assigned(function.definition.body) | {a.arg for a in function.definition.args.args}
-    for call in ast.walk(function.definition):
-        if isinstance(call, ast.Call) and getattr(call.func, "id", None) not in local:
-            helper = resolve(call.func, function.scope)
-            if isinstance(helper, JitSource):
-                yield call, helper
 
 
 def _rounded(functions: Sequence[Function], integer_parameters: Collection[str]) -> set[ast.AST]:

@@ -1,6 +1,8 @@
 """One launch of a user's kernel, as the selector sees it."""
 
 import functools
+import itertools
+import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,13 +23,15 @@ from autoselect.errors import UnsupportedError
 from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Program
-from autoselect.kernel import replacement, signatures
+from autoselect.kernel import integers, live, promises, replacement, signatures
 from autoselect.kernel.devices import Device, Interpreter
+from autoselect.kernel.functions import Function
+from autoselect.kernel.integers import IntegerSite
 from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.site_gate import SiteGate
-from autoselect.kernel.sites import Function, Site, find_sites
+from autoselect.kernel.sites import Site, Spot, find_sites
 from autoselect.selection import storage
 from autoselect.selection.candidates import Field
 from autoselect.selection.subject import Formulations, Runner, picks_of
@@ -45,15 +49,32 @@ def _holds_integers(value: object) -> bool:
     return type(value).__name__ == "dtype" and "int" in str(value)
 
 
-def _labelled(sites: Sequence[Site]) -> dict[str, Site]:
+def _admitted_integer_sites(functions: Sequence[Function]) -> list[IntegerSite]:
+    """Those whose other form may be right. Their dtypes are not known yet."""
+    return [
+        site
+        for site in integers.find_integer_sites(functions)
+        if promises.FITS_INT32 in site.promises
+        or (site.has_another_form(["int32"], "int32") and site.divides_only_lanes)
+    ]
+
+
+def _labelled(sites: Sequence[Site | IntegerSite]) -> dict[str, Site | IntegerSite]:
     """By number and not by line, so that an edit elsewhere in the file changes no name."""
     counts: Counter[str] = Counter()
     labels = {}
     for site in sites:
-        name = "".join(c if c.isalnum() else "_" for c in site.op.name)
+        name = "".join(c if c.isalnum() else "_" for c in site.name)
         counts[name] += 1
         labels[f"{name}#{counts[name]}"] = site
     return labels
+
+
+def _admits(site: Site | IntegerSite, signature: Signature) -> bool:
+    if isinstance(site, Site):
+        return signature.is_float and not site.feeds_rounding
+    operands = signature.operands
+    return site.has_another_form(operands, signature.result) and not site.unpromised(operands)
 
 
 class KernelSubject:
@@ -79,9 +100,8 @@ class KernelSubject:
         )
         self.stopwatch = device.stopwatch
         self.location: str | None = f"{functions[0].document.path}:{functions[0].definition.lineno}"
-        self.sites = _labelled(
-            find_sites(functions, [n for n, v in given.items() if _holds_integers(v)])
-        )
+        of_ops = find_sites(functions, [n for n, v in given.items() if _holds_integers(v)])
+        self.sites = _labelled([*of_ops, *_admitted_integer_sites(functions)])
         self.sandbox: Sandbox | None = None
         self._formulations = Formulations({})
         tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
@@ -93,10 +113,7 @@ class KernelSubject:
         )
         source = digest(
             jit_digest(jit),
-            [
-                [name, site.text, site.feeds_rounding, site.op.source_digest]
-                for name, site in self.sites.items()
-            ],
+            [[name, *site.identity] for name, site in self.sites.items()],
             {
                 name: jit_digest(given[name]) if is_jit(given[name]) else repr(trait)
                 for name, trait in traits.items()
@@ -112,13 +129,21 @@ class KernelSubject:
             size,
             str(tolerance),
             source,
-            {**device.toolchain(), **gate_of(site.op for site in self.sites.values())},
+            {**device.toolchain(), **gate_of(site.op for site in of_ops)},
         )
 
     def launch(self, kernel: Any, warmup: bool = False) -> Any:
         assert self.sandbox is not None
         with np.errstate(all="ignore"):
             return kernel.run(grid=self.grid, warmup=warmup, **self.sandbox.arguments)
+
+    def observe(self) -> dict[Spot, set[Signature]]:
+        # A name never used before, because a kernel from Triton's cache would report nothing.
+        suffix = f"probe_{secrets.token_hex(6)}"
+        return signatures.observe(
+            list(self.sites.values()),
+            lambda edits: self.device.trace(live.build(self.functions, edits, suffix), self.launch),
+        )
 
     def prepare(self) -> tuple[int, ...]:
         try:
@@ -129,10 +154,7 @@ class KernelSubject:
             ):
                 raise UnsupportedError("a tensor is stored in a private format")
             self.sandbox = Sandbox(self.given, self.device.free_bytes())
-            trace = functools.partial(self.device.trace, launch=self.launch)
-            self._formulations = self._choices(
-                signatures.observe(self.functions, list(self.sites.values()), trace)
-            )
+            self._formulations = self._choices(self.observe())
             if self._formulations.axes:
                 self.sandbox.learn(functools.partial(self.launch, self.jit))
         except UnsupportedError as error:
@@ -150,6 +172,7 @@ class KernelSubject:
             self.key.toolchain,
             self.key.tolerance,
             site.op.source_digest,
+            *sorted(site.promises),
         ]
         return storage.verdict(
             digest(circumstances, written, str(signature), variant), lambda: gate.judge(variant)
@@ -165,6 +188,7 @@ class KernelSubject:
             signature.result,
             self.tolerance,
             self.device.compute,
+            may_get_nan=promises.NO_NAN not in site.promises,
         )
         names = [name for name in site.op.variants if name != site.variant]
         if set(signature.probed) <= set(HALVES):
@@ -184,12 +208,22 @@ class KernelSubject:
             replace(o, reason=f"line {site.syntax.lineno}: {o.reason}") for o in refused
         ]
 
-    def _choices(self, seen: Mapping[Site, set[Signature]]) -> Formulations:
-        axes: dict[str, list[str]] = {}
+    def _integer_axes(self, seen: Mapping[Spot, set[Signature]]) -> dict[str, list[str]]:
+        """They need no gate of their own: each is exact, or the line has promised that it is."""
+        taken: dict[str, IntegerSite] = {}
+        for name, site in self.sites.items():
+            if isinstance(site, IntegerSite) and len(seen.get(site, ())) == 1:
+                [signature] = seen[site]
+                if _admits(site, signature) and not any(map(site.excludes, taken.values())):
+                    taken[f"{name}:{signature}"] = site
+        return {axis: [AS_WRITTEN, integers.VARIANT] for axis in taken}
+
+    def _choices(self, seen: Mapping[Spot, set[Signature]]) -> Formulations:
+        axes = self._integer_axes(seen)
         excluded: list[Outcome] = []
         for name, site in self.sites.items():
             found = seen.get(site, set())
-            if not any(signature.is_float for signature in found):
+            if not isinstance(site, Site) or not any(signature.is_float for signature in found):
                 continue
             if site.feeds_rounding or len(found) > 1:
                 why = (
@@ -211,19 +245,20 @@ class KernelSubject:
     def formulations(self) -> Formulations:
         return self._formulations
 
-    def _picks(self, name: str) -> dict[Site, replacement.Pick]:
-        picks = {}
+    def _picks(self, name: str) -> dict[Spot, replacement.Pick]:
+        picks: dict[Spot, replacement.Pick] = {}
         for label, variant in picks_of(name).items():
             site_name, _, dtypes = label.partition(":")
             site = self.sites.get(site_name)
-            if (
-                site is None
-                or site.feeds_rounding
-                or variant.removesuffix(IN_HALF) not in site.op.variants
-            ):
+            variants = site.op.variants if isinstance(site, Site) else [integers.VARIANT]
+            if site is None or variant.removesuffix(IN_HALF) not in variants:
                 raise UnsupportedError(f"{label}={variant} is not a site and one of its variants")
             signature = Signature.parse(dtypes, len(site.operands))
+            if not _admits(site, signature):
+                raise UnsupportedError(f"{label} may not be changed")
             picks[site] = replacement.pick_for(variant, signature.operands, signature.result)
+        if any(one.excludes(other) for one, other in itertools.combinations(picks, 2)):
+            raise UnsupportedError("it changes one expression twice")
         return picks
 
     def build(self, names: Sequence[str]) -> "list[Rewritten | Exception]":

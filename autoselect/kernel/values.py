@@ -89,6 +89,8 @@ class Values(Reader):
             inner := self.of[expression.value], Node
         ):
             return self._indexed(inner, ast.unparse(expression.slice).strip("()"))
+        if isinstance(expression, ast.Call) and self._adds_an_axis(expression):
+            return self._indexed(self.leaf(self._kind_of_unread(expression)), ":, None")
         value = super().evaluate(expression)
         if isinstance(expression, ast.Attribute) and isinstance(self.of[expression.value], Node):
             return None  # Such as `x.dtype`, which is not known here.
@@ -99,6 +101,10 @@ class Values(Reader):
             self._kinds[converted] = value.dtype if value.dtype in FLOATS else INTEGER
             return converted
         return value
+
+    def _adds_an_axis(self, call: ast.Call) -> bool:
+        keeps = any(k.arg == "keep_dims" and self.of[k.value] is True for k in call.keywords)
+        return keeps or called_name(call, self.scope) == "expand_dims"
 
     def _indexed(self, inner: Node, index: str) -> Node:
         if inner.op == "div" and inner.args[0].op == "const":  # (1 / l)[:, None] is 1 / l[:, None].

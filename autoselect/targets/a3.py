@@ -2,11 +2,14 @@
 
 import functools
 import importlib.util
+import os
 import re
 import subprocess
 import tempfile
 import threading
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from autoselect import triton_internals
 from autoselect.backends.triton_source import Tile
 from autoselect.digest import digest
 from autoselect.dtypes import short_name
-from autoselect.errors import CompileError, ToolchainError
+from autoselect.errors import CompileError, ToolchainError, UnsupportedError
 from autoselect.formula.program import Program
 
 ARCHITECTURE = "Ascend910_9382"
@@ -22,10 +25,9 @@ INSTALL_LINE = "pip install triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'n
 BLOCK = 4096
 LARGEST_BLOCK_TRIED = 2**17
 ROW_LENGTH = 128
-_TIMEOUT_S = 120
+TIMEOUT_S = 45
 _FLAGS = (
     f"--target={ARCHITECTURE}",
-    "--enable-auto-multi-buffer=True",
     "--enable-auto-bind-sub-block=True",
     "--enable-hfusion-compile=true",
     "--enable-hivm-compile=true",
@@ -40,6 +42,8 @@ class Compiled:
     #: Equal for programs that are the same.
     digest: str
     hivm: str
+    #: Whether it fitted the Unified Buffer only once the compiler gave multi-buffering up.
+    lost_multibuffering: bool = False
 
 
 def _compiler() -> Path | None:
@@ -61,30 +65,21 @@ def require() -> None:
         )
 
 
-def _to_linalg(function: Any, signature: dict[str, str]) -> str:
-    with _front_end:
-        return triton_internals.ascend_linalg(function, signature, ARCHITECTURE)
-
-
-def _to_hivm(linalg: str) -> str:
+def _to_hivm(linalg: str, multibuffer: bool) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="autoselect-") as scratch:
         source, hivm = Path(scratch, "kernel.mlir"), Path(scratch, "module.hivm.opt.mlir")
         source.write_text(linalg)
-        command = [
-            str(_compiler()),
-            str(source),
-            *_FLAGS,
-            f"--save-temps={scratch}",
-            "-o",
-            "kernel",
-        ]
+        flags = [*_FLAGS, f"--enable-auto-multi-buffer={multibuffer}", f"--save-temps={scratch}"]
+        flags += ["--enable-debug-info=true"] if " loc(" in linalg else []
+        command = [str(_compiler()), str(source), *flags, "-o", "kernel"]
         done = subprocess.run(
-            command, cwd=scratch, capture_output=True, text=True, timeout=_TIMEOUT_S, check=False
+            command, cwd=scratch, capture_output=True, text=True, timeout=TIMEOUT_S, check=False
         )
         # Without CANN's last stage it always exits 1, so success is the file.
         if not hivm.exists():
-            raise RuntimeError(done.stderr)
-        return hivm.read_text()
+            raise RuntimeError(done.stderr if done.returncode > 0 else "the compiler crashed")
+        lost = multibuffer and "enable-auto-multi-buffer to false" in done.stderr
+        return replace(read_hivm(hivm.read_text()), lost_multibuffering=lost)
 
 
 def _effects(hivm: str) -> list[str]:
@@ -109,30 +104,54 @@ def read_hivm(hivm: str) -> Compiled:
     return Compiled(instructions, digest(_effects(hivm)), hivm)
 
 
+def counted(instructions: Iterable[str]) -> str:
+    """Such as "3: vexp, 2 vmuls". The rest of an instruction's name is its rank and type."""
+    counts = Counter(name.partition("_")[0] for name in instructions)
+    return f"{counts.total()}: " + ", ".join(
+        f"{n} {name}" if n > 1 else name for name, n in counts.items()
+    )
+
+
+def keep_source_lines() -> None:
+    """From now on in this process, each step of a compiled program names its file and line."""
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "0"
+
+
+def compile_kernel(
+    function: Any, types: dict[str, str], constants: dict[str, Any], multibuffer: bool = True
+) -> Compiled:
+    """Raises CompileError with the reason, from the compiler's own error."""
+    from autoselect.backends.npu import explain_ascend_failure
+
+    try:
+        with _front_end:
+            linalg = triton_internals.ascend_linalg(function, types, constants, ARCHITECTURE)
+        return _to_hivm(linalg, multibuffer)
+    except subprocess.TimeoutExpired as error:
+        raise CompileError(f"the compiler took longer than the limit of {TIMEOUT_S} s") from error
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.decode() if error.returncode > 0 else "the compiler crashed"
+        raise CompileError(explain_ascend_failure(RuntimeError(cause))) from error
+    except Exception as error:
+        raise CompileError(explain_ascend_failure(error)) from error
+
+
 @functools.cache
 def compile_program(program: Program, block: int = BLOCK) -> Compiled:
     """The kernel that the NPU backend would launch. Raises CompileError with the reason."""
-    from autoselect.backends.npu import ascend_library_function, explain_ascend_failure
+    from autoselect.backends.npu import ascend_library_function
     from autoselect.backends.triton_backend import jit_kernel
 
     has_rows = program.reduces or any(access != "full" for _, access in program.inputs)
     tile = Tile(ROW_LENGTH, block // ROW_LENGTH) if has_rows else Tile(block)
     try:
         function = jit_kernel(program, tile, ascend_library_function)
-        pointers = [
-            f"*{short_name(d)}" for d in (program.formula.dtype, *(i.dtype for i in program.inputs))
-        ]
-        types = pointers + ["i32"] * (len(function.arg_names) - len(pointers))
-        return read_hivm(
-            _to_hivm(_to_linalg(function, dict(zip(function.arg_names, types, strict=True))))
-        )
-    except Exception as error:
-        detail = (
-            RuntimeError(error.stderr.decode())
-            if isinstance(error, subprocess.CalledProcessError)
-            else error
-        )
-        raise CompileError(explain_ascend_failure(detail)) from error
+    except UnsupportedError as error:
+        raise CompileError(str(error)) from error
+    dtypes = (program.formula.dtype, *(each.dtype for each in program.inputs))
+    types = [f"*{short_name(dtype)}" for dtype in dtypes]
+    types += ["i32"] * (len(function.arg_names) - len(types))
+    return compile_kernel(function, dict(zip(function.arg_names, types, strict=True)), {})
 
 
 def largest_block(program: Program) -> int | None:

@@ -30,9 +30,8 @@ def launch(npu, subject, name):
     return a3.read_hivm(built.kernel.compiled(subject.layout, settings).kernel.decode())
 
 
-@pytest.mark.parametrize("number", [1, 3, 4, 12, 20, 24])
-def test_published_rows_whose_sides_are_one_program_are_duplicates(npu, number):
-    row = published.replacements()[number - 1]
+@pytest.mark.parametrize("row", [row for row in published.replacements() if row.is_one_program])
+def test_published_rows_whose_sides_are_one_program_are_duplicates(npu, row):
     subject = subject_for(row.op, npu, operands_for(row.op, (300, 1000), getattr(torch, row.dtype)))
     slower, faster = (launch(npu, subject, side[0]) for side in (row.slower, row.faster))
     assert slower.digest == faster.digest
@@ -112,12 +111,6 @@ def test_compile_command_gives_each_forms_verdict_with_the_input_that_breaks_it(
     assert (rows["exp_ratio"]["precise"], rows["exp_ratio"]["error"]) == (False, None)
     assert rows["exp_ratio"]["example"] == {"input": "x=88.75", "result": "NaN", "expected": "1"}
     assert "NaN at x=88.75, expected 1" in cli(*arguments).stdout
-
-
-def test_advise_adds_instructions_and_says_when_two_forms_are_one_program():
-    lines = cli("advise", launches.ATTENTION, "--target", "a3").stdout.splitlines()
-    assert any("exp_ln2" in line and "the same program as written" in line for line in lines)
-    assert any("reciprocal" in line and "vmul" in line for line in lines)
 
 
 def test_users_product_is_not_contracted_into_their_next_step(npu):

@@ -271,3 +271,35 @@ def test_liger_swiglu_never_gets_the_ratio_sigmoid(timed):
     assert_close(*results)
     [decision] = decisions()
     assert "exp_ratio" not in decision.winner and decision.winner != "original"
+
+
+@triton.jit
+def promising(x_pointer, wide_pointer, out, places, n, scale, N: tl.constexpr):
+    lanes = tl.arange(0, N)
+    x, wide = tl.load(x_pointer + lanes), tl.load(wide_pointer + lanes)
+    peak = tl.maximum(x, x + x)  # autoselect: no-nan
+    low = tl.minimum(x, x * x)
+    tl.store(out + lanes, peak + low + tl.exp2(x * tl.load(scale)))
+    unsure = wide % n
+    wide = wide * 3 + n  # autoselect: fits-int32
+    tl.static_assert(wide.dtype == tl.int64)
+    tl.store(places + lanes, wide + unsure + lanes % n)
+
+
+def test_integer_forms_folded_scales_and_promises_are_candidates(timed):
+    timed("vectorised", "ln2_in_second")
+    x, wide, scale = torch.randn(16), torch.arange(-8, 8), torch.tensor([0.3])
+    results = []
+    for kernel in (promising, autoselect(promising)):
+        results.append((torch.empty(16), torch.empty(16, dtype=torch.int64)))
+        with configure(budget_s=30):
+            kernel[(1,)](x, wide, *results[-1], 5, scale, N=16)
+    assert_close(*results)
+    [decision] = decisions()
+    added = [line[1:].strip() for line in decision.patch.splitlines() if line[:2] == "+ "]
+    assert "wide = (tl.cast(wide, tl.int32) * 3 + n).to(tl.int64)  # autoselect: fits-int32" in added
+    assert "tl.store(places + lanes, wide + unsure + (lanes - lanes // n * n))" in added
+    assert "scaled_exp2#1:fp32=ln2_in_second" in decision.winner
+    assert not any(line.startswith("unsure") for line in added)
+    assert outcome(decision, "maximum#1:fp32=propagating").status != "rejected"
+    assert outcome(decision, "minimum#1:fp32=propagating").status == "rejected"

@@ -1,0 +1,241 @@
+"""Lines that overflow on ordinary inputs, found by evaluating them against float64.
+
+Each loaded value is swept in turn, with the rest held at ordinary numbers. A row stands for
+itself in its sum and its maximum, so a softmax that subtracts its maximum is seen to be safe.
+"""
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from autoselect.dtypes import FLOATS
+from autoselect.errors import UnsupportedError
+from autoselect.formula import tree
+from autoselect.formula.evaluation import evaluate
+from autoselect.formula.scope import JitSource
+from autoselect.formula.tree import Node
+from autoselect.kernel.functions import Function, Walker, parameters_of
+from autoselect.kernel.values import INTEGER, Values, called_name
+
+# float64's own exponential overflows a little further on.
+_LARGEST_INPUT = 700
+# A true value beyond this is no ordinary result, and overflowing on it is no fault.
+_LARGEST_RESULT = 1e4
+_MAX_STEPS = 400
+_PASSED_THROUGH = ("sum", "max", "min", "trans", "reshape", "broadcast_to", "expand_dims")
+
+
+@dataclass(frozen=True)
+class Hazard:
+    function: Function
+    syntax: ast.expr
+    dtype: str
+    is_assumed: bool
+    #: Such as "NaN at x=88.75, expected 1".
+    example: str
+
+
+class _Values(Values):
+    """It also reads through reductions, and through masks that are not comparisons."""
+
+    def _truth(self, value: object) -> Node:
+        node = value if isinstance(value, Node) else self.leaf(INTEGER)
+        return node if node.dtype == "bool" else tree.apply("ne", node, 0.0)
+
+    def _read(self, expression: ast.expr) -> object:
+        if isinstance(expression, ast.BinOp) and isinstance(expression.op, ast.BitAnd | ast.BitOr):
+            sides = [self.of[expression.left], self.of[expression.right]]
+            if any(getattr(side, "dtype", "") == "bool" for side in sides):
+                op = "and" if isinstance(expression.op, ast.BitAnd) else "or"
+                return tree.apply(op, *map(self._truth, sides))
+        if isinstance(expression, ast.Call) and expression.args:
+            name, given = called_name(expression, self.scope), [self.of[a] for a in expression.args]
+            if name in _PASSED_THROUGH and isinstance(given[0], Node):
+                return given[0]
+            if name == "store" and len(given) > 1:
+                masks = given[2:3] + [
+                    self.of[k.value] for k in expression.keywords if k.arg == "mask"
+                ]
+                name, given = "where", [*masks[:1], given[1], 0.0]
+            if name == "where" and len(given) == 3 and all(map(_is_a_value, given[1:])):
+                return tree.apply("where", self._truth(given[0]), *given[1:])  # type: ignore[arg-type]
+        return super()._read(expression)
+
+
+def _is_a_value(value: object) -> bool:
+    return isinstance(value, Node | int | float)
+
+
+def _sweep(dtype: str) -> torch.Tensor:
+    """The most ordinary first, so that the first that fails is the one to show."""
+    large = torch.arange(4, 4 * _LARGEST_INPUT + 1) / 4
+    sizes = torch.cat([large, 2.0 ** -torch.arange(1.0, 31)]).to(getattr(torch, dtype))
+    return torch.stack([sizes, -sizes], 1).flatten()
+
+
+class _Judge(Walker):
+    def __init__(self, function: Function, dtype_of: Callable[[ast.expr | None], str]) -> None:
+        super().__init__(function, _Values(function.scope))
+        self._dtype_of = dtype_of
+        #: Where each formula is first written, and the name that it is first given.
+        self._syntax: dict[Node, ast.expr] = {}
+        self._names: dict[Node, str] = {}
+        #: Those that leave the arithmetic, as into a store or a matrix product.
+        self._escaping: set[Node] = set()
+        self._guarded: set[Node] = set()
+        self._data: set[Node] = set()
+
+    def _is_under_a_guard(self) -> bool:
+        """A branch on a value may well be what keeps its body safe."""
+        tests = [around.test for around in self.around if isinstance(around, ast.If)]
+        compared = [n for test in tests for n in ast.walk(test) if isinstance(n, ast.Compare)]
+        names = [n.id for c in compared for n in ast.walk(c) if isinstance(n, ast.Name)]
+        known = [x for name in names if isinstance(x := self.values.variables.get(name), Node)]
+        return any(self._data.intersection(tree.walk(node)) for node in known)
+
+    def _note_parameters(self) -> None:
+        """A helper's are data. A kernel's own are pointers, sizes and scales."""
+        returns = (n for n in ast.walk(self.function.definition) if isinstance(n, ast.Return))
+        for parameter in parameters_of(self.function.definition):
+            leaf = self.values.variables[parameter.arg]
+            assert isinstance(leaf, Node)
+            self._names[leaf] = parameter.arg
+        if any(found.value for found in returns):
+            self._data.update(leaf for leaf in self._names if self.values.kind(leaf) is None)
+
+    def visit(self, expression: ast.expr, statement: ast.stmt) -> None:
+        if not self._names:
+            self._note_parameters()
+        is_guarded = self._is_under_a_guard()
+        for syntax in reversed([n for n in ast.walk(expression) if isinstance(n, ast.expr)]):
+            if not isinstance(node := self.values.of.get(syntax), Node) or node in self._syntax:
+                continue
+            self._syntax[node] = syntax
+            self._guarded.update([node] if is_guarded else [])
+            if node.op == "leaf" and isinstance(syntax, ast.Call):
+                if called_name(syntax, self.function.scope) in ("load", "dot"):
+                    self._data.add(node)
+                given = [*syntax.args, getattr(syntax.func, "value", None)]
+                self._escaping.update(
+                    v for x in given if isinstance(v := self.values.of.get(x), Node)
+                )  # type: ignore[arg-type]
+        value = self.values.of[expression]
+        if isinstance(value, Node) and isinstance(statement, ast.Assign):
+            while value.op in ("converted", "cast", "index"):
+                value = value.args[0]
+            self._names.setdefault(value, ast.unparse(statement.targets[0]))
+
+    def _roots(self) -> list[Node]:
+        inner = {arg for root in self._syntax for node in tree.walk(root) for arg in node.args}
+        return [n for n in self._syntax if n.args and (n not in inner or n in self._escaping)]
+
+    def _leaf_dtype(self, leaf: Node) -> str:
+        kind = self.values.kind(leaf)
+        if (
+            leaf not in self._data
+            or getattr(getattr(self._syntax.get(leaf), "func", 0), "attr", 0) == "dot"
+        ):
+            return kind if kind in FLOATS else "float32"
+        return kind if kind in FLOATS else self._dtype_of(self._syntax.get(leaf))
+
+    def _typed(self, root: Node, leaves: list[Node]) -> dict[Node, Node]:
+        """Each step with its real dtype, over the leaves as inputs."""
+        typed: dict[Node, tree.Operand] = {}
+        for node in tree.walk(root):
+            args = [typed[arg] for arg in node.args]
+            if node.op == "leaf":
+                dtype = self._leaf_dtype(node)
+                typed[node] = tree.argument(
+                    leaves.index(node), dtype if dtype in FLOATS else "float32"
+                )
+            elif node.op == "const":
+                typed[node] = float(node.value)
+            elif node.op in ("index", "converted"):
+                typed[node] = args[0]
+            elif node.op == "cast" and isinstance(args[0], Node):
+                typed[node] = tree.cast(args[0], node.dtype)
+            elif node.op == "bitcast":
+                raise UnsupportedError("its bits have no meaning in float64")
+            else:
+                typed[node] = tree.apply(node.op, *args, value=node.value)
+        return {node: found for node, found in typed.items() if isinstance(found, Node)}
+
+    def _swept(self, root: Node, leaves: list[Node]) -> Iterator[Node]:
+        """Not those in a difference with another value, which may well be its maximum."""
+        paired = set()
+        for node in tree.walk(root):
+            sides = [{n for n in tree.walk(arg) if n.op == "leaf"} for arg in node.args]
+            if node.op == "sub" and all(sides) and not sides[0] & sides[1]:
+                paired |= sides[0] | sides[1]
+        for leaf in leaves:
+            if leaf in self._data and leaf not in paired and self._leaf_dtype(leaf) in FLOATS:
+                yield leaf
+
+    def _hazard(self, root: Node) -> Hazard | None:
+        nodes = tree.walk(root)
+        leaves = [node for node in nodes if node.op == "leaf"]
+        if len(nodes) > _MAX_STEPS or not self._data.intersection(leaves):
+            return None
+        typed = self._typed(root, leaves)
+        for leaf in self._swept(root, leaves):
+            inputs = [torch.tensor([0.75 + k % 8 / 8]) for k in range(len(leaves))]
+            inputs[leaves.index(leaf)] = sweep = _sweep(typed[leaf].dtype)
+            wrong = self._fails(typed[root], inputs)
+            # A product with 0 is no fault of the line's: its other factor has overflowed truly.
+            if not wrong.any() or not evaluate(typed[root], inputs, exact=True).nan_to_num().any():
+                continue
+            at = int(wrong.int().argmax())
+            inputs[leaves.index(leaf)] = sweep[at : at + 1]
+            written = (n for n in nodes if n in self._syntax and n in typed and n.args)
+            culprit = next(n for n in written if self._fails(typed[n], inputs).any())
+            if culprit in self._guarded or self._is_a_helpers_own(culprit):
+                continue
+            got, expected = (
+                float(evaluate(typed[culprit], inputs, exact)) for exact in (False, True)
+            )
+            name = self._names.get(leaf) or ast.unparse(self._syntax[leaf])[:40]
+            example = f"{got:g} at {name}={float(sweep[at]):g}, expected {expected:.6g}"
+            exponentials = [n for n in tree.walk(typed[culprit]) if n.op in ("exp", "exp2", "mul")]
+            dtype = (exponentials or [typed[culprit]])[0].dtype
+            is_assumed = self.values.kind(leaf) is None and not self._is_cast(leaf, nodes)
+            return Hazard(
+                self.function,
+                self._syntax[culprit],
+                dtype,
+                is_assumed,
+                example.replace("nan at", "NaN at"),
+            )
+        return None
+
+    def _is_cast(self, leaf: Node, nodes: list[Node]) -> bool:
+        return any(node.op == "cast" and node.args[0] is leaf for node in nodes)
+
+    def _is_a_helpers_own(self, culprit: Node) -> bool:
+        """That is told at the helper's line."""
+        called = getattr(self._syntax[culprit], "func", None)
+        return called is not None and isinstance(self.values.of.get(called), JitSource)
+
+    @staticmethod
+    def _fails(formula: Node, inputs: list[torch.Tensor]) -> torch.Tensor:
+        if formula.dtype not in FLOATS:
+            return torch.tensor([False])
+        got, expected = evaluate(formula, inputs), evaluate(formula, inputs, exact=True)
+        return (expected.abs() <= _LARGEST_RESULT) & ~got.isfinite()
+
+    def hazards(self) -> list[Hazard]:
+        self.walk()
+        found = {}
+        for root in self._roots():
+            try:
+                if hazard := self._hazard(root):
+                    found[hazard.syntax] = hazard
+            except UnsupportedError:  # Such as integer arithmetic.
+                continue
+        return list(found.values())
+
+
+def find_hazards(function: Function, dtype_of: Callable[[ast.expr | None], str]) -> list[Hazard]:
+    """`dtype_of` gives the dtype of a load, or with None that of a helper's argument."""
+    return _Judge(function, dtype_of).hazards()

@@ -1,0 +1,234 @@
+"""Which variants may stand in for a site. With no device, every verdict comes from emulation."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from autoselect.advice.findings import Alternative, Request, SiteReport
+from autoselect.catalogue import published
+from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.subject import IN_HALF, variant_formula
+from autoselect.dtypes import FLOATS, HALVES, short_name
+from autoselect.errors import CompileError, UnsupportedError
+from autoselect.formula import text, tree
+from autoselect.formula.evaluation import evaluate
+from autoselect.formula.program import Input, Program
+from autoselect.formula.tree import Node
+from autoselect.kernel import promises
+from autoselect.kernel.compounds import COMPOUNDS
+from autoselect.kernel.replacement import Pick, pick_for
+from autoselect.kernel.site_gate import SiteGate, arguments, retyped
+from autoselect.kernel.sites import Site
+from autoselect.kernel.values import INTEGER, NUMBER
+from autoselect.selection import probes
+from autoselect.store.decision import Verdict
+from autoselect.targets import a3
+from autoselect.tolerance import Tolerance
+
+Dtypes = tuple[str, ...]
+
+
+class Replacement(NamedTuple):
+    pick: Pick
+    #: The promise that it needs, and that the line does not make.
+    condition: str | None
+
+
+class _Judged(NamedTuple):
+    """All that a verdict depends on, but the variant. Many sites share one."""
+
+    op: Definition
+    written: Node
+    dtypes: Dtypes
+    tolerance: str | Tolerance
+    may_get_nan: bool
+
+
+@functools.lru_cache(maxsize=6)
+def _gate(judged: _Judged) -> SiteGate:
+    op, written, dtypes, tolerance, may_get_nan = judged
+    result = retyped(written, dtypes).dtype
+    return SiteGate(op, written, dtypes, result, tolerance, may_get_nan=may_get_nan)
+
+
+@functools.cache
+def _verdict(judged: _Judged, variant: str) -> Verdict:
+    try:
+        return _gate(judged).judge(variant)
+    except UnsupportedError as error:
+        return Verdict(None, f"it cannot be checked without a device: {error}")
+
+
+def formula_of(op: Definition, variant: str) -> Node:
+    return variant_formula(op, variant, arguments(["float32"] * op.arity))
+
+
+@functools.cache
+def _is_an_identity(op: Definition, variant: str) -> bool:
+    """A polynomial is not: in float64 it would lose most of the digits."""
+    given = [x.double().clamp(-20, 20) for x in probes.moderate_operands(op.arity)]
+    got, expected = evaluate(formula_of(op, variant), given, exact=True), op.reference(*given)
+    return bool(torch.isclose(got, expected, rtol=1e-10, atol=1e-13)[expected.isfinite()].all())
+
+
+def never_overflows(op: Definition, variant: str) -> bool:
+    """Beside a site that overflows, the gate excuses a variant that does the same."""
+    judged = _Judged(op, formula_of(op, variant), ("float32",) * op.arity, "loose", False)
+    return _is_right_as_written(judged)
+
+
+@functools.cache
+def _is_right_as_written(judged: _Judged) -> bool:
+    try:
+        return _gate(judged).judge_as_written().passed
+    except UnsupportedError:
+        return False
+
+
+def is_known(site: Site) -> bool:
+    return set(site.kinds) - {NUMBER, INTEGER} <= FLOATS.keys()
+
+
+def dtypes_of(site: Site, assumed: str) -> Dtypes:
+    """A number or an integer takes the type of the float beside it."""
+    floats = [k if k in FLOATS else assumed for k in site.kinds if k not in (NUMBER, INTEGER)]
+    return tuple(
+        floats[0] if kind in (NUMBER, INTEGER) else kind if kind in FLOATS else assumed
+        for kind in site.kinds
+    )
+
+
+def _picks(site: Site, variant: str) -> Iterator[tuple[Pick, str]]:
+    """The plainest spelling first, each with the name that it is gated under."""
+    if is_known(site):
+        dtypes = dtypes_of(site, "float32")
+        casts = [k if k in FLOATS else NUMBER for k in site.kinds]
+        yield pick_for(variant, casts, retyped(site.written, dtypes).dtype), variant
+        return
+    if not _is_an_identity(site.op, variant):
+        return
+    cases = [dtypes_of(site, dtype) for dtype in HALVES]
+    written = [retyped(site.written, dtypes).dtype for dtypes in cases]
+    own = [variant_formula(site.op, variant + IN_HALF, arguments(d)).dtype for d in cases]
+    like = None if set(written) == {"float32"} else "like"
+    if own == written or like:
+        uncast = (False,) * len(site.kinds)
+        yield Pick(variant, uncast, None if own == written else like), variant + IN_HALF
+    casts = tuple(kind not in (NUMBER, INTEGER, "float32") for kind in site.kinds)
+    yield Pick(variant, casts, like, spares_float64=True), variant
+
+
+def _can_be_written(site: Site, variant: str) -> bool:
+    ops = {node.op for node in tree.walk(formula_of(site.op, variant))}
+    # These refuse a plain number or another dtype beside a tensor, which `/` accepts.
+    needs_known_operands = ops & {"div_rn", "fdiv"} and set(site.kinds) != {"float32"}
+    has_integers = INTEGER in site.kinds and site.op.primitive != "div"
+    return not (ops & {"library", "call"} or needs_known_operands or has_integers)
+
+
+def replacement(site: Site, variant: str, tolerance: str | Tolerance) -> Replacement | None:
+    """Where the site's dtype is not known, it must be safe in every one."""
+    if site.feeds_rounding or site.document.has_comment_inside(site.syntax):
+        return None
+    if not _can_be_written(site, variant):
+        return None
+    cases = dict.fromkeys(dtypes_of(site, dtype) for dtype in (*HALVES, "float32"))
+    is_promised = promises.NO_NAN in site.promises
+    for may_get_nan in [False] if is_promised else [True, False]:
+        for pick, name in _picks(site, variant):
+            judged = (_Judged(site.op, site.written, d, tolerance, may_get_nan) for d in cases)
+            if all(_verdict(each, name).passed for each in judged):
+                return Replacement(pick, None if may_get_nan or is_promised else promises.NO_NAN)
+    return None
+
+
+def others(site: Site) -> list[str]:
+    """The shortest first."""
+    names = [name for name in site.op.variants if name != site.variant or site.op in COMPOUNDS]
+    names = [name for name in names if formula_of(site.op, name) is not site.written]
+    return sorted(names, key=lambda name: len(tree.walk(formula_of(site.op, name))))
+
+
+def published_row(site: Site, dtype: str, variant: str) -> published.Replacement | None:
+    for row in published.replacements() if site.op.built_in else ():
+        is_this = (row.op, row.dtype) == (site.op.name, dtype)
+        if is_this and site.variant in row.slower and variant in row.faster:
+            return row
+    return None
+
+
+def compiled_alone(site: Site, dtypes: Dtypes, variant: str | None) -> a3.Compiled | CompileError:
+    """The site by itself, or a variant in its place."""
+    written = retyped(site.written, dtypes)
+    typed = variant_formula(site.op, variant, arguments(dtypes)) if variant else written
+    inputs = tuple(Input(*pair) for pair in zip(dtypes, site.op.accesses, strict=True))
+    try:
+        return a3.compile_program(Program(tree.convert(typed, written.dtype), inputs))
+    except CompileError as error:
+        return error
+
+
+def _works_on_a_part(formula: Node) -> bool:
+    """Such a step is cheap if those operands are scalars, or broadcast."""
+    inputs = [{n for n in tree.walk(node) if n.op == "input"} for node in tree.walk(formula)]
+    steps = [own for node, own in zip(tree.walk(formula), inputs, strict=True) if node.args]
+    return any(own < inputs[-1] for own in steps)
+
+
+def may_gain(site: Site, dtypes: Dtypes, variant: str) -> bool:
+    """Whether it is worth compiling a whole kernel for."""
+    formula = formula_of(site.op, variant)
+    if len(tree.walk(formula)) > len(tree.walk(site.written)) + 5:
+        return False
+    if _works_on_a_part(formula):
+        return True
+    before, after = (compiled_alone(site, dtypes, name) for name in (None, variant))
+    if isinstance(before, CompileError) or isinstance(after, CompileError):
+        return False
+    return len(after.instructions) < len(before.instructions)
+
+
+def _instructions(site: Site, dtypes: Dtypes, variant: str | None) -> str:
+    written, compiled = (compiled_alone(site, dtypes, name) for name in (None, variant))
+    if isinstance(compiled, CompileError):
+        return f"does not compile for the A3: {compiled}"
+    if variant and getattr(written, "digest", None) == compiled.digest:
+        return "the same program as written"
+    return f"A3 instructions, {a3.counted(compiled.instructions)}"
+
+
+def _alternative(site: Site, dtypes: Dtypes, variant: str, request: Request) -> Alternative:
+    judged = _Judged(
+        site.op, site.written, dtypes, request.tolerance, promises.NO_NAN not in site.promises
+    )
+    verdict = _verdict(judged, variant)
+    profiles: Sequence[str] = () if verdict.passed else ("default", "loose")
+    wider = (p for p in profiles if _verdict(judged._replace(tolerance=p), variant).passed)
+    row = published_row(site, dtypes[0], variant)
+    return Alternative(
+        variant=variant,
+        formula=text.one_line(formula_of(site.op, variant), "xyzuvw"),
+        is_safe=verdict.passed,
+        reason=verdict.reason,
+        admitted_by=next(wider, None),
+        published_gain=f"+{row.gain_percent}%" if row else None,
+        instructions=_instructions(site, dtypes, variant) if request.has_compiler else None,
+    )
+
+
+def site_report(site: Site, dtypes: Dtypes, request: Request) -> SiteReport:
+    variants = [] if site.feeds_rounding else others(site)
+    found = [_alternative(site, dtypes, variant, request) for variant in variants]
+    return SiteReport(
+        file=site.document.path,
+        line=site.syntax.lineno,
+        op=site.name,
+        text=site.text,
+        dtype="/".join(dict.fromkeys(map(short_name, dtypes))),
+        dtype_is_assumed=not is_known(site),
+        feeds_rounding=site.feeds_rounding,
+        instructions=_instructions(site, dtypes, None) if request.has_compiler else None,
+        alternatives=sorted(found, key=lambda a: (not a.is_safe, not a.published_gain)),
+    )

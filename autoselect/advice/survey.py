@@ -1,0 +1,111 @@
+"""The advice on several files and folders, as one list."""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from autoselect.advice import stated
+from autoselect.advice.files import MAX_BYTES, Files, python_files, shown
+from autoselect.advice.findings import KINDS, Advice, Finding
+from autoselect.advice.workers import Task
+from autoselect.errors import InputError
+from autoselect.kernel import promises
+from autoselect.kernel.functions import Function, reachable
+from autoselect.store.files import read_limited
+
+
+def _returns_a_value(function: Function) -> bool:
+    returns = (node for node in ast.walk(function.definition) if isinstance(node, ast.Return))
+    return any(node.value and ast.unparse(node.value) != "None" for node in returns)
+
+
+def _may_hold_kernels(path: Path) -> bool:
+    """In a folder, the others are not even parsed."""
+    content = read_limited(path, 16 * MAX_BYTES) if path.is_file() else b""
+    return b"jit" in content and (b"triton" in content or b"tl." in content)
+
+
+class Survey:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.files = Files()
+        #: The files that were asked for, each with the folder that it was found in.
+        self.folders: dict[str, Path] = {}
+        self.errors: list[str] = []
+        self.functions: list[Function] = []
+        for given in paths:
+            for path in python_files(given):
+                try:
+                    self._add(path, given)
+                except InputError as error:
+                    self.errors.append(str(error))
+                except RecursionError:
+                    self.errors.append(f"{path}: its expressions or imports nest too deeply")
+
+    def _add(self, path: Path, given: Path) -> None:
+        if path != given and not _may_hold_kernels(path):
+            return
+        scope = self.files.open(path)
+        if scope.document.path not in self.folders:
+            self.functions += self.files.functions(path)
+            self.folders[scope.document.path] = (
+                scope.path.parent if path == given else given.resolve()
+            )
+
+    def tasks(self) -> list[Task]:
+        """The longest first, so that the cores finish together."""
+        called = {helper for function in self.functions for helper in function.calls.values()}
+        kernels = [
+            function
+            for function in self.functions
+            if any(stated.launch_calls(function))
+            or not (function in called or _returns_a_value(function))
+        ]
+        reached = {function for kernel in kernels for function in reachable(kernel)}
+        alone = [function for function in self.functions if function not in reached]
+        ordered = sorted(
+            [*kernels, *alone], key=lambda f: f.definition.lineno - (f.definition.end_lineno or 0)
+        )
+        return [
+            Task(f.document.path, f.definition.lineno, f.definition.name, f in kernels)
+            for f in ordered
+        ]
+
+    def misspelt_promises(self) -> Iterator[str]:
+        known = ("keep", *promises.CONDITIONS)
+        for path in self.folders:
+            for line, comment in self.files.open(Path(path)).document.comments.items():
+                for word in sorted(promises.words_in(comment).difference(known)):
+                    yield f"{shown(path)}, line {line}: `{word}` is none of {', '.join(known)}"
+
+
+def _order(finding: Finding) -> tuple[object, ...]:
+    place = (finding.file, finding.line, finding.message, finding.kernel)
+    return KINDS.index(finding.kind), -finding.size, *place
+
+
+def merged(parts: Iterable[Advice], lists_all: bool) -> Advice:
+    """A helper's line is told once, and is changed only if no kernel objects."""
+    whole = Advice()
+    for part in parts:
+        whole.kernels += part.kernels
+        whole.findings += part.findings
+        whole.sites += part.sites
+        whole.vetoes |= part.vetoes
+        whole.errors += part.errors
+    kept: dict[object, Finding] = {}
+    for finding in sorted(whole.findings, key=_order):
+        objections = {(at, v) for at, pick in finding.picks.items() for v in (None, pick.variant)}
+        is_vetoed = bool(objections & whole.vetoes)
+        if (is_vetoed and finding.kind == "faster") or (finding.is_minor and not lists_all):
+            continue
+        what = {"buffer": finding.message, "faster": min(finding.picks, default=[0, 0])[1]}
+        identity = (finding.kind, finding.file, finding.line, what.get(finding.kind))
+        kept.setdefault(identity, replace(finding, is_proven=False) if is_vetoed else finding)
+    sites = {(site.file, site.line, site.op, site.text): site for site in whole.sites}
+    return Advice(
+        kernels=sorted(whole.kernels, key=lambda kernel: (kernel.file, kernel.line)),
+        findings=list(kept.values()),
+        sites=[sites[place] for place in sorted(sites)],
+        errors=sorted(whole.errors),
+    )

@@ -1,0 +1,138 @@
+"""Ops of several steps, which only users' kernels have. Such a site lies beside its last step's.
+
+The source does not show which factor is the scale, so there is a variant for each, and a race or
+the compiler tells them apart.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from autoselect.catalogue.definition import Definition
+
+LN2 = tl.constexpr(0.6931471805599453)
+
+
+def _has_extreme_factor(*factors: Any) -> Any:
+    """Bracketed another way, these could overflow or underflow. No scale is so far from 1."""
+    sizes = [np.abs(factor) for factor in factors]
+    extreme = [(s > 0) & (s < np.inf) & ((s < 2.0**-40) | (s > 2.0**40)) for s in sizes]
+    return functools.reduce(np.logical_or, extreme)
+
+
+def _op(
+    name: str,
+    reference: Callable[..., torch.Tensor],
+    written: list[Any],
+    others: list[Any],
+    is_exempt: Callable[..., Any] | None = None,
+) -> Definition:
+    spellings = tuple(jit.fn.__name__ for jit in written)
+    op = Definition(name, reference, reference, written_out=spellings, is_exempt=is_exempt)
+    for jit in (*written, *others):
+        op.register(jit)
+    return op
+
+
+@triton.jit
+def product(x, y):
+    return tl.exp2(x * y)
+
+
+@triton.jit
+def ln2_in_second(x, y):
+    """The A3 has no exp2, and multiplies by ln 2 itself."""
+    return tl.exp(x * (y * LN2))
+
+
+@triton.jit
+def ln2_in_first(x, y):
+    return tl.exp(y * (x * LN2))
+
+
+@triton.jit
+def minus_outside(x, y):
+    return tl.exp(-(x * y))
+
+
+@triton.jit
+def minus_in_first(x, y):
+    return tl.exp(-x * y)
+
+
+@triton.jit
+def minus_in_second(x, y):
+    return tl.exp(x * -y)
+
+
+@triton.jit
+def left_to_right(x, y, z):
+    return tl.exp(x * y * z)
+
+
+@triton.jit
+def first_apart(x, y, z):
+    return tl.exp(x * (y * z))
+
+
+@triton.jit
+def second_apart(x, y, z):
+    return tl.exp(y * (x * z))
+
+
+@triton.jit
+def plain(x):
+    """inf once e^x overflows: past 88.7, or 11.1 in float16."""
+    return tl.log(1 + tl.exp(x))
+
+
+@triton.jit
+def without_overflow(x):
+    return tl.where(x > 0, x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def in_each_pass(x, y):
+    return x / y
+
+
+@triton.jit
+def hoisted(x, y):
+    """The halves stop Huawei's compiler from folding x * (1 / y) back into a division."""
+    return x * (0.5 / (0.5 * y))
+
+
+def _softplus(x: torch.Tensor) -> torch.Tensor:
+    return torch.logaddexp(x, torch.zeros_like(x))
+
+
+#: Only for a divisor that stays the same through the loop around it.
+LOOP_DIVISION = _op(
+    "loop_div", torch.div, [in_each_pass], [hoisted], lambda x, y: _has_extreme_factor(y)
+)
+COMPOUNDS = (
+    _op(
+        "scaled_exp2",
+        lambda x, y: torch.exp2(x * y),
+        [product],
+        [ln2_in_second, ln2_in_first],
+        _has_extreme_factor,
+    ),
+    _op(
+        "decay", lambda x, y: torch.exp(-x * y), [minus_outside, minus_in_first], [minus_in_second]
+    ),
+    _op(
+        "scaled_exp",
+        lambda x, y, z: torch.exp(x * y * z),
+        [left_to_right],
+        [first_apart, second_apart],
+        _has_extreme_factor,
+    ),
+    _op("softplus", _softplus, [plain], [without_overflow]),
+    LOOP_DIVISION,
+)

@@ -1,0 +1,65 @@
+from pathlib import Path
+
+from autoselect.advice import branches, stated
+from autoselect.advice.arguments import Guess, complete
+from autoselect.advice.files import Files
+from autoselect.advice.usage import Usage
+from tests.advice.kernels import IMPORTS
+
+SOURCE = f"""{IMPORTS}
+CONFIGS = [triton.Config({{"BLOCK": b, "ROWS": 2}}, num_warps=w) for b in [128, 256] for w in [4, 8]]
+
+
+@triton.jit
+def put(where, value):
+    tl.store(where, value)
+
+
+@triton.autotune(configs=CONFIGS, key=["n"])
+@triton.jit
+def k(a, table, out, gap, n: tl.int64, eps, stride_a, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+      WIDTH: tl.constexpr, KEEP: tl.constexpr, MODE: tl.constexpr, DEPTH: tl.constexpr = 3):
+    c = tl.arange(0, BLOCK) + tl.arange(0, WIDTH)
+    row = tl.load(table + gap * 2)
+    x = tl.load(gap + a + row * n + c * stride_a)
+    if KEEP:
+        x += eps
+    elif MODE == "twice":
+        x *= 2
+    put(out + c, x)
+
+
+def launch(a, table, depth):
+    out = torch.empty(8, dtype=torch.float16)
+    k[(1,)](a, table, out, 2**40, 8, 1e-6, a.stride(0), DEPTH=depth, multibuffer=False)
+"""
+
+
+def read():
+    Path("k.py").write_text(SOURCE)
+    return Files().functions(Path("k.py"))[1]
+
+
+def test_each_source_of_arguments_is_read_and_the_rest_are_marked_as_guesses():
+    kernel = read()
+    configurations = stated.from_autotune(kernel)
+    assert configurations == [{"BLOCK": 128, "ROWS": 2}, {"BLOCK": 256, "ROWS": 2}]
+    [launch] = stated.from_launches(kernel)
+    known = launch | stated.from_signature(kernel) | configurations[0]
+    known |= stated.from_flags(["KEEP=false"])
+    arguments = complete(Usage(kernel), known, Guess(64, "bfloat16", {"MODE": "twice"}))
+    assert arguments.shown(arguments.guessed) == {
+        **{"a": "*bf16", "table": "*i32", "stride_a": "1", "WIDTH": "64", "MODE": "twice"}
+    }
+    assert arguments.shown(set(Usage(kernel).parameters) - arguments.guessed) == {
+        **{"out": "*fp16", "gap": "i64", "n": "i64", "eps": "fp32"},
+        **{"BLOCK": "128", "ROWS": "2", "KEEP": "False", "DEPTH": "3"},
+    }
+    assert not arguments.multibuffer
+
+
+def test_flags_are_set_so_as_to_reach_every_branch():
+    kernel = read()
+    cases = branches.cases(kernel.definition, Usage(kernel), {})
+    assert sorted(case["KEEP"] for case in cases) == [False, True]
+    assert branches.cases(kernel.definition, Usage(kernel), {"KEEP": True}) == [{"MODE": "twice"}]

@@ -1,0 +1,126 @@
+"""`advise` with no compiler. tests/ascend/test_advise.py has it with one."""
+
+import ast
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+
+from autoselect.errors import InputError
+from tests.advice.kernels import FIRST, IMPORTS, LOAD, advise, apply, kernel, report
+from tests.processes import cli
+
+RATIO = "tl.store(O + c, tl.exp(x) / (1 + tl.exp(x)))"
+
+
+def test_all_lists_safe_and_unsafe_forms_with_inputs_profiles_and_published_gains():
+    lines = ["x, y = tl.load(X + c), tl.load(O + c)", "a = tl.where(x < y, x, y)"]
+    Path("k.py").write_text(kernel(*lines, "b = tl.exp2(x.to(tl.float32))"))
+    text = advise("k.py", "--dtype", "fp16", "--all").stdout
+    assert f"k.py:{FIRST + 1}: minimum (fp16, assumed)" in text
+    assert (
+        "unsafe  builtin: tl.minimum(x, y); published gain +57%; "
+        "1 at x=1, y=NaN, expected NaN; needs the loose" in text
+    )
+    assert "safe    exp_ln2: tl.exp(x * 0.6931471805599453); published gain +45%" in text
+    assert "exp_ln2" not in advise("k.py", "--dtype", "fp16").stdout
+
+
+def test_form_that_needs_a_promise_is_advice_until_the_line_makes_it():
+    line = "tl.store(O + c, tl.where(x < y, x, y))"
+    loads = "x, y = tl.load(X + c).to(tl.float16), tl.load(O + c).to(tl.float16)"
+    Path("k.py").write_text(kernel(loads, line))
+    [finding] = report("k.py")["findings"]
+    assert (finding["condition"], finding["patch"]) == ("no-nan", None)
+    assert "only if no NaN comes here" in finding["message"] and "tl.minimum(" in finding["after"]
+    assert not advise("k.py", "--diff").stdout
+    Path("k.py").write_text(kernel(loads, f"{line}  # Autoselect: no_nan"))
+    assert "+    tl.store(O + c, tl.minimum(" in advise("k.py", "--diff").stdout
+    Path("k.py").write_text(kernel(loads, f"{line}  # autoselect: no-nans"))
+    assert f"line {FIRST + 1}: `no-nans` is none of keep, no-nan" in advise("k.py").stderr
+
+
+@pytest.mark.parametrize(("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig")])
+def test_diff_applies_keeps_layout_and_holds_only_what_has_earned_it(tmp_path, newline, encoding):
+    path = tmp_path / "my kernel.py"
+    lines = [
+        *(LOAD, "a = tl.exp2(x) + x * tl.sigmoid(x)", "b = 2 * (tl.exp(x) / (1 + tl.exp(x)))"),
+        "d = x / tl.sum(x, 0, keep_dims=True)   # Déjà vu: this stays.",
+        "e = tl.log(1 + tl.exp(x))",
+    ]
+    path.write_bytes(kernel(*lines).rstrip().replace("\n", newline).encode(encoding))
+    before = path.read_bytes().splitlines(keepends=True)
+    apply(advise(path.name, "--diff").stdout_bytes, tmp_path)
+    after = path.read_bytes().splitlines(keepends=True)
+    assert [b.decode().strip() for a, b in zip(before, after, strict=True) if a != b] == [
+        "b = 2 * (tl.sigmoid(x))",
+        "d = x * (1.0 / tl.sum(x, 0, keep_dims=True))   # Déjà vu: this stays.",
+        "e = tl.where(x > 0, x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))",
+    ]
+    assert not report(path.name)["findings"]
+
+
+def test_mend_of_an_assumed_dtype_leaves_float64_alone():
+    ratio = "(tl.exp(x) - tl.exp(-x)) / (tl.exp(x) + tl.exp(-x))"
+    Path("k.py").write_text(kernel("x = tl.load(X + c)", f"tl.store(O + c, {ratio})"))
+    added = [line for line in advise("k.py", "--diff").stdout.splitlines() if line[0] == "+"]
+    widening = [line for line in added if "float32" in line]
+    assert widening == ["+    wide0 = x0 if x0.dtype == tl.float64 else x0.to(tl.float32)"]
+
+
+def test_helper_is_followed_across_files_and_told_once_under_its_own(tmp_path):
+    (tmp_path / "lib" / "ops").mkdir(parents=True)
+    helper = "@triton.jit\ndef gate(v):\n    return tl.exp(v) / (1 + tl.exp(v))\n"
+    Path("lib/maths.py").write_text(IMPORTS + helper)
+    imports = {"a": "from ..maths import gate", "b": "from lib import maths\ngate = maths.gate"}
+    for name, line in imports.items():
+        Path(f"lib/ops/{name}.py").write_text(f"{line}\n{kernel(LOAD, 'tl.store(O + c, gate(x))')}")
+    for path in ("lib", "lib/ops/a.py", "lib/ops/b.py"):
+        found = [(f["kind"], f["file"], f["line"]) for f in report(path)["findings"]]
+        assert found == [("unsafe", "lib/maths.py", 5)]
+    assert [each["file"] for each in report("lib")["kernels"]] == ["lib/ops/a.py", "lib/ops/b.py"]
+    assert "+++ b/lib/maths.py" in advise("lib", "--diff").stdout
+    assert not advise("lib/ops", "--diff").stdout, "it may have callers that were not seen"
+
+
+def test_bad_file_loses_nothing_and_check_tells_of_unsafe_lines():
+    Path("k.py").write_text(kernel(LOAD, RATIO))
+    Path("notes.py").write_bytes(b"\xff not a kernel")
+    assert "1 unsafe" in advise(".", "--check", status=1).stdout
+    Path("broken.py").write_text(f"{IMPORTS}@triton.jit\ndef (\n")
+    found = report(".", "absent.py", "--check", status=2)
+    assert [finding["line"] for finding in found["findings"]] == [FIRST + 1]
+    assert found["errors"][0] == "absent.py: No such file or directory"
+    assert found["errors"][1].startswith("broken.py, line 4: not Python source")
+    Path("k.py").write_text(kernel(LOAD, "tl.store(O + c, x)"))
+    assert "Findings: none" in advise("k.py", "--check").stdout
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("n", "write NAME=VALUE"), ("X=*fp61", "such as 128"), ("nn=3", "mean 'n'")]
+)
+def test_bad_arg_is_named(flag, cause):
+    Path("k.py").write_text(kernel(LOAD))
+    with pytest.raises(InputError, match=cause):
+        advise("k.py", "--arg", flag)
+
+
+def test_type_of_a_pointer_reaches_the_warning():
+    Path("k.py").write_text(kernel("x = tl.load(X + c)", RATIO))
+    [finding] = report("k.py", "--arg", "X=*fp16")["findings"]
+    assert "NaN at x=11.25, expected 1" in finding["message"]
+
+
+def test_liger_is_advised_as_a_folder_and_still_parses_when_patched(tmp_path):
+    spec = importlib.util.find_spec("liger_kernel")
+    if spec is None or importlib.util.find_spec("ascendnpuir"):
+        pytest.skip("it needs liger-kernel, and no A3 compiler")
+    package = Path(spec.submodule_search_locations[0]) / "ops"
+    shutil.copytree(package, "ops", ignore=shutil.ignore_patterns("backends", "__pycache__"))
+    done = cli("advise", "ops", "--diff", cwd=tmp_path)
+    assert "examined 20 of" in done.stderr
+    apply(done.stdout.encode(), tmp_path)
+    files = [path.relative_to("ops") for path in Path("ops").rglob("*.py")]
+    patched = [f for f in files if Path("ops", f).read_bytes() != (package / f).read_bytes()]
+    assert patched and all(ast.parse(Path("ops", file).read_text()).body for file in patched)
