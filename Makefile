@@ -9,7 +9,7 @@ OLDER_TORCH := test-torch2.7 test-torch2.10
 # An Ascend host keeps its own torch and triton-ascend: stock Triton would overwrite the latter.
 ON_ASCEND := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch_npu') and 'yes' or '')")
 
-.PHONY: run test test-programs lint test-ascend $(OLDER_TORCH) bench
+.PHONY: run test test-programs lint test-ascend $(OLDER_TORCH) bench bench-advise
 
 run: export AUTOSELECT_CACHE_DIR ?= $(CURDIR)/cache/store
 run: $(VENV)/.installed
@@ -34,6 +34,12 @@ lint: $(VENV)/.test-tools
 bench: $(VENV)/.installed
 	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks.speed $(BENCH_FLAGS)
+
+# vllm-ascend is only read.
+bench-advise: $(ASCEND_VENV)/.installed
+	$(ASCEND_VENV)/bin/pip install -q --no-deps --no-compile --upgrade \
+	    --target $(ASCEND_VENV)/library vllm-ascend==0.23.0
+	$(ASCEND_VENV)/bin/python -m benchmarks.advise $(ASCEND_VENV)/library vllm_ascend/ops/triton
 
 # Huawei's real compiler, with no device. It needs Python 3.11 or older.
 test-ascend: $(ASCEND_VENV)/.installed
