@@ -163,7 +163,7 @@ def test_rewritten_kernel_keeps_the_users_compiler_flags(only_device, kernels_wi
     for flags in ({"multibuffer": False}, None):
         kernel = autoselect(triton.jit(add_gate.fn, options=flags))
         add_gates(kernel)
-        [rewritten] = kernel._winners.values()
+        [(rewritten, _)] = kernel._winners.values()
         assert rewritten is not kernel.fn and rewritten.bishengir_option == flags
     assert len(decisions()) == 2
 
