@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar, overload
 
 import torch
@@ -46,6 +47,9 @@ def autoselect(
 
     A module or a class is changed in place and returned. `tolerance` overrides the configured one.
 
+    Given an imported package or Python module, it selects in every Triton kernel that is defined
+    there, in submodules imported later too, and returns the package.
+
     The other options are for model code. `compiler` is a Dynamo backend, such as "inductor", that
     compiles all but the regions where our kernels beat it. `dynamic` is as in `torch.compile`.
     `capture="blocks"` starts quickly, by tracing only the modules that hold regions, once each.
@@ -63,13 +67,19 @@ def autoselect(
     return _decorate(target, options)
 
 
-def _decorate(target: Any, options: Options) -> Any:
-    if is_launchable(target):
-        from autoselect.kernel.selected import select_kernel
+def _decorate_kernels(target: Any, options: Options) -> Any:
+    is_package = isinstance(target, ModuleType)
+    if options != Options(options.tolerance):
+        what = f"the Triton kernels of {target.__name__}" if is_package else "a kernel"
+        raise TypeError(f"compiler, dynamic and capture are for model code, not for {what}")
+    from autoselect.kernel.decorating import select_kernel, select_package
 
-        if options != Options(options.tolerance):
-            raise TypeError("compiler, dynamic and capture are for model code, not for a kernel")
-        return select_kernel(target, options.tolerance)
+    return (select_package if is_package else select_kernel)(target, options.tolerance)
+
+
+def _decorate(target: Any, options: Options) -> Any:
+    if isinstance(target, ModuleType) or is_launchable(target):
+        return _decorate_kernels(target, options)
     if isinstance(target, torch.nn.Module):
         capture_module(target, options)
         return target
@@ -80,8 +90,8 @@ def _decorate(target: Any, options: Options) -> Any:
         return type(target)(_decorate(target.__func__, options))
     if isinstance(target, type) or not callable(target) or inspect.iscoroutinefunction(target):
         raise TypeError(
-            "@autoselect goes on a function, a method, an nn.Module or its class, or a Triton "
-            f"kernel, not on {target!r}"
+            "@autoselect goes on a function, a method, an nn.Module or its class, a Triton "
+            f"kernel, or an imported package of kernels, not on {target!r}"
         )
     if options.capture == "blocks":
         raise TypeError(f'capture="blocks" needs an nn.Module or its class, not {target!r}')

@@ -1,49 +1,78 @@
-"""`@autoselect` on a Triton kernel."""
+"""A jit function whose every launch goes to the winner for that kind of launch."""
 
-import copy
 import functools
 import inspect
 import sys
-import traceback
-import types
-from collections.abc import Iterator
+import threading
+from types import FrameType
 from typing import Any
 
 import torch
 from triton.runtime import Heuristics
 
 from autoselect import settings
+from autoselect.errors import Declined
 from autoselect.kernel import live
 from autoselect.kernel.devices import device_for
 from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.sites import Function
 from autoselect.kernel.subject import KernelSubject
-from autoselect.notices import warn_once
 from autoselect.pointwise.recognition import MAX_PLANS
 from autoselect.selection import reasons, tally
 from autoselect.selection.dispatch import Dispatch, NotNow, plan_holders
 from autoselect.selection.subject import Choice
 from autoselect.selection.tally import Account, Place
 from autoselect.tolerance import Tolerance
-from autoselect.triton_internals import is_jit
 
 _UNKNOWN = (None, Account())
 
 
-def _callers() -> Iterator[types.CodeType]:
-    return (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+class _ThisThread(threading.local):
+    #: The jit function whose launches are not selected just now.
+    as_written: Any = None
+    #: How the latest launch was served, and whether the next of its kind is served the same way.
+    served: tuple[Account, bool] | None = None
 
 
-def _is_being_autotuned() -> bool:
-    """Triton's autotuner tries every config. Only the one it settles on is worth a search."""
-    return any("bench" in code.co_name and "autotuner" in code.co_filename for code in _callers())
+this_thread = _ThisThread()
 
 
-def _is_under_libentry() -> bool:
-    """It keeps the first compiled kernel that it is given, for every size and every mode."""
-    return any(
-        code.co_name == "run" and code.co_filename.endswith("libentry.py") for code in _callers()
+class AsWritten:
+    """Inside it, this thread's launches of `jit` run the original, even in a selected package."""
+
+    def __init__(self, jit: Any) -> None:
+        self._jit = jit
+
+    def __enter__(self) -> None:
+        self._outer, this_thread.as_written = this_thread.as_written, self._jit
+
+    def __exit__(self, *_: object) -> None:
+        this_thread.as_written = self._outer
+
+
+def _is_timed_by_autotuner(frame: FrameType | None) -> bool:
+    while frame and frame.f_code.co_name == "run":  # One for each wrapper.
+        frame = frame.f_back
+    code = frame and frame.f_code
+    return code is not None and code.co_name == "kernel_call" and "autotuner" in code.co_filename
+
+
+def steps_aside(jit: Any, warmup: bool) -> bool:
+    """Whether the `run` that asks must launch the original.
+
+    An autotuner always times the original: only the config that it settles on is worth a search,
+    and `libtuner` stores its findings for processes that run without us.
+    """
+    return (
+        warmup
+        or this_thread.as_written is jit
+        or settings.current().mode == "off"
+        or _is_timed_by_autotuner(sys._getframe(1))
     )
+
+
+def size_trait(tensor: torch.Tensor, exact: bool) -> object:
+    return tuple(tensor.shape) if exact else (tensor.numel() - 1).bit_length()
 
 
 def _rewritten_kernel(subject: KernelSubject, choice: Choice) -> Any:
@@ -59,9 +88,10 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
 
     def __init__(self, jit: Any, tolerance: str | Tolerance | None) -> None:
         super().__init__(jit, jit.arg_names, {})
-        self._tolerance = tolerance
+        self.tolerance = tolerance
         self.__name__, self.__doc__ = jit.fn.__name__, jit.fn.__doc__
-        self._location = f"{jit.fn.__code__.co_filename}:{jit.fn.__code__.co_firstlineno}"
+        location = f"{jit.fn.__code__.co_filename}:{jit.fn.__code__.co_firstlineno}"
+        self.place = Place(self.__name__, location=location)
         parameters = inspect.signature(jit.fn).parameters
         self._names = list(parameters)
         self._at_run_time = {
@@ -93,10 +123,7 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         for name, value in given.items():
             trait: object = value
             if isinstance(value, torch.Tensor):
-                trait = (
-                    value.dtype,
-                    tuple(value.shape) if exact else (value.numel() - 1).bit_length(),
-                )
+                trait = (value.dtype, size_trait(value, exact))
             elif name in self._at_run_time:
                 trait = type(value).__name__
             elif not isinstance(value, int | str):
@@ -104,26 +131,29 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
             traits[name] = trait
         return traits
 
-    def run(self, *args: Any, grid: Any, warmup: bool = False, **keywords: Any) -> Any:
-        kernel = self.fn
-        if not warmup and settings.current().mode != "off":
-            given = dict(zip(self._names, args, strict=False), **keywords)
-            tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
-            traits = self._traits(given)
-            device = tensors[0].device if tensors else None
-            launch = (device, torch.are_deterministic_algorithms_enabled(), *traits.items())
-            kernel, account = self._winners.get(launch, _UNKNOWN)
-            if kernel is None:
-                is_sound = tensors and len(given) == len(args) + len(keywords)
-                found = self._select(given, tensors, traits, grid) if is_sound else None
-                kernel, account = found or (self.fn, Account("it is given no tensor"))
-                if kernel is not None and len(self._winners) < MAX_PLANS:
-                    self._winners[launch] = kernel, account
-            if tally.active and not _is_being_autotuned():
-                tally.record(Place(self.__name__, location=self._location), account)
-        return (self.fn if kernel is None else kernel).run(
-            *args, grid=grid, warmup=warmup, **keywords
-        )
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **keywords: Any) -> Any:
+        is_original = steps_aside(self.fn, warmup)
+        with AsWritten(self.fn):
+            kernel = self.fn if is_original else self._kernel_for(args, keywords, grid)
+            return kernel.run(*args, grid=grid, warmup=warmup, **keywords)
+
+    def _kernel_for(self, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> Any:
+        given = dict(zip(self._names, args, strict=False), **keywords)
+        tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
+        traits = self._traits(given)
+        device = tensors[0].device if tensors else None
+        launch = (device, torch.are_deterministic_algorithms_enabled(), *traits.items())
+        kernel, account = self._winners.get(launch, _UNKNOWN)
+        if kernel is None:
+            is_sound = tensors and len(given) == len(args) + len(keywords)
+            found = self._select(given, tensors, traits, grid) if is_sound else None
+            kernel, account = found or (self.fn, Account("it is given no tensor"))
+            if kernel is not None and len(self._winners) < MAX_PLANS:
+                self._winners[launch] = kernel, account
+        this_thread.served = account, kernel is not None
+        if tally.active:
+            tally.record(self.place, account)
+        return self.fn if kernel is None else kernel
 
     def warmup(self, *args: Any, **keywords: Any) -> Any:
         return self.fn.warmup(*args, **keywords)
@@ -136,10 +166,7 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         grid: Any,
     ) -> tuple[Any, Account]:
         """The kernel to launch, or None if the original runs only this time, and why."""
-        if _is_under_libentry():
-            warn_once(f"libentry {self.__name__}", f"{self.__name__} runs unchanged under libentry")
-            return None, Account("it runs under libentry")
-        if _is_being_autotuned() or self._dispatch.is_waiting():
+        if self._dispatch.is_waiting():
             return None, Account(reasons.WAITING)
         if any(
             type(x) not in (torch.Tensor, torch.nn.Parameter) or (not x.numel() and x is tensors[0])
@@ -150,22 +177,10 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         def find_subject() -> KernelSubject:
             device = device_for(self.fn, tensors)
             if device is None:
-                raise NotNow("its tensors are not on one device that Triton runs on")
+                raise Declined("its tensors are not on one device that Triton runs on")
             if device.is_capturing():
                 raise NotNow(reasons.CAPTURING)
-            tolerance = self._tolerance or settings.current().tolerance
+            tolerance = self.tolerance or settings.current().tolerance
             return KernelSubject(self.fn, self._functions, device, given, traits, grid, tolerance)
 
         return self._dispatch.plan(find_subject, _rewritten_kernel)
-
-
-def select_kernel(kernel: Any, tolerance: str | Tolerance | None) -> Any:
-    """Selection goes innermost, under copies of any `autotune` and `heuristics` wrappers."""
-    if isinstance(kernel, SelectedKernel):
-        return SelectedKernel(kernel.fn, tolerance)
-    if is_jit(kernel):
-        return SelectedKernel(kernel, tolerance)
-    wrapper = copy.copy(kernel)
-    vars(wrapper).update({k: dict(v) for k, v in vars(kernel).items() if isinstance(v, dict)})
-    wrapper.fn = select_kernel(kernel.fn, tolerance)
-    return wrapper

@@ -1,12 +1,9 @@
 """What the NPU backend must do at run time, against a stand-in for the device."""
 
 import ast
-import importlib
 import os
 import re
-import sys
 import zipfile
-from contextlib import nullcontext
 from importlib import metadata
 from pathlib import Path
 
@@ -166,21 +163,6 @@ def test_rewritten_kernel_keeps_the_users_compiler_flags(only_device, kernels_wi
         [(rewritten, _)] = kernel._winners.values()
         assert rewritten is not kernel.fn and rewritten.bishengir_option == flags
     assert len(decisions()) == 2
-
-
-@pytest.mark.parametrize("mode", ["tune", "off"])
-@pytest.mark.parametrize("order", ["above", "below"])
-def test_kernel_under_libentry_runs_unchanged(only_device, monkeypatch, order, mode):
-    only_device.api.device_count = lambda: 1
-    monkeypatch.setattr(torch, "npu", only_device.api, raising=False)
-    monkeypatch.delitem(sys.modules, "triton.runtime.libentry", raising=False)
-    libentry = importlib.import_module("triton.runtime.libentry").libentry()
-    jit = triton.jit(add_gate.fn)
-    kernel = autoselect(libentry(jit)) if order == "above" else libentry(autoselect(jit))
-    told = pytest.warns(AutoselectWarning, match="runs unchanged under libentry")
-    with configure(mode=mode), told if mode == "tune" else nullcontext():
-        add_gates(kernel)
-    assert decisions() == []
 
 
 def test_cann_version_and_saturation_mode_are_in_the_key(npu):

@@ -1,0 +1,42 @@
+"""`autoselect` on a Triton kernel, and on a package of them."""
+
+import copy
+from types import ModuleType
+from typing import Any
+
+from autoselect.kernel import libentry, packages
+from autoselect.kernel.selected import SelectedKernel
+from autoselect.notices import warn_once
+from autoselect.tolerance import Tolerance
+from autoselect.triton_internals import is_jit
+
+
+def select_kernel(kernel: Any, tolerance: str | Tolerance | None) -> Any:
+    """Selection goes innermost, under copies of any `autotune`, `libentry` and other wrappers."""
+    libentry.intercept_launches()
+    if isinstance(kernel, SelectedKernel):
+        return SelectedKernel(kernel.fn, tolerance)
+    if is_jit(kernel):
+        return SelectedKernel(kernel, tolerance)
+    if libentry.has_known_cache(kernel):
+        wrapper = libentry.with_empty_cache(kernel)
+    else:
+        wrapper = copy.copy(kernel)
+        vars(wrapper).update({k: dict(v) for k, v in vars(kernel).items() if isinstance(v, dict)})
+    wrapper.fn = select_kernel(kernel.fn, tolerance)
+    return wrapper
+
+
+def select_package(package: ModuleType, tolerance: str | Tolerance | None) -> ModuleType:
+    name = package.__name__
+    if name.partition(".")[0] == "autoselect":
+        raise TypeError(f"{name} is part of autoselect, whose kernels are selected already")
+    libentry.intercept_launches()
+    packages.add(name, tolerance)
+    if not packages.may_define_kernels(package):
+        warn_once(
+            f"no kernel in {name}",
+            f"no Triton kernel is defined in {name}, so nothing changes. Pass the package that "
+            "defines the kernels, or for torch code, the model or function",
+        )
+    return package

@@ -1,0 +1,124 @@
+"""Selection under the `libentry` of triton-ascend and of FlagGems, with their private names.
+
+A LibEntry keeps the first compiled kernel that it is given and launches it directly from then on,
+whatever the size or the mode. So a selected kernel goes through copies of its LibEntry, one for
+each size. Launches stay as direct, and the library's cache only ever holds the original.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from triton.runtime import KernelInterface
+
+from autoselect import settings
+from autoselect.kernel import packages
+from autoselect.kernel.selected import (
+    AsWritten,
+    SelectedKernel,
+    size_trait,
+    steps_aside,
+    this_thread,
+)
+from autoselect.notices import warn_once
+from autoselect.pointwise.recognition import MAX_PLANS
+from autoselect.selection import tally
+from autoselect.selection.dispatch import plan_holders
+from autoselect.selection.tally import Account
+
+_UNKNOWN_CACHE = "its libentry keeps compiled kernels in a way that autoselect does not know"
+
+
+def has_known_cache(wrapper: Any) -> bool:
+    """One dict for each device."""
+    return isinstance(vars(wrapper).get("kernel_cache"), tuple)
+
+
+def with_empty_cache(entry: Any) -> Any:
+    private = copy.copy(entry)
+    private.kernel_cache = tuple({} for _ in entry.kernel_cache)
+    private._cpu_cache = {}  # FlagGems' cache for its CPU backends.
+    return private
+
+
+class _Copies:
+    """Of one LibEntry. Its own key tells dtypes and constexprs apart, so ours adds the rest."""
+
+    def __init__(self, entry: Any, librarys_run: Callable[..., Any], selected: SelectedKernel):
+        self._entry, self._librarys_run, self.selected = entry, librarys_run, selected
+        #: Each copy, with the account of every compiled kernel in its cache.
+        self._copies: dict[tuple[object, ...], tuple[Any, dict[Any, Account]]] = {}
+        plan_holders.add(self)
+
+    def forget_plans(self) -> None:
+        self._copies.clear()
+
+    def run(self, /, *args: Any, **keywords: Any) -> Any:
+        exact = settings.current().shape_key == "exact"
+        given = (*args, *keywords.values())
+        sizes = [size_trait(x, exact) for x in given if isinstance(x, torch.Tensor)]
+        key = (torch.are_deterministic_algorithms_enabled(), *sizes)
+        private, accounts = self._copies.get(key) or (with_empty_cache(self._entry), {})
+        this_thread.served = None
+        compiled, constexprs = self._librarys_run(private, *args, **keywords)
+        if this_thread.served:  # The copy had no kernel for this launch, and asked the selection.
+            accounts[compiled], is_settled = this_thread.served
+            if is_settled and (key in self._copies or len(self._copies) < MAX_PLANS):
+                self._copies[key] = private, accounts
+            else:
+                self._copies.pop(key, None)
+        elif tally.active and compiled in accounts:
+            tally.record(self.selected.place, accounts[compiled])
+        return compiled, constexprs
+
+
+def _selection_under(entry: Any) -> SelectedKernel | None:
+    link = entry.fn
+    while not isinstance(link, SelectedKernel):
+        if not isinstance(link.fn, KernelInterface):  # Only a jit function holds a plain function.
+            return packages.selection_of(link)
+        link = link.fn
+    return link
+
+
+def _intercept(kind: Any) -> None:
+    if kind.__name__ != "LibEntry" or "run" not in vars(kind):
+        return
+    librarys_run = kind.run
+
+    @functools.wraps(librarys_run)
+    def run(entry: Any, /, *args: Any, **keywords: Any) -> Any:
+        selected = _selection_under(entry)
+        if selected is None:
+            return librarys_run(entry, *args, **keywords)
+        if not steps_aside(selected.fn, keywords.get("warmup", False)):
+            if has_known_cache(entry):
+                copies = vars(entry).get("_autoselect")
+                if copies is None or copies.selected is not selected:
+                    copies = entry._autoselect = _Copies(entry, librarys_run, selected)
+                return copies.run(*args, **keywords)
+            name = selected.__name__
+            warn_once(f"libentry {name}", f"{name} runs unchanged: {_UNKNOWN_CACHE}")
+            tally.record(selected.place, Account(_UNKNOWN_CACHE))
+        with AsWritten(selected.fn):
+            return librarys_run(entry, *args, **keywords)
+
+    kind.run = run
+
+
+@functools.cache
+def intercept_launches() -> None:
+    """In every LibEntry class, even one imported later.
+
+    It has to be the class: a LibEntry that is put around a selected kernel does not tell us.
+    """
+
+    def on_subclass(kind: Any, /, **options: Any) -> None:
+        super(KernelInterface, kind).__init_subclass__(**options)
+        _intercept(kind)
+
+    KernelInterface.__init_subclass__ = classmethod(on_subclass)
+    for kind in KernelInterface.__subclasses__():
+        _intercept(kind)
