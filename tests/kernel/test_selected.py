@@ -1,8 +1,12 @@
+import sys
+
+import pytest
 import torch
 import triton
 import triton.language as tl
 
-from autoselect import autoselect, decisions
+from autoselect import AutoselectWarning, autoselect, decisions
+from tests.libraries import KERNELS, submodule, write_package
 
 
 @autoselect
@@ -17,7 +21,14 @@ def test_decorated_kernel_answers_for_the_original():
     assert exponential.arg_names == ["x", "N"]
 
 
-def test_users_own_compile_captures_the_kernel_as_written_with_no_graph_break(monkeypatch):
+@pytest.mark.parametrize("selected", ["kernel", "package"])
+def test_users_own_compile_captures_the_kernel_as_written_with_no_graph_break(
+    selected, tmp_path, monkeypatch
+):
+    kernel = exponential
+    if selected == "package":
+        package = autoselect(write_package(tmp_path, monkeypatch, kernels=KERNELS))
+        kernel = submodule(package, "kernels").power
     # Dynamo recognises kernels only on a machine that has a device for them.
     monkeypatch.setattr("torch.utils._triton.has_triton", lambda *_, **__: True)
     targets = []
@@ -26,8 +37,28 @@ def test_users_own_compile_captures_the_kernel_as_written_with_no_graph_break(mo
         targets.extend(str(node.target) for node in module.graph.nodes)
         return lambda *arguments: ()
 
-    torch.compile(lambda x: exponential[(1,)](x, N=8), backend=record, fullgraph=True)(
-        torch.ones(8)
-    )
+    torch.compile(lambda x: kernel[(1,)](x, N=8), backend=record, fullgraph=True)(torch.ones(8))
     assert "triton_kernel_wrapper_mutation" in targets
     assert decisions() == []
+
+
+@pytest.mark.parametrize(
+    "option", [{"compiler": "eager"}, {"dynamic": True}, {"capture": "blocks"}]
+)
+def test_options_for_model_code_are_refused_on_a_package(option, tmp_path, monkeypatch):
+    package = write_package(tmp_path, monkeypatch, kernels=KERNELS)
+    with pytest.raises(TypeError, match=f"not for the Triton kernels of {package.__name__}"):
+        autoselect(package, **option)
+
+
+def test_package_with_no_kernel_says_so(tmp_path, monkeypatch):
+    package = write_package(tmp_path, monkeypatch, layers="")
+    with pytest.warns(
+        AutoselectWarning, match=f"no Triton kernel is defined in {package.__name__}"
+    ):
+        assert autoselect(package) is package
+
+
+def test_our_own_package_is_refused():
+    with pytest.raises(TypeError, match="part of autoselect"):
+        autoselect(sys.modules["autoselect"])
