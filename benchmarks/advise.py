@@ -31,7 +31,9 @@ def programs(path: Path, name: str) -> list[str]:
     return [trial.compiled.digest for trial in trials]
 
 
-def check_patches(root: Path, folder: str, flags: list[str], findings: list[dict[str, str]]) -> None:
+def check_patches(
+    root: Path, folder: str, flags: list[str], findings: list[dict[str, str]]
+) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(shutil.copytree(root, Path(scratch, "copy")))
         patch = advise(copy, folder, "--diff", *flags)

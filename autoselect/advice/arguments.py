@@ -14,7 +14,7 @@ _OF_INTEGERS = re.compile(
 )
 _OF_FLOATS = re.compile(r"eps|scale|scaling|alpha|beta|thresh|temperature|softcap|prob|(^|_)lr$")
 _OF_FLAGS = re.compile(r"^(has|use|is|no|enable|store|save|output|return)_")
-_OF_COUNTS = re.compile(r"(^|_)(num|n|nums|heads)(_|$)|^(h|hg|hv|b)$")
+_OF_COUNTS = re.compile(r"(^|_)(num|n|nums|heads)(_|$)|^(h|hg|hv)$")
 _COUNT = 4
 
 

@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 from autoselect.advice import replacements
 from autoselect.advice.arguments import Arguments, Guess, complete
+from autoselect.advice.files import reread
 from autoselect.advice.findings import Address, Advice, Finding, KernelReport, Kind, Request
 from autoselect.advice.hazards import Hazard, find_hazards
 from autoselect.advice.replacements import Dtypes, Replacement
 from autoselect.advice.trials import Trial, Trials
-from autoselect.backends.npu import UNIFIED_BUFFER_KIB
+from autoselect.backends.npu import UNIFIED_BUFFER_KIB, ascend_library_function
 from autoselect.dtypes import FLOATS, short_name
 from autoselect.errors import CompileError
-from autoselect.kernel import integers, promises
+from autoselect.kernel import integers, promises, replacement
 from autoselect.kernel.functions import Function, reachable
 from autoselect.kernel.replacement import Pick, pick_for
 from autoselect.kernel.signatures import Signature
@@ -126,27 +127,33 @@ class _Examination:
         ]
         return types[0].dtype if types else self._request.dtype
 
+    def _hazards_with(self, hazard: Hazard, picks: Picks) -> int:
+        rewrites = replacement.rewrite([hazard.function], picks, ascend_library_function)
+        files, source = reread(hazard.function, rewrites)
+        functions = reachable(files.function(source))
+        return sum(len(find_hazards(f, lambda load: hazard.dtype)) for f in functions)
+
     def _mend(self, hazard: Hazard) -> Picks:
         document = hazard.function.document
-        here = [s for s in self._sites if s.document is document and s.syntax is hazard.syntax]
+        here = (s for s in self._sites if s.document is document and s.syntax is hazard.syntax)
         for site in here:
-            for variant in replacements.others(site):
-                if not replacements.never_overflows(site.op, variant):
-                    continue
-                found = replacements.replacement(site, variant, self._request.tolerance)
-                if not found or found.condition or not (effect := self._effect({site: found.pick})):
+            for found in self._replacements(site, replacements.others(site)):
+                picks: Picks = {site: found.pick}
+                left, before = self._hazards_with(hazard, picks), self._hazards_with(hazard, {})
+                if found.condition or left >= before or not (effect := self._effect(picks)):
                     continue
                 pairs = zip(effect.before, effect.after, strict=True)
                 if all(old.compiled.digest != new.compiled.digest for old, new in pairs):
-                    self._accept({site: found.pick}, effect)
-                    return {site: found.pick}
+                    self._accept(picks, effect)
+                    return picks
         return {}
 
     def find_unsafe_lines(self) -> None:
         for function in self._functions:
             for hazard in find_hazards(function, self._dtype_of_load):
                 picks = self._mend(hazard)
-                dtype = short_name(hazard.dtype) + (", assumed" if hazard.is_assumed else "")
+                is_assumed = hazard.follows_a_load and hazard.dtype == self._request.dtype
+                dtype = short_name(hazard.dtype) + (", assumed" if is_assumed else "")
                 self._add(
                     *("unsafe", function.document.path, hazard.syntax.lineno),
                     f"it gives {hazard.example} ({dtype})",

@@ -10,6 +10,7 @@ import tokenize
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from autoselect.errors import InputError, UnsupportedError
@@ -17,6 +18,7 @@ from autoselect.formula.reader import Reader
 from autoselect.formula.scope import UNKNOWN, JitSource, TritonName, resolve
 from autoselect.kernel.document import Document
 from autoselect.kernel.functions import Function, helper_calls
+from autoselect.kernel.replacement import Rewrite
 from autoselect.store.files import read_limited
 
 MAX_BYTES = 2**21
@@ -142,7 +144,7 @@ class FileScope:
             for path in (Path(f"{stem}.py"), stem / "__init__.py"):
                 if path.is_file() and (level or path != self.path):
                     return Module(functools.partial(self._member, path, dotted, level))
-            if stem.is_dir() and (level or "." in dotted):
+            if stem.is_dir():
                 return Module(functools.partial(self._member, None, dotted, level))
         return UNKNOWN
 
@@ -234,3 +236,17 @@ class Files:
 def scope_of(function: Function) -> FileScope:
     assert isinstance(function.scope, FileScope)
     return function.scope
+
+
+def reread(function: Function, rewrites: Mapping[Document, Rewrite]) -> tuple[Files, JitSource]:
+    """From the very text that a patch would leave. Objects that it imports are left undefined."""
+    texts = {}
+    for document, rewrite in rewrites.items():
+        modules = {name: x for name, x in rewrite.imports.items() if isinstance(x, str)}
+        texts[document.path] = document.edited(replace(rewrite, imports=modules).with_definitions())
+    files, name = Files(texts), function.definition.name
+    scope = files.open(Path(function.document.path))
+    old, new = (
+        [f for f in d.functions if f.name == name] for d in (function.document, scope.document)
+    )
+    return files, files.source(new[old.index(function.definition)], scope)

@@ -32,7 +32,8 @@ class Hazard:
     function: Function
     syntax: ast.expr
     dtype: str
-    is_assumed: bool
+    #: Whether the dtype is that of a load or an argument, and not one that the source names.
+    follows_a_load: bool
     #: Such as "NaN at x=88.75, expected 1".
     example: str
 
@@ -115,12 +116,12 @@ class _Judge(Walker):
             self._syntax[node] = syntax
             self._guarded.update([node] if is_guarded else [])
             if node.op == "leaf" and isinstance(syntax, ast.Call):
-                if called_name(syntax, self.function.scope) in ("load", "dot"):
-                    self._data.add(node)
-                given = [*syntax.args, getattr(syntax.func, "value", None)]
-                self._escaping.update(
-                    v for x in given if isinstance(v := self.values.of.get(x), Node)
-                )  # type: ignore[arg-type]
+                name = called_name(syntax, self.function.scope)
+                self._data.update([node] if name in ("load", "dot") else [])
+                given = map(
+                    self.values.of.get, [*syntax.args, getattr(syntax.func, "value", syntax)]
+                )
+                self._escaping.update(value for value in given if isinstance(value, Node))
         value = self.values.of[expression]
         if isinstance(value, Node) and isinstance(statement, ast.Assign):
             while value.op in ("converted", "cast", "index"):
@@ -131,14 +132,14 @@ class _Judge(Walker):
         inner = {arg for root in self._syntax for node in tree.walk(root) for arg in node.args}
         return [n for n in self._syntax if n.args and (n not in inner or n in self._escaping)]
 
+    def _follows_a_load(self, leaf: Node) -> bool:
+        """A matrix product is of the kind FLOAT, and gives float32."""
+        return leaf in self._data and self.values.kind(leaf) is None
+
     def _leaf_dtype(self, leaf: Node) -> str:
-        kind = self.values.kind(leaf)
-        if (
-            leaf not in self._data
-            or getattr(getattr(self._syntax.get(leaf), "func", 0), "attr", 0) == "dot"
-        ):
-            return kind if kind in FLOATS else "float32"
-        return kind if kind in FLOATS else self._dtype_of(self._syntax.get(leaf))
+        if self._follows_a_load(leaf):
+            return self._dtype_of(self._syntax.get(leaf))
+        return kind if (kind := self.values.kind(leaf)) in FLOATS else "float32"
 
     def _typed(self, root: Node, leaves: list[Node]) -> dict[Node, Node]:
         """Each step with its real dtype, over the leaves as inputs."""
@@ -192,25 +193,22 @@ class _Judge(Walker):
             culprit = next(n for n in written if self._fails(typed[n], inputs).any())
             if culprit in self._guarded or self._is_a_helpers_own(culprit):
                 continue
-            got, expected = (
-                float(evaluate(typed[culprit], inputs, exact)) for exact in (False, True)
-            )
-            name = self._names.get(leaf) or ast.unparse(self._syntax[leaf])[:40]
-            example = f"{got:g} at {name}={float(sweep[at]):g}, expected {expected:.6g}"
-            exponentials = [n for n in tree.walk(typed[culprit]) if n.op in ("exp", "exp2", "mul")]
-            dtype = (exponentials or [typed[culprit]])[0].dtype
-            is_assumed = self.values.kind(leaf) is None and not self._is_cast(leaf, nodes)
-            return Hazard(
-                self.function,
-                self._syntax[culprit],
-                dtype,
-                is_assumed,
-                example.replace("nan at", "NaN at"),
-            )
+            return self._told(culprit, typed[culprit], leaf, inputs, float(sweep[at]))
         return None
 
-    def _is_cast(self, leaf: Node, nodes: list[Node]) -> bool:
-        return any(node.op == "cast" and node.args[0] is leaf for node in nodes)
+    def _told(
+        self, culprit: Node, typed: Node, leaf: Node, inputs: list[torch.Tensor], at: float
+    ) -> Hazard:
+        got, expected = (float(evaluate(typed, inputs, exact)) for exact in (False, True))
+        name = self._names.get(leaf) or ast.unparse(self._syntax[leaf])[:40]
+        example = f"{got:g} at {name}={at:g}, expected {expected:.4g}".replace("nan at", "NaN at")
+        # The step that overflows comes before any division, which Triton widens.
+        first = next(
+            n for n in tree.walk(typed) if n.args and not evaluate(n, inputs).isfinite().all()
+        )
+        is_cast = any(node.op == "cast" and leaf in node.args for node in tree.walk(culprit))
+        follows_a_load = self._follows_a_load(leaf) and not is_cast
+        return Hazard(self.function, self._syntax[culprit], first.dtype, follows_a_load, example)
 
     def _is_a_helpers_own(self, culprit: Node) -> bool:
         """That is told at the helper's line."""

@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from autoselect.advice.files import Files, FileScope, Module, constant
+from autoselect.advice.files import FileScope, Module, constant
 from autoselect.advice.usage import names_in
 from autoselect.digest import digest
 from autoselect.errors import CompileError
@@ -54,10 +54,8 @@ def _unread(name: str) -> types.ModuleType:
 class Builder:
     """`given` is what the user says of names. `guesses` collects what had to be guessed."""
 
-    def __init__(
-        self, files: Files, given: Mapping[str, object], extra: Mapping[str, Any] | None = None
-    ) -> None:
-        self._files, self._given, self._extra = files, given, extra or {}
+    def __init__(self, given: Mapping[str, object], extra: Mapping[str, Any]) -> None:
+        self._given, self._extra = given, extra
         self._built: dict[JitSource, Any] = {}
         self.guesses: dict[str, str] = {}
         #: The path of each file, by the name that the compiler knows it under.

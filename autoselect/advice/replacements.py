@@ -73,20 +73,6 @@ def _is_an_identity(op: Definition, variant: str) -> bool:
     return bool(torch.isclose(got, expected, rtol=1e-10, atol=1e-13)[expected.isfinite()].all())
 
 
-def never_overflows(op: Definition, variant: str) -> bool:
-    """Beside a site that overflows, the gate excuses a variant that does the same."""
-    judged = _Judged(op, formula_of(op, variant), ("float32",) * op.arity, "loose", False)
-    return _is_right_as_written(judged)
-
-
-@functools.cache
-def _is_right_as_written(judged: _Judged) -> bool:
-    try:
-        return _gate(judged).judge_as_written().passed
-    except UnsupportedError:
-        return False
-
-
 def is_known(site: Site) -> bool:
     return set(site.kinds) - {NUMBER, INTEGER} <= FLOATS.keys()
 
@@ -104,8 +90,8 @@ def _picks(site: Site, variant: str) -> Iterator[tuple[Pick, str]]:
     """The plainest spelling first, each with the name that it is gated under."""
     if is_known(site):
         dtypes = dtypes_of(site, "float32")
-        casts = [k if k in FLOATS else NUMBER for k in site.kinds]
-        yield pick_for(variant, casts, retyped(site.written, dtypes).dtype), variant
+        kinds = [kind if kind in FLOATS else NUMBER for kind in site.kinds]
+        yield pick_for(variant, kinds, retyped(site.written, dtypes).dtype), variant
         return
     if not _is_an_identity(site.op, variant):
         return

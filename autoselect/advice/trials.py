@@ -5,13 +5,12 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from autoselect import triton_internals
 from autoselect.advice import branches, stated
 from autoselect.advice.arguments import Arguments, Guess, complete
-from autoselect.advice.files import Files
+from autoselect.advice.files import reread
 from autoselect.advice.findings import Request
 from autoselect.advice.rebuilding import Builder
 from autoselect.advice.stated import Stated
@@ -51,20 +50,10 @@ class Trials:
         self._has_timed_out = False
 
     def _jit(self, rewrites: Mapping[Document, Rewrite]) -> tuple[Any, Builder]:
-        """It is built from the very text that a patch would leave."""
-        texts, extra = {}, {}
-        for document, rewrite in rewrites.items():
-            objects = {n: v for n, v in rewrite.imports.items() if not isinstance(v, str)}
-            modules = {n: v for n, v in rewrite.imports.items() if n not in objects}
-            edits = replace(rewrite, imports=modules).with_definitions()
-            texts[document.path], extra = document.edited(edits), extra | objects
-        files, own = Files(texts), self.kernel.document
-        name = self.kernel.definition.name
-        namesakes = [f for f in own.functions if f.name == name]
-        scope = files.open(Path(own.path))
-        found = [f for f in scope.document.functions if f.name == name]
-        builder = Builder(files, self._request.given, extra)
-        jit = builder.jit(files.source(found[namesakes.index(self.kernel.definition)], scope))
+        _, source = reread(self.kernel, rewrites)
+        imports = (pair for rewrite in rewrites.values() for pair in rewrite.imports.items())
+        builder = Builder(self._request.given, {n: x for n, x in imports if not isinstance(x, str)})
+        jit = builder.jit(source)
         self.guesses |= builder.guesses
         return jit, builder
 
@@ -133,10 +122,15 @@ class Trials:
         further: list[Trial] = []
         for configuration in stated.from_autotune(kernel) or [{}]:
             knowns = [usual | launch | configuration | given for launch in launches]
-            cases = [(k, b) for k in knowns for b in branches.cases(kernel.definition, self.usage, k)]
-            found = [self._first_that_compiles(*case, done) for case in cases[: 1 if main else _MAX_TRIALS]]
+            cases = [
+                (k, b) for k in knowns for b in branches.cases(kernel.definition, self.usage, k)
+            ]
+            found = [
+                self._first_that_compiles(*case, done)
+                for case in cases[: 1 if main else _MAX_TRIALS]
+            ]
             if not main and not any(found):  # Its flags may exclude each other.
-                unset = dict.fromkeys(self.usage.flags, False)
+                unset: Stated = dict.fromkeys(self.usage.flags, False)
                 found = [self._first_that_compiles(knowns[0], unset, done)]
             (further if main else main).extend(filter(None, found))
         return main, further

@@ -109,7 +109,8 @@ class Usage:
 
     @functools.cached_property
     def pointers(self) -> set[str]:
-        typed = [n.value for n in self._nodes if getattr(n, "attr", "") == "element_ty"]
+        attributes = [node for node in self._nodes if isinstance(node, ast.Attribute)]
+        typed = [node.value for node in attributes if node.attr == "element_ty"]
         owners = [node.value for node in typed if isinstance(node, ast.Attribute)]
         return {base for address in (*self._addresses, *owners) for base in self.bases(address)}
 

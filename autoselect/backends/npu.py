@@ -38,8 +38,10 @@ def explain_ascend_failure(error: Exception) -> str:
     if needed := re.findall(r"ub overflow, requires (\d+) bits", str(error)):
         return f"{OVERFLOW}: it needs {int(needed[-1]) // 8192} KiB of {UNIFIED_BUFFER_KIB}"
     # Without CANN every run has these lines, whatever else went wrong.
-    causes = re.sub(r".*(Cannot find hivmc|hivmc --version|detect hivmc|to run BiSheng).*\n?", "", str(error))
-    causes = re.sub(r'loc\(.*?\): ', "", causes)
+    causes = re.sub(
+        r".*(Cannot find hivmc|hivmc --version|detect hivmc|to run BiSheng).*\n?", "", str(error)
+    )
+    causes = re.sub(r"loc\(.*?\): ", "", causes)
     return summary(error if causes == str(error) else CompileError(causes))
 
 

@@ -137,6 +137,15 @@ class Walker:
             value = self.values.leaf(self.values.kind(value))
         else:
             self.visit(expression, statement)
-        targets = getattr(statement, "targets", [getattr(statement, "target", ast.Pass())])
-        self._forget(assigned([target for target in targets if not isinstance(target, ast.Name)]))
-        self.values.variables.update({t.id: value for t in targets if isinstance(t, ast.Name)})
+        for target in getattr(statement, "targets", [getattr(statement, "target", ast.Pass())]):
+            self._assign(target, value)
+
+    def _assign(self, target: ast.AST, value: object) -> None:
+        match target, value:
+            case ast.Name(id=name), _:
+                self.values.variables[name] = value
+            case ast.Tuple(elts=names), tuple(values) if len(names) == len(values):
+                for pair in zip(names, values, strict=True):
+                    self._assign(*pair)
+            case _:
+                self._forget(assigned([target]))

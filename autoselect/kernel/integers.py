@@ -107,7 +107,7 @@ def _parts(root: ast.expr, function: Function) -> tuple[list[ast.expr], list[ast
     pending = _operands_of(root, function)
     if isinstance(root, ast.Compare) and len(root.ops) == 1 and isinstance(root.ops[0], _ORDERINGS):
         pending = [root.left, *root.comparators]
-    steps, leaves = [root], []
+    steps, leaves = [root], list[ast.expr]()
     while pending:
         node = pending.pop(0)
         inner = _operands_of(node, function)

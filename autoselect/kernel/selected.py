@@ -14,8 +14,8 @@ from autoselect import settings
 from autoselect.errors import Declined
 from autoselect.kernel import live
 from autoselect.kernel.devices import device_for
+from autoselect.kernel.functions import Function
 from autoselect.kernel.rewritten import Rewritten
-from autoselect.kernel.sites import Function
 from autoselect.kernel.subject import KernelSubject
 from autoselect.pointwise.recognition import MAX_PLANS
 from autoselect.selection import reasons, tally

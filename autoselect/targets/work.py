@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 # One vector instruction takes this much at a time.
 _REPEAT_BYTES = 256
 # For a loop of the kernel's own whose length is known only at run time.
-_PASSES = 4
+_PASSES = 8
 _MOVES_OR_CUBE = re.compile(r"load_gm|store_ubuf|nd2nz|fixpipe|mma")
 _TYPE = re.compile(r"memref<((?:\d+x)*)[a-z]+(\d+)\w*[,>]")
 _LOOP = re.compile(r"scf\.for %\w+ = (%[\w-]+) to (%[\w-]+) step (%[\w-]+)")

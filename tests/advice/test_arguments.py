@@ -7,7 +7,7 @@ from autoselect.advice.usage import Usage
 from tests.advice.kernels import IMPORTS
 
 SOURCE = f"""{IMPORTS}
-CONFIGS = [triton.Config({{"BLOCK": b, "ROWS": 2}}, num_warps=w) for b in [128, 256] for w in [4, 8]]
+CONFIGS = [triton.Config({{"BLOCK": b, "ROWS": 2}}, w) for b in [128, 256] for w in [4, 8]]
 
 
 @triton.jit

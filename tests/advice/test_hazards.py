@@ -21,7 +21,11 @@ def hazards(tmp_path, lines, dtype="float32"):
         (["y = tl.log(1 + tl.exp(x))"], 1, "inf at x=88.75, expected 88.75"),
         (["e = tl.exp(x)", "y = e / tl.sum(e, 0)"], 2, "NaN at x=88.75, expected 1"),
         (["y = tl.log(tl.sigmoid(x))"], 1, "-inf at x=-88.75, expected -88.75"),
-        (["p = tl.exp(x) / (1 + tl.exp(x))", "y = tl.where(c < n, p, 0.0)"], 1, "NaN at x=88.75, expected 1"),
+        (
+            ["p = tl.exp(x) / (1 + tl.exp(x))", "y = tl.where(c < n, p, 0.0)"],
+            1,
+            "NaN at x=88.75, expected 1",
+        ),
     ],
 )
 def test_overflow_is_found_at_its_line_with_an_input(tmp_path, lines, line, example):

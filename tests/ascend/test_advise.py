@@ -74,7 +74,9 @@ def compiled(path):
 
 def test_folder_of_kernels(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
-    report = json.loads(cli("advise", ".", "--format", "json", "--check", status=1, cwd=folder).stdout)
+    report = json.loads(
+        cli("advise", ".", "--format", "json", "--check", status=1, cwd=folder).stdout
+    )
     told = {
         name: [(f["kind"], f["line"] - FIRST, f["condition"], bool(f["patch"])) for f in found]
         for name in FILES

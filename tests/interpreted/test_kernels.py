@@ -297,7 +297,9 @@ def test_integer_forms_folded_scales_and_promises_are_candidates(timed):
     assert_close(*results)
     [decision] = decisions()
     added = [line[1:].strip() for line in decision.patch.splitlines() if line[:2] == "+ "]
-    assert "wide = (tl.cast(wide, tl.int32) * 3 + n).to(tl.int64)  # autoselect: fits-int32" in added
+    assert (
+        "wide = (tl.cast(wide, tl.int32) * 3 + n).to(tl.int64)  # autoselect: fits-int32" in added
+    )
     assert "tl.store(places + lanes, wide + unsure + (lanes - lanes // n * n))" in added
     assert "scaled_exp2#1:fp32=ln2_in_second" in decision.winner
     assert not any(line.startswith("unsure") for line in added)
