@@ -120,7 +120,8 @@ class _Reader:
             self._sizes[name] = self._sizes[source[0]]
 
     def _passes(self) -> int:
-        return math.prod(_PASSES if b.passes is None else b.passes for b in self._blocks)
+        """The compiler may cut a loop into an outer and an inner, which adds no passes."""
+        return math.prod(1 if b.passes is None else b.passes for b in self._blocks)
 
     def _count_call(self, name: str, operands: str) -> None:
         sizes = [self._sizes[x] for x in re.findall(r"%\w+", operands) if x in self._sizes]
