@@ -119,9 +119,9 @@ class _Reader:
         elif (source := re.search(r"%\w+", rest)) and source[0] in self._sizes:
             self._sizes[name] = self._sizes[source[0]]
 
-    def _passes(self) -> int:
-        """The compiler may cut a loop into an outer and an inner, which adds no passes."""
-        return math.prod(1 if b.passes is None else b.passes for b in self._blocks)
+    def _passes(self, over_elements: bool) -> int:
+        """An inner loop of unknown length comes from cutting one in two, and adds none."""
+        return math.prod(b.passes or 1 for b in self._blocks if b.is_over_elements == over_elements)
 
     def _count_call(self, name: str, operands: str) -> None:
         sizes = [self._sizes[x] for x in re.findall(r"%\w+", operands) if x in self._sizes]
@@ -133,7 +133,9 @@ class _Reader:
             return
         bits = max((elements * width for elements, width in sizes), default=1)
         weight = 2 if name.startswith("vdiv") else 1
-        self.vector += weight * math.ceil(bits / 8 / _REPEAT_BYTES) * self._passes()
+        # A tensor that the compiler cuts into tiles counts as the whole does.
+        repeats = math.ceil(bits * self._passes(over_elements=True) / 8 / _REPEAT_BYTES)
+        self.vector += weight * repeats * self._passes(over_elements=False)
 
     def _close(self, line: str) -> None:
         block = self._blocks[-1]
@@ -144,7 +146,7 @@ class _Reader:
             # A masked loop's length is known only at run time. Its buffer's size bounds it.
             whole = self._sizes.get(stored[-1], (1, 0))[0] if None in passes and stored else 0
             elements = max(whole, math.prod(filter(None, passes)))
-            outer = math.prod(b.passes or 1 for b in self._blocks if not b.is_over_elements)
+            outer = self._passes(over_elements=False)
             places = (self._place(text.rpartition(" loc(")[2]) for text in (line, *block.lines))
             file, number = next(filter(None, places), (None, 0))
             self.loops.append(ScalarLoop(file, number, elements, elements * outer, operation))
