@@ -114,7 +114,7 @@ def _can_be_written(site: Site, variant: str) -> bool:
     return not (ops & {"library", "call"} or needs_known_operands or has_integers)
 
 
-def replacement(site: Site, variant: str, tolerance: str | Tolerance) -> Replacement | None:
+def _replacement(site: Site, variant: str, tolerance: str | Tolerance) -> Replacement | None:
     """Where the site's dtype is not known, it must be safe in every one."""
     if site.feeds_rounding or site.document.has_comment_inside(site.syntax):
         return None
@@ -128,6 +128,10 @@ def replacement(site: Site, variant: str, tolerance: str | Tolerance) -> Replace
             if all(_verdict(each, name).passed for each in judged):
                 return Replacement(pick, None if may_get_nan or is_promised else promises.NO_NAN)
     return None
+
+
+def safe(site: Site, variants: Sequence[str], tolerance: str | Tolerance) -> Iterator[Replacement]:
+    return filter(None, (_replacement(site, variant, tolerance) for variant in variants))
 
 
 def others(site: Site) -> list[str]:

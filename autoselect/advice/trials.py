@@ -15,7 +15,7 @@ from autoselect.advice.findings import Request
 from autoselect.advice.rebuilding import Builder
 from autoselect.advice.stated import Stated
 from autoselect.advice.usage import Usage
-from autoselect.backends.npu import OVERFLOW, ascend_library_function
+from autoselect.backends.npu import ascend_library_function
 from autoselect.errors import CompileError, summary
 from autoselect.kernel import replacement, signatures
 from autoselect.kernel.document import Document
@@ -134,11 +134,3 @@ class Trials:
                 found = [self._first_that_compiles(knowns[0], unset, done)]
             (further if main else main).extend(filter(None, found))
         return main, further
-
-    def has_guessed_sizes(self, arguments: Arguments) -> bool:
-        return bool(arguments.guessed & self.usage.sizes)
-
-    def overflows(self) -> list[tuple[Arguments, str]]:
-        """A guessed tile that overflows says nothing of the real one."""
-        failures = [pair for pair in self.failures if OVERFLOW in pair[1]]
-        return [pair for pair in failures if not self.has_guessed_sizes(pair[0])]
