@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autoselect.advice import buffer, faster, replacements, scalar, unsafe
 from autoselect.advice.changes import Changes
-from autoselect.advice.findings import Advice, KernelReport, Request
+from autoselect.advice.findings import Advice, Finding, KernelReport, Request
 from autoselect.kernel.functions import Function
 from autoselect.kernel.sites import Spot
 from autoselect.targets import a3
@@ -30,7 +30,8 @@ def _report(changes: Changes, reason: str | None) -> KernelReport:
 
 def examine(function: Function, request: Request, is_kernel: bool, why_not: str | None) -> Advice:
     """`why_not` is a reason not to compile it."""
-    changes, found = Changes(function, request), []
+    changes = Changes(function, request)
+    found: list[Finding] = []
     if is_kernel and not why_not:
         a3.keep_source_lines()
         changes.trials, further = changes.compiler.run()
