@@ -87,6 +87,8 @@ class _Judge(Walker):
         self._escaping: set[Node] = set()
         self._guarded: set[Node] = set()
         self._data: set[Node] = set()
+        #: The formulas that fail only under a guard or inside a helper, or that could not be judged.
+        self.untold = 0
 
     def _is_under_a_guard(self) -> bool:
         """A branch on a value may well be what keeps its body safe."""
@@ -177,8 +179,10 @@ class _Judge(Walker):
     def _hazard(self, root: Node) -> Hazard | None:
         nodes = tree.walk(root)
         leaves = [node for node in nodes if node.op == "leaf"]
-        if len(nodes) > _MAX_STEPS or not self._data.intersection(leaves):
+        if not self._data.intersection(leaves):
             return None
+        if len(nodes) > _MAX_STEPS:
+            raise UnsupportedError("it has too many steps")
         typed = self._typed(root, leaves)
         for leaf in self._swept(root, leaves):
             inputs = [torch.tensor([0.75 + k % 8 / 8]) for k in range(len(leaves))]
@@ -192,6 +196,7 @@ class _Judge(Walker):
             written = (n for n in nodes if n in self._syntax and n in typed and n.args)
             culprit = next(n for n in written if self._fails(typed[n], inputs).any())
             if culprit in self._guarded or self._is_a_helpers_own(culprit):
+                self.untold += 1
                 continue
             return self._told(culprit, typed[culprit], leaf, inputs, float(sweep[at]))
         return None
@@ -230,10 +235,16 @@ class _Judge(Walker):
                 if hazard := self._hazard(root):
                     found[hazard.syntax] = hazard
             except UnsupportedError:  # Such as integer arithmetic.
-                continue
+                self.untold += 1
         return list(found.values())
 
 
 def find_hazards(function: Function, dtype_of: Callable[[ast.expr | None], str]) -> list[Hazard]:
     """`dtype_of` gives the dtype of a load, or with None that of a helper's argument."""
     return _Judge(function, dtype_of).hazards()
+
+
+def count_doubts(function: Function, dtype: str) -> int:
+    """Hazards, told or not. A change that only hides one from view does not lower this."""
+    judge = _Judge(function, lambda load: dtype)
+    return len(judge.hazards()) + judge.untold

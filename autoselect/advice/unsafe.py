@@ -8,7 +8,7 @@ from autoselect.advice import replacements
 from autoselect.advice.changes import Changes, Picks, addressed
 from autoselect.advice.files import reread
 from autoselect.advice.findings import Finding
-from autoselect.advice.hazards import Hazard, find_hazards
+from autoselect.advice.hazards import Hazard, count_doubts, find_hazards
 from autoselect.backends.npu import ascend_library_function
 from autoselect.dtypes import short_name
 from autoselect.kernel import replacement
@@ -23,19 +23,19 @@ def _dtype_of_load(changes: Changes, load: ast.expr | None) -> str:
     return changes.request.dtype
 
 
-def _hazards_with(hazard: Hazard, picks: Picks) -> int:
+def _doubts_with(hazard: Hazard, picks: Picks) -> int:
     rewrites = replacement.rewrite([hazard.function], picks, ascend_library_function)
     files, source = reread(hazard.function, rewrites)
     functions = reachable(files.function(source))
-    return sum(len(find_hazards(function, lambda load: hazard.dtype)) for function in functions)
+    return sum(count_doubts(function, hazard.dtype) for function in functions)
 
 
 def _mend(changes: Changes, hazard: Hazard) -> Picks:
-    before = _hazards_with(hazard, {})
+    before = _doubts_with(hazard, {})
     for site in (site for site in changes.sites if site.syntax is hazard.syntax):
         for found in replacements.safe(site, replacements.others(site), changes.request.tolerance):
             picks: Picks = {site: found.pick}
-            if found.condition or _hazards_with(hazard, picks) >= before:
+            if found.condition or _doubts_with(hazard, picks) >= before:
                 continue
             effect = changes.effect(picks)
             if effect and effect.changes_every_program:

@@ -55,11 +55,9 @@ def test_diff_applies_keeps_layout_and_holds_only_what_has_earned_it(tmp_path, n
     after = path.read_bytes().splitlines(keepends=True)
     assert len([line for line in before if line not in after]) == 3
     assert [line.decode().strip() for line in after if line not in before] == [
-        "def softplus_without_overflow(x0):",
-        "return tl.where(x0 > 0, x0, 0) + tl.log(1 + tl.exp(-tl.abs(x0)))",
         "b = 2 * (tl.sigmoid(x))",
         "d = x * (1.0 / tl.sum(x, 0, keep_dims=True))   # Déjà vu: this stays.",
-        "e = softplus_without_overflow(x)",
+        "e = tl.where(x > 0, x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))",
     ]
     assert not report(path.name)["findings"]
 
