@@ -16,7 +16,7 @@ from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.scope import JitSource
 from autoselect.formula.tree import Node
-from autoselect.kernel.functions import Function, Walker, parameters_of
+from autoselect.kernel.functions import Function, Walker, parameters_of, reachable
 from autoselect.kernel.values import INTEGER, Values, called_name
 
 # float64's own exponential overflows a little further on.
@@ -25,6 +25,8 @@ _LARGEST_INPUT = 700
 _LARGEST_RESULT = 1e4
 _MAX_STEPS = 400
 _PASSED_THROUGH = ("sum", "max", "min", "trans", "reshape", "broadcast_to", "expand_dims")
+# Of the reductions, of `store` and of `where`.
+_KEYWORDS = ("input", "pointer", "value", "mask", "condition", "x", "y")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Hazard:
     follows_a_load: bool
     #: Such as "NaN at x=88.75, expected 1".
     example: str
+    formula: Node
+    #: What a step of the formula holds, for each swept input whose true result is ordinary.
+    values: Callable[[Node], torch.Tensor]
 
 
 class _Values(Values):
@@ -45,21 +50,25 @@ class _Values(Values):
         node = value if isinstance(value, Node) else self.leaf(INTEGER)
         return node if node.dtype == "bool" else tree.apply("ne", node, 0.0)
 
+    def _arguments(self, call: ast.Call) -> list[object]:
+        """In order, with a method's own tensor first."""
+        own = self.of[call.func.value] if isinstance(call.func, ast.Attribute) else None
+        named = {keyword.arg: keyword.value for keyword in call.keywords}
+        written = [*call.args, *(named[name] for name in _KEYWORDS if name in named)]
+        return [*([own] if isinstance(own, Node) else []), *(self.of[each] for each in written)]
+
     def _read(self, expression: ast.expr) -> object:
         if isinstance(expression, ast.BinOp) and isinstance(expression.op, ast.BitAnd | ast.BitOr):
             sides = [self.of[expression.left], self.of[expression.right]]
             if any(getattr(side, "dtype", "") == "bool" for side in sides):
                 op = "and" if isinstance(expression.op, ast.BitAnd) else "or"
                 return tree.apply(op, *map(self._truth, sides))
-        if isinstance(expression, ast.Call) and expression.args:
-            name, given = called_name(expression, self.scope), [self.of[a] for a in expression.args]
-            if name in _PASSED_THROUGH and isinstance(given[0], Node):
+        if isinstance(expression, ast.Call):
+            name, given = called_name(expression, self.scope), self._arguments(expression)
+            if name in _PASSED_THROUGH and given and isinstance(given[0], Node):
                 return given[0]
-            if name == "store" and len(given) > 1:
-                masks = given[2:3] + [
-                    self.of[k.value] for k in expression.keywords if k.arg == "mask"
-                ]
-                name, given = "where", [*masks[:1], given[1], 0.0]
+            if name == "store" and len(given) > 2:
+                name, given = "where", [given[2], given[1], 0.0]
             if name == "where" and len(given) == 3 and all(map(_is_a_value, given[1:])):
                 return tree.apply("where", self._truth(given[0]), *given[1:])  # type: ignore[arg-type]
         return super()._read(expression)
@@ -87,8 +96,9 @@ class _Judge(Walker):
         self._escaping: set[Node] = set()
         self._guarded: set[Node] = set()
         self._data: set[Node] = set()
-        #: The formulas that fail only under a guard or inside a helper, or that could not be judged.
-        self.untold = 0
+        #: The steps that a swept value went through, and those in a formula that was not proved.
+        self._tried: set[Node] = set()
+        self._doubted: set[Node] = set()
 
     def _is_under_a_guard(self) -> bool:
         """A branch on a value may well be what keeps its body safe."""
@@ -188,32 +198,48 @@ class _Judge(Walker):
             inputs = [torch.tensor([0.75 + k % 8 / 8]) for k in range(len(leaves))]
             inputs[leaves.index(leaf)] = sweep = _sweep(typed[leaf].dtype)
             wrong = self._fails(typed[root], inputs)
+            self._tried.update(node for node in nodes if node.args and leaf in tree.walk(node))
             # A product with 0 is no fault of the line's: its other factor has overflowed truly.
             if not wrong.any() or not evaluate(typed[root], inputs, exact=True).nan_to_num().any():
                 continue
+            self._doubted.update(nodes)
             at = int(wrong.int().argmax())
-            inputs[leaves.index(leaf)] = sweep[at : at + 1]
+            example = [x[at : at + 1] if x is sweep else x for x in inputs]
             written = (n for n in nodes if n in self._syntax and n in typed and n.args)
-            culprit = next(n for n in written if self._fails(typed[n], inputs).any())
+            culprit = next(n for n in written if self._fails(typed[n], example).any())
             if culprit in self._guarded or self._is_a_helpers_own(culprit):
-                self.untold += 1
                 continue
-            return self._told(culprit, typed[culprit], leaf, inputs, float(sweep[at]))
+            return self._told(culprit, typed, leaf, inputs, at)
         return None
 
     def _told(
-        self, culprit: Node, typed: Node, leaf: Node, inputs: list[torch.Tensor], at: float
+        self, culprit: Node, typed: dict[Node, Node], leaf: Node, swept: list[torch.Tensor], at: int
     ) -> Hazard:
-        got, expected = (float(evaluate(typed, inputs, exact)) for exact in (False, True))
+        formula, inputs = typed[culprit], [x[at : at + 1] if len(x) > 1 else x for x in swept]
+        got, expected = (float(evaluate(formula, inputs, exact)) for exact in (False, True))
         name = self._names.get(leaf) or ast.unparse(self._syntax[leaf])[:40]
-        example = f"{got:g} at {name}={at:g}, expected {expected:.4g}".replace("nan at", "NaN at")
+        given = float(evaluate(typed[leaf], inputs))
+        example = f"{got:g} at {name}={given:g}, expected {expected:.4g}".replace("nan ", "NaN ", 1)
         # The step that overflows comes before any division, which Triton widens.
         first = next(
-            n for n in tree.walk(typed) if n.args and not evaluate(n, inputs).isfinite().all()
+            n for n in tree.walk(formula) if n.args and not evaluate(n, inputs).isfinite().all()
         )
         is_cast = any(node.op == "cast" and leaf in node.args for node in tree.walk(culprit))
-        follows_a_load = self._follows_a_load(leaf) and not is_cast
-        return Hazard(self.function, self._syntax[culprit], first.dtype, follows_a_load, example)
+        is_ordinary = evaluate(formula, swept, exact=True).abs() <= _LARGEST_RESULT
+
+        def values(step: Node) -> torch.Tensor:
+            held = evaluate(typed.get(step, step), swept)
+            return held.expand_as(is_ordinary)[is_ordinary]
+
+        return Hazard(
+            function=self.function,
+            syntax=self._syntax[culprit],
+            dtype=first.dtype,
+            follows_a_load=self._follows_a_load(leaf) and not is_cast,
+            example=example,
+            formula=culprit,
+            values=values,
+        )
 
     def _is_a_helpers_own(self, culprit: Node) -> bool:
         """That is told at the helper's line."""
@@ -235,16 +261,22 @@ class _Judge(Walker):
                 if hazard := self._hazard(root):
                     found[hazard.syntax] = hazard
             except UnsupportedError:  # Such as integer arithmetic.
-                self.untold += 1
+                self._doubted.update(tree.walk(root))
         return list(found.values())
 
+    def unproved_helpers(self) -> Iterator[Function]:
+        """Not one whose argument is bounded here, or whose bad results are masked."""
+        for call, helper in self.function.calls.items():
+            result = self.values.of.get(call)
+            if not isinstance(result, Node) or result not in self._tried - self._doubted:
+                yield helper
 
-def find_hazards(function: Function, dtype_of: Callable[[ast.expr | None], str]) -> list[Hazard]:
-    """`dtype_of` gives the dtype of a load, or with None that of a helper's argument."""
-    return _Judge(function, dtype_of).hazards()
 
-
-def count_doubts(function: Function, dtype: str) -> int:
-    """Hazards, told or not. A change that only hides one from view does not lower this."""
-    judge = _Judge(function, lambda load: dtype)
-    return len(judge.hazards()) + judge.untold
+def find_hazards(kernel: Function, dtype_of: Callable[[ast.expr | None], str]) -> Iterator[Hazard]:
+    """In its helpers too. `dtype_of` gives a load's dtype, or with None a helper's argument's."""
+    unproved = {kernel}
+    for function in reachable(kernel):
+        if function in unproved:
+            judge = _Judge(function, dtype_of)
+            yield from judge.hazards()
+            unproved.update(judge.unproved_helpers())

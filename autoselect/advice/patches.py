@@ -1,5 +1,6 @@
 """Findings as changes to the text of their files."""
 
+import os
 import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -34,8 +35,14 @@ class Patches:
     def _text(self, file: str, picks: Mapping[Address, Pick]) -> str:
         rewrite, encoding = self._rewrite(file, picks), self._encoding(file)
         mark = "\ufeff" if encoding.endswith("-sig") else ""
-        folder = self._survey.folders.get(file)
-        return rewrite.document.patch(rewrite.with_definitions(), mark, folder)
+        folders = self._survey.folders
+        root = Path(os.path.commonpath(list(folders.values()))) if file in folders else None
+        return rewrite.document.patch(rewrite.with_definitions(), mark, root)
+
+    def _bytes(self, file: str, picks: Mapping[Address, Pick]) -> bytes:
+        old, new, hunks = self._text(file, picks).split("\n", 2)
+        encoding = self._encoding(file).removesuffix("-sig")
+        return os.fsencode(f"{old}\n{new}\n") + hunks.encode(encoding)
 
     def _encoding(self, file: str) -> str:
         return self._survey.files.open(Path(file)).encoding
@@ -65,8 +72,4 @@ class Patches:
                 taken, new = picks[finding.file], list(map(self._site, finding.picks))
                 if not any(site.excludes(self._site(other)) for site in new for other in taken):
                     taken.update(finding.picks)
-        return b"".join(
-            self._text(file, own).encode(self._encoding(file).removesuffix("-sig"))
-            for file, own in picks.items()
-            if own
-        )
+        return b"".join(self._bytes(file, own) for file, own in picks.items() if own)

@@ -1,5 +1,6 @@
 """The `scalar` findings, each with its integer form if that removes the loop."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from autoselect.advice.changes import Changes, Picks, addressed
 from autoselect.advice.findings import Address, Finding
 from autoselect.kernel import integers
+from autoselect.kernel.functions import SIMPLE_STATEMENTS
 from autoselect.kernel.integers import IntegerSite
 from autoselect.kernel.promises import FITS_24_BITS, FITS_INT32
 from autoselect.kernel.replacement import Pick, pick_for
@@ -71,16 +73,30 @@ def _picks(changes: Changes, line: ScalarLine) -> tuple[Picks, str | None]:
     return picks, FITS_24_BITS if FITS_24_BITS in needed.values() else FITS_INT32
 
 
+def _is_kept(changes: Changes, line: ScalarLine) -> bool:
+    return any(
+        function.document.is_kept(node)
+        for function in changes.functions
+        if function.document.path == line.file
+        for node in ast.walk(function.definition)
+        if isinstance(node, SIMPLE_STATEMENTS)
+        and node.lineno <= line.number <= (node.end_lineno or 0)
+    )
+
+
 def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Finding]:
+    # Another kernel's integer form must not reach a shared line, which may hold floats here.
+    unwanted = set(map(Address.of, integers.find_integer_sites(changes.functions)))
     for line in scalar_lines:
         operations = list(dict.fromkeys(loop.operation for loop in line.loops))
         elements = max(loop.elements for loop in line.loops)
         fault = f"{' and '.join(operations)}, one element at a time over {elements:,}"
-        size, is_minor = _steps(line.loops), elements < _LEAST_ELEMENTS
+        size, is_minor = _steps(line.loops), elements < _LEAST_ELEMENTS or _is_kept(changes, line)
         finding = Finding("scalar", line.file, line.number, fault, size, is_minor=is_minor)
         picks, condition = _picks(changes, line)
         effect = changes.effect(picks) if picks else None
         if effect and effect.is_a_gain and effect.saves_scalar_steps:
+            unwanted -= addressed(picks).keys()
             if not condition:
                 changes.accept(picks, effect)
             yield replace(
@@ -91,6 +107,6 @@ def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Findi
                 is_proven=True,
             )
         else:
-            changes.vetoes |= {(Address.of(site), None) for site in picks}
             remedies = [_REMEDIES[operation] for operation in operations if operation in _REMEDIES]
             yield replace(finding, message=". ".join([fault, *remedies]))
+    changes.vetoes |= {(address, None) for address in unwanted}

@@ -1,6 +1,7 @@
 """The advice on several files and folders, as one list."""
 
 import ast
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -93,6 +94,9 @@ def merged(parts: Iterable[Advice], lists_all: bool) -> Advice:
         whole.sites += part.sites
         whole.vetoes |= part.vetoes
         whole.errors += part.errors
+    wanted = {pair for finding in whole.findings for pair in finding.picks.items()}
+    spellings = Counter((at, pick.variant) for at, pick in wanted)
+    whole.vetoes |= {pair for pair, count in spellings.items() if count > 1}
     kept: dict[object, Finding] = {}
     for finding in sorted(whole.findings, key=_order):
         objections = {(at, v) for at, pick in finding.picks.items() for v in (None, pick.variant)}

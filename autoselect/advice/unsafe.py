@@ -6,13 +6,15 @@ from collections.abc import Iterator
 
 from autoselect.advice import replacements
 from autoselect.advice.changes import Changes, Picks, addressed
-from autoselect.advice.files import reread
 from autoselect.advice.findings import Finding
-from autoselect.advice.hazards import Hazard, count_doubts, find_hazards
-from autoselect.backends.npu import ascend_library_function
-from autoselect.dtypes import short_name
-from autoselect.kernel import replacement
-from autoselect.kernel.functions import reachable
+from autoselect.advice.hazards import Hazard, find_hazards
+from autoselect.catalogue.subject import IN_HALF, variant_formula
+from autoselect.dtypes import dtype_name, short_name
+from autoselect.formula import matching
+from autoselect.formula.evaluation import evaluate
+from autoselect.kernel.replacement import Pick
+from autoselect.kernel.site_gate import arguments
+from autoselect.kernel.sites import Site
 
 
 def _dtype_of_load(changes: Changes, load: ast.expr | None) -> str:
@@ -23,19 +25,23 @@ def _dtype_of_load(changes: Changes, load: ast.expr | None) -> str:
     return changes.request.dtype
 
 
-def _doubts_with(hazard: Hazard, picks: Picks) -> int:
-    rewrites = replacement.rewrite([hazard.function], picks, ascend_library_function)
-    files, source = reread(hazard.function, rewrites)
-    functions = reachable(files.function(source))
-    return sum(count_doubts(function, hazard.dtype) for function in functions)
+def _stays_finite(hazard: Hazard, site: Site, pick: Pick) -> bool:
+    """The gate is not enough: an operand may have overflowed before the site."""
+    operands = matching.match(site.written, hazard.formula)
+    if operands is None:
+        return False
+    values = [hazard.values(operand) for operand in operands]
+    variant = pick.variant if any(pick.casts) else pick.variant + IN_HALF
+    dtypes = [dtype_name(each.dtype) for each in values]
+    formula = variant_formula(site.op, variant, arguments(dtypes))
+    return bool(evaluate(formula, values).isfinite().all())
 
 
 def _mend(changes: Changes, hazard: Hazard) -> Picks:
-    before = _doubts_with(hazard, {})
     for site in (site for site in changes.sites if site.syntax is hazard.syntax):
         for found in replacements.safe(site, replacements.others(site), changes.request.tolerance):
             picks: Picks = {site: found.pick}
-            if found.condition or _doubts_with(hazard, picks) >= before:
+            if found.condition or not _stays_finite(hazard, site, found.pick):
                 continue
             effect = changes.effect(picks)
             if effect and effect.changes_every_program:
@@ -45,16 +51,15 @@ def _mend(changes: Changes, hazard: Hazard) -> Picks:
 
 
 def findings(changes: Changes) -> Iterator[Finding]:
-    for function in changes.functions:
-        for hazard in find_hazards(function, functools.partial(_dtype_of_load, changes)):
-            picks = _mend(changes, hazard)
-            is_assumed = hazard.follows_a_load and hazard.dtype == changes.request.dtype
-            dtype = short_name(hazard.dtype) + (", assumed" if is_assumed else "")
-            yield Finding(
-                kind="unsafe",
-                file=function.document.path,
-                line=hazard.syntax.lineno,
-                message=f"it gives {hazard.example} ({dtype})",
-                picks=addressed(picks),
-                is_proven=bool(picks),
-            )
+    for hazard in find_hazards(changes.kernel, functools.partial(_dtype_of_load, changes)):
+        picks = _mend(changes, hazard)
+        is_assumed = hazard.follows_a_load and hazard.dtype == changes.request.dtype
+        dtype = short_name(hazard.dtype) + (", assumed" if is_assumed else "")
+        yield Finding(
+            kind="unsafe",
+            file=hazard.function.document.path,
+            line=hazard.syntax.lineno,
+            message=f"it gives {hazard.example} ({dtype})",
+            picks=addressed(picks),
+            is_proven=bool(picks),
+        )

@@ -93,7 +93,15 @@ def plain(x):
 
 @triton.jit
 def without_overflow(x):
-    return tl.where(x > 0, x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))
+    return tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def compensated(x):
+    """It puts back what 1 + small rounded away, which is all of a very small result."""
+    small = tl.exp(-tl.abs(x))
+    total = 1 + small
+    return tl.maximum(x, 0) + (tl.log(total) + (small - (total - 1)) / total)
 
 
 @triton.jit
@@ -133,6 +141,6 @@ COMPOUNDS = (
         [first_apart, second_apart],
         _has_extreme_factor,
     ),
-    _op("softplus", _softplus, [plain], [without_overflow]),
+    _op("softplus", _softplus, [plain], [without_overflow, compensated]),
     LOOP_DIVISION,
 )

@@ -5,7 +5,7 @@ import difflib
 import io
 import os
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,10 @@ class Edit:
 def _lines(text: str) -> list[str]:
     """As Python counts them: `str.splitlines` would also break at a form feed."""
     return io.StringIO(text, newline="").readlines()
+
+
+def _spans(block: Sequence[ast.stmt], first: int, last: int) -> bool:
+    return bool(block) and block[0].lineno <= first and last <= (block[-1].end_lineno or 0)
 
 
 class Document:
@@ -54,13 +58,30 @@ class Document:
     def has_comment_inside(self, node: Any) -> bool:
         return any(line in self.comments for line in range(node.lineno, node.end_lineno))
 
-    def above(self, node: Any) -> int:
-        """Where a definition can go so that `node` sees it: over its top-level statement."""
-        top = next(s for s in self.module.body if s.lineno <= node.lineno <= (s.end_lineno or 0))
+    def above(self, nodes: Sequence[Any]) -> tuple[int, str]:
+        """Where a global definition can go so that the nodes see it, and its indentation.
+
+        It stays inside an `if` or a `try` that holds them all, since Triton may be optional.
+        """
+        first, last = min(node.lineno for node in nodes), max(node.lineno for node in nodes)
+        top: ast.stmt = next(s for s in self.module.body if _spans([s], first, first))
+        while isinstance(top, ast.If | ast.Try):
+            blocks = [block for block in (top.body, top.orelse) if _spans(block, first, last)]
+            if not blocks:
+                break
+            top = next(s for s in blocks[0] if _spans([s], first, first))
         line = min([top.lineno, *(d.lineno for d in getattr(top, "decorator_list", []))])
-        while line > 1 and self.lines[line - 2].startswith("#"):
+        indentation = self.lines[top.lineno - 1][: top.col_offset]
+        while line > 1 and self.lines[line - 2].startswith(f"{indentation}#"):
             line -= 1
-        return self.offset(line)
+        return self.offset(line), indentation
+
+    def imported_before(self, offset: int) -> set[str]:
+        """The global names."""
+        local = {node for function in self.functions for node in ast.walk(function)}
+        aliases = (node for node in ast.walk(self.module) if isinstance(node, ast.alias))
+        earlier = (a for a in aliases if a not in local and self.span(a)[0] < offset)
+        return {alias.asname or alias.name.partition(".")[0] for alias in earlier}
 
     def edited(self, edits: Iterable[Edit], within: Span | None = None) -> str:
         """Of edits that nest, the outer or later one is applied: its text holds the other."""

@@ -8,6 +8,8 @@ from autoselect.formula.scope import JitSource, Scope, resolve
 from autoselect.kernel.document import Document
 from autoselect.kernel.values import INTEGER, NUMBER, Values
 
+SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
+
 
 @dataclass(frozen=True, eq=False)
 class Function:
@@ -100,9 +102,7 @@ class Walker:
                 self.around.append(statement)
                 self._compound(statement)
                 self.around.pop()
-            elif isinstance(
-                statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return
-            ):
+            elif isinstance(statement, SIMPLE_STATEMENTS):
                 self._simple(statement)
 
     def _compound(self, statement: ast.If | ast.For | ast.While | ast.With) -> None:

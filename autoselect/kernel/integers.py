@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from autoselect.formula.scope import TritonName, resolve
 from autoselect.kernel import promises
-from autoselect.kernel.functions import Function, assigned_value
+from autoselect.kernel.functions import SIMPLE_STATEMENTS, Function, assigned_value
 from autoselect.kernel.sites import Spot, stands_alone
 from autoselect.kernel.values import NUMBER, called_name
 
@@ -156,11 +156,10 @@ def _in_statement(statement: ast.stmt, function: Function) -> Iterator[IntegerSi
 
 def find_integer_sites(functions: Sequence[Function]) -> list[IntegerSite]:
     """Every expression that could be one, with the outer before the inner."""
-    kinds = (ast.Assign, ast.AugAssign, ast.Expr, ast.Return)
     return [
         site
         for function in functions
         for statement in ast.walk(function.definition)
-        if isinstance(statement, kinds) and not function.document.is_kept(statement)
+        if isinstance(statement, SIMPLE_STATEMENTS) and not function.document.is_kept(statement)
         for site in _in_statement(statement, function)
     ]

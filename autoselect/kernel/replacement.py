@@ -3,6 +3,7 @@
 import ast
 import keyword
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,14 +46,19 @@ class Rewrite:
     edits: list[Edit] = field(default_factory=list)
     helpers: dict[str, str] = field(default_factory=dict)
     imports: dict[str, Any] = field(default_factory=dict)
-    _first_use: int = 0
+    #: The modules that the helpers name. The file may import them too late, or in a function.
+    modules: dict[str, str] = field(default_factory=dict)
+    edited: list[ast.AST] = field(default_factory=list)
 
     def with_definitions(self) -> list[Edit]:
-        lines = [_import_line(name, value) for name, value in self.imports.items()]
+        place, indentation = self.document.above(self.edited)
+        present = self.document.imported_before(place)
+        imports = {name: module for name, module in self.modules.items() if name not in present}
+        lines = [_import_line(name, value) for name, value in (imports | self.imports).items()]
         blocks = ["\n".join(lines) + "\n"] if lines else []
         blocks += [f"@triton.jit\n{source}" for source in self.helpers.values()]
-        added = "".join(f"{block}\n\n" for block in blocks).replace("\n", self.document.newline)
-        return [Edit((self._first_use, self._first_use), added), *self.edits]
+        added = textwrap.indent("".join(f"{block}\n\n" for block in blocks), indentation)
+        return [Edit((place, place), added.replace("\n", self.document.newline)), *self.edits]
 
 
 def _import_line(name: str, value: Any) -> str:
@@ -116,8 +122,9 @@ class _Writer:
         for k, name in enumerate(names):
             if pick.casts[k] and pick.spares_float64:
                 wide[k] = f"wide{k}"
-                choice = f"{name} if {name}.dtype == {tl}.float64 else {name}.to({tl}.float32)"
-                lines.append(f"{wide[k]} = {choice}")
+                # Not a cast by its dtype: Triton makes an argument of 1 a number, which has none.
+                one = f"{tl}.full((), 1, {tl}.float32)"
+                lines.append(f"{wide[k]} = {name} * {one}  # At least float32.")
             elif pick.casts[k]:
                 wide[k] = f"{tl}.cast({name}, {tl}.float32)"
         steps, result = text.statements(
@@ -170,6 +177,7 @@ class _Writer:
         ):
             name += "_"
         self.rewrite.helpers[name] = f"def {name}{body}"
+        self.rewrite.modules |= {"triton": "triton", self.tl: "triton.language"}
         if self.scope.lookup("triton") != TritonName("triton"):
             self._imported("triton", "triton")
         return f"{name}({', '.join(f'({o})' if chr(10) in o else o for o in operands)})"
@@ -198,8 +206,8 @@ def rewrite(
     rewrites: dict[Document, Rewrite] = {}
     for site in innermost_first(list(picks)):
         document = site.document
-        current = rewrites.setdefault(document, Rewrite(document, _first_use=len(document.text)))
-        current._first_use = min(current._first_use, document.above(site.syntax))
+        current = rewrites.setdefault(document, Rewrite(document))
+        current.edited.append(site.syntax)
         writer = _Writer(current, site, function_of(site, functions).scope, library)
         source = writer.expression(picks[site], operand_texts(site, current.edits))
         source = _bracketed(source) if _needs_brackets(site) else source

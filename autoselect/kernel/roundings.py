@@ -53,6 +53,16 @@ def _rounded_arguments(
     return []
 
 
+def _is_exact_step(node: ast.AST) -> bool:
+    """A remainder, or a test for one number. The last bit does not decide 0 or infinity."""
+    match node:
+        case ast.BinOp(op=ast.Mod()):
+            return True
+        case ast.Compare(ops=[ast.Eq() | ast.NotEq()], comparators=[ast.Constant(value=number)]):
+            return isinstance(number, int | float) and number != 0
+    return False
+
+
 def feeding_roundings(
     function: ast.FunctionDef,
     scope: Scope,
@@ -74,7 +84,7 @@ def feeding_roundings(
                 if _names(_contributors(source, scope)) & pointers
             )
         )
-    pending = list(also)
+    pending = [*also, *filter(_is_exact_step, ast.walk(function))]
     for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
         pending += _rounded_arguments(call, scope, pointers, integer_parameters)
     feeding: set[ast.AST] = set()

@@ -72,9 +72,9 @@ def observe(
     rewrites: dict[Document, Rewrite] = {}
     for site in innermost_first(sites):
         document = site.document
-        edits = rewrites.setdefault(
-            document, Rewrite(document, imports={"report_site": report})
-        ).edits
+        rewrite = rewrites.setdefault(document, Rewrite(document, imports={"report_site": report}))
+        rewrite.edited.append(site.syntax)
+        edits = rewrite.edits
         if isinstance(site.syntax, ast.AugAssign):
             written = next((e.text for e in reversed(edits) if e.span == site.span), "")
             source = document.edited(edits, document.span(site.syntax.value))

@@ -18,6 +18,8 @@ from autoselect.tolerance import Tolerance
 
 # Computes a formula on CPU tensors: through a device's compiler, or else by emulation.
 Compute = Callable[[Node, Sequence[torch.Tensor]], torch.Tensor]
+# What even float64 loses of a small number, in such as log(1 + small).
+_CANCELLED = 2.0**-51
 
 
 def arguments(dtypes: Sequence[str]) -> list[Node]:
@@ -65,10 +67,11 @@ class SiteGate:
         return self._compute(formula, self._probes)
 
     def _reference(self, *operands: torch.Tensor) -> torch.Tensor:
-        """The site's own value, NaN included, but the op's where the site overflows."""
-        own = evaluate(self._written, operands, exact=True)
+        """The site's own value, NaN included, but the op's where the site overflows or cancels."""
+        own, true = evaluate(self._written, operands, exact=True), self._op.reference(*operands)
         given_nan = functools.reduce(torch.logical_or, (x.isnan() for x in operands))
-        return torch.where(own.isfinite() | given_nan, own, self._op.reference(*operands))
+        is_sound = own.isfinite() & ~((own - true).abs() < _CANCELLED)
+        return torch.where(is_sound | given_nan, own, true)
 
     def _against(self, reference: Callable[..., torch.Tensor]) -> Standard:
         op = self._op

@@ -2,7 +2,9 @@
 
 import ast
 import importlib.util
+import runpy
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -57,7 +59,7 @@ def test_diff_applies_keeps_layout_and_holds_only_what_has_earned_it(tmp_path, n
     assert [line.decode().strip() for line in after if line not in before] == [
         "b = 2 * (tl.sigmoid(x))",
         "d = x * (1.0 / tl.sum(x, 0, keep_dims=True))   # Déjà vu: this stays.",
-        "e = tl.where(x > 0, x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))",
+        "e = tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))",
     ]
     assert not report(path.name)["findings"]
 
@@ -67,7 +69,50 @@ def test_mend_of_an_assumed_dtype_leaves_float64_alone():
     Path("k.py").write_text(kernel("x = tl.load(X + c)", f"tl.store(O + c, {ratio})"))
     added = [line for line in advise("k.py", "--diff").stdout.splitlines() if line[0] == "+"]
     widening = [line for line in added if "float32" in line]
-    assert widening == ["+    wide0 = x0 if x0.dtype == tl.float64 else x0.to(tl.float32)"]
+    assert widening == ["+    wide0 = x0 * tl.full((), 1, tl.float32)  # At least float32."]
+
+
+SOFTPLUS = ("x = tl.load(X + c)", "tl.store(O + c, tl.log(1 + tl.exp(x)))")
+
+
+def test_change_that_comes_after_the_overflow_is_no_mend():
+    Path("k.py").write_text(kernel("e = tl.exp(tl.load(X + c))", "tl.store(O + c, tl.log(1 + e))"))
+    [finding] = report("k.py")["findings"]
+    assert (finding["kind"], finding["patch"]) == ("unsafe", None)
+    Path("k.py").write_text(kernel(*SOFTPLUS))
+    assert "+    tl.store(O + c, softplus_compensated(x))" in advise("k.py", "--diff").stdout
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [("try:", "except ImportError:\n    pass"), ("if 1:", ""), ("def make():", "")],
+)
+def test_new_helper_comes_after_the_imports_that_it_needs(tmp_path, start, end):
+    source = kernel(*SOFTPLUS).replace("raise SystemExit", "")
+    Path("k.py").write_text(f"{start}\n{textwrap.indent(source, '    ')}{end}\n")
+    apply(advise("k.py", "--diff").stdout_bytes, tmp_path)
+    assert "softplus_compensated" in runpy.run_path("k.py")
+    assert Path("k.py").read_text().startswith(start) == (start != "def make():")
+
+
+def test_patch_applies_to_files_outside_the_folder_whatever_their_encoding(tmp_path, monkeypatch):
+    paths = [tmp_path / "a" / "中文.py", tmp_path / "b" / "中文.py"]
+    for path in paths:
+        path.parent.mkdir()
+        path.write_text(f"# coding: gbk\n{kernel(LOAD, RATIO + '  # 门')}", encoding="gbk")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    apply(advise(*paths, "--diff").stdout_bytes, tmp_path)
+    assert all("tl.sigmoid(x))  # 门" in path.read_text("gbk") for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("use", "is_changed"), [("q - q % 1.0", False), ("q == 1.0", False), ("q == 0.0", True)]
+)
+def test_quotient_whose_last_bit_decides_a_result_is_left_alone(use, is_changed):
+    lines = [LOAD, "q = x / tl.sum(x, 0, keep_dims=True)", f"tl.store(O + c, {use})"]
+    Path("k.py").write_text(kernel(*lines))
+    assert bool(advise("k.py", "--diff").stdout) == is_changed
 
 
 def test_helper_is_followed_across_files_and_told_once_under_its_own(tmp_path):

@@ -7,9 +7,9 @@ from autoselect.advice.hazards import find_hazards
 from tests.advice.kernels import FIRST, LOAD, kernel
 
 
-def hazards(tmp_path, lines, dtype="float32"):
-    (tmp_path / "k.py").write_text(kernel(*lines))
-    [function] = Files().functions(tmp_path / "k.py")
+def hazards(tmp_path, lines, dtype="float32", helper=""):
+    (tmp_path / "k.py").write_text(kernel(*lines) + helper)
+    function = Files().functions(tmp_path / "k.py")[0]
     found = find_hazards(function, lambda load: dtype)
     return [(hazard.syntax.lineno - FIRST, hazard.example) for hazard in found]
 
@@ -45,11 +45,29 @@ def test_overflow_is_found_at_its_line_with_an_input(tmp_path, lines, line, exam
         ["x = tl.minimum(x, 30.0)", "y = tl.exp(x) / (1 + tl.exp(x))"],
         ["y = x", "if tl.max(x, 0) < 20:", "    y = tl.log(1 + tl.exp(x))"],
         ["y = x / tl.sqrt(tl.sum(x * x, 0) / n + s)"],
+        ["e = tl.exp(x + -x.max(0))", "y = e / tl.sum(e, 0)"],
+        ["y = x", "tl.store(O + c, mask=x < 20, value=tl.log(1 + tl.exp(x)))"],
         ["y = tl.log(1 + tl.exp(x))  # autoselect: keep"],
     ],
 )
 def test_safe_line_gets_no_warning(tmp_path, lines):
     assert hazards(tmp_path, [LOAD, *lines, "tl.store(O + c, y)"]) == []
+
+
+@pytest.mark.parametrize(
+    ("use", "is_unsafe"),
+    [
+        ("softplus(tl.minimum(x, 20.0))", False),
+        ("tl.where(x > 20, x, softplus(x))", False),
+        ("softplus(x)", True),
+        ("softplus(tl.minimum(x, 20.0)) + softplus(x)", True),
+        ("softplus(tl.cumsum(x, 0))", True),
+    ],
+)
+def test_helper_is_judged_as_it_is_called(tmp_path, use, is_unsafe):
+    helper = "@triton.jit\ndef softplus(v):\n    return tl.log(1 + tl.exp(v))\n"
+    found = hazards(tmp_path, [LOAD, f"tl.store(O + c, {use})"], helper=helper)
+    assert found == [(4, "inf at v=88.75, expected 88.75")] * is_unsafe
 
 
 def test_dtype_of_the_load_decides_where_it_overflows(tmp_path):

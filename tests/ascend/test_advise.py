@@ -27,7 +27,18 @@ def tiled(X, O, n, B: tl.constexpr):
         x = tl.load(X + j * B + tl.arange(0, B)).to(tl.float32)
         tl.store(O + j * B + tl.arange(0, B), tl.exp(x) * x)
 """
+SHARED = """
+@triton.jit
+def add(a, b):
+    return a + b  # autoselect: fits-int32
+@triton.jit
+def of_floats(A):
+    tl.store(A + tl.arange(0, 64), add(tl.load(A + tl.arange(0, 64)), 0.75))
+"""
 FILES = {
+    "shared": kernel(WIDE, "tl.store(O + c, add(p, n))") + SHARED,
+    "kept": kernel("tl.store(O + c, c % n)  # autoselect: keep"),
+    "annotated": kernel("r: tl.tensor = c % n", "tl.store(O + c, r)"),
     "compare": kernel(WIDE, "tl.store(O + c, tl.where(p < n, 1, 0))"),
     "promised": kernel(WIDE, "p += n  # autoselect: fits-int32", "tl.store(O + c, p)"),
     "remainder": kernel("i = tl.load(X + c)", "tl.store(O + c, i % n)"),
@@ -83,6 +94,8 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
         if name not in ("tiled", "guessed") and (found := findings(report, name))
     }
     assert told == {
+        "shared": [("scalar", 5, None, False)],
+        "annotated": [("scalar", 0, None, True)],
         "compare": [("scalar", 1, "fits-int32", False)],
         "promised": [("scalar", 1, None, True)],
         "remainder": [("scalar", 1, "fits-24-bits", False)],
@@ -123,6 +136,14 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
         out = torch.empty(1024)
         program.launch((1, 1, 1), values, out, divisor, 0)
         assert torch.equal(out, torch.fmod(values, divisor).float())
+
+
+def test_helper_for_an_unknown_dtype_compiles_when_an_argument_is_the_number_1(tmp_path):
+    path = tmp_path / "k.py"
+    path.write_text(kernel("tl.store(O + c, tl.exp2(tl.load(X + c) * s))"))
+    apply(cli("advise", "k.py", "--diff", "--arg", "s=fp32", cwd=tmp_path).stdout.encode(), tmp_path)
+    assert "wide1" in path.read_text()
+    assert "1 compiled" in cli("advise", "k.py", "--arg", "s=1", cwd=tmp_path).stdout
 
 
 def test_example_shows_its_loop_before_and_after_and_all_adds_instructions():
