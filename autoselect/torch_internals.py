@@ -152,6 +152,17 @@ def inline_only(function: Callable[..., Any]) -> None:
         skip(each.__code__)
 
 
+def try_oldest_trace_first() -> None:
+    """For the whole process. Otherwise the latest is tried first, as it always is in torch 2.7."""
+    _find("torch:_C._dynamo.eval_frame._set_lru_cache", otherwise=lambda _: None)(False)
+
+
+def source_of(placeholder: torch.fx.Node) -> str:
+    """How the traced code reaches this input, such as `G['math'].pi`."""
+    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", "")
+    return str(name() if callable(name) else name)
+
+
 def regenerate(module: torch.fx.GraphModule) -> None:
     """Dynamo's graphs put off writing their code until it is asked for."""
     module.recompile()
@@ -183,7 +194,7 @@ def dynamos_failures() -> Iterator[list[tuple[str | None, str]]]:
         if not (before and attempt is before[0]) and getattr(attempt, "fail_reason", None):
             file = attempt.fail_user_frame_filename or attempt.co_filename
             line = attempt.fail_user_frame_lineno or attempt.co_firstlineno
-            cause = f"the whole of {attempt.co_name} runs as before: {attempt.fail_reason}"
+            cause = f"the whole function runs as before: {attempt.fail_reason}"
             found.append((f"{file}:{line}", cause))
 
 

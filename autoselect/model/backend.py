@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from autoselect import torch_internals
 from autoselect.backends import require_triton
 from autoselect.errors import InputError, summary
-from autoselect.model import leftovers, losses, partition, pins, places, rewriting
+from autoselect.model import constants, leftovers, losses, partition, pins, places, rewriting
 from autoselect.model.options import parse_options
 from autoselect.model.places import Note
 from autoselect.model.stacking import Host, take_what_pays
@@ -50,10 +50,13 @@ def _rewrite(
         if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
             node.target = node.target if host else checkpointed
             notes += _rewrite(getattr(module, node.args[0].target), tolerance, host)
+        else:
+            notes += leftovers.notes_inside(module, node)
     try:
         # The graph changes only in ways that keep its meaning, so a failure leaves it runnable.
         with torch_internals.real_tensors():
             require_triton()
+            constants.write_in(module.graph)
             partition.normalise(module.graph)
             losses.split_cross_entropy(module.graph)
             chains = partition.find_chains(module.graph)

@@ -36,9 +36,13 @@ class _UnderOurSettings:
         # Copied, not delegated: Dynamo reads them while it is intercepting Python calls.
         vars(self).update(vars(convert))
         self._convert, self._failures = convert, failures
+        self._has_compiler = options.compiler is not None
         self._settings = _SETTINGS | ({} if options.compiler else _WITHOUT_A_COMPILER)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_compiler and torch.is_grad_enabled():
+            # A checkpoint must recompute in the trace that it ran in, though a later one fits too.
+            torch_internals.try_oldest_trace_first()
         config = torch_internals.dynamo().config
         known = {name: value for name, value in self._settings.items() if hasattr(config, name)}
         with config.patch(known), tally.preparing(), torch_internals.dynamos_failures() as found:

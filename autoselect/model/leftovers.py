@@ -17,12 +17,16 @@ from autoselect.selection.tally import GRAPH_BREAK, Account, Place
 
 _EXPLAINED = "Explanation: "
 _PLAINER = {"step_unsupported": "Dynamo stopped at this line, as for a break in code that it calls"}
+_FUSED_BY_TORCH = ("transformer_encoder_layer_fwd", "native_multi_head_attention")
+_IN_A_SUBGRAPH = "it lies inside an autograd.Function, a torch.cond or the like"
 
 
 def graph_break(location: str | None, reason: str) -> Note:
     """Dynamo gives a title, then in later versions an explanation, and then pages of hints."""
     title, *lines = map(str.strip, reason.strip().split("\n"))
     explained = [line.removeprefix(_EXPLAINED) for line in lines if line.startswith(_EXPLAINED)]
+    if title.endswith(":"):  # A compiler has raised what follows.
+        title, explained = title.removesuffix(":"), lines
     told = ": ".join([_PLAINER.get(title, title), *explained[:1]])
     return Place(GRAPH_BREAK, location=location), Account(told)
 
@@ -44,6 +48,19 @@ def _reason(node: fx.Node, feeding_integers: set[fx.Node]) -> str:
     if graph.name(node) == losses.NAME:
         return losses.LIMITS
     return "no kernel takes these arguments, as for a dimension but the last, or integer operands"
+
+
+def notes_inside(module: fx.GraphModule, call: fx.Node) -> Iterator[Note]:
+    """For a call that holds ops of its own, where no region is looked for."""
+    if graph.name(call) in _FUSED_BY_TORCH:
+        yield places.of_node(call, graph.name(call)), Account("torch runs all of it as one op")
+    attributes = (node for node in call.all_input_nodes if node.op == "get_attr")
+    held = (getattr(module, str(node.target), None) for node in attributes)
+    for body in (each for each in held if isinstance(each, fx.GraphModule)):
+        for node in body.graph.nodes:
+            yield from notes_inside(body, node)
+            if graph.is_float_tensor(node) and (name := _op_name(node)):
+                yield places.of_node(node, name), Account(_IN_A_SUBGRAPH)
 
 
 def notes_on(module: fx.GraphModule, chains: Sequence[Chain]) -> Iterator[Note]:

@@ -16,7 +16,9 @@ LIMITS = "it is taken only with classes along the last dimension, index targets 
 def _can_split(given: dict[str, Any], loss: fx.Node) -> bool:
     logits, target = graph.value(given["input"]), graph.value(given["target"])
     is_plain = graph.is_float_tensor(given["input"]) and logits.dim() <= 2
-    if not is_plain or target.is_floating_point() or given.get("label_smoothing", 0) != 0:
+    # If it is symbolic, asking makes Dynamo guard the answer.
+    smoothing = graph.value(given.get("label_smoothing", 0))
+    if not is_plain or target.is_floating_point() or smoothing != 0:
         return False
     # Autocast widens the logits first on the CPU. On a device it widens only their log_softmax.
     return bool(logits.dtype == graph.value(loss).dtype or logits.device.type == "cpu")

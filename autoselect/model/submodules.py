@@ -88,6 +88,10 @@ class Entry:
         self._trace = None
         return self._as_before(*args, **kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As None, for a module whose own `__getstate__` does not drop it."""
+        return type(None), ()
+
     def _has_that_object(self, kwargs: dict[str, Any]) -> bool:
         return not (tally.active or _is_plain(kwargs[self._object_keyword]))
 

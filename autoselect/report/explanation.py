@@ -12,8 +12,8 @@ from autoselect.selection.tally import GRAPH_BREAK, Account, Place, Tally
 from autoselect.store.decision import Decision
 
 NOTHING = (
-    "Nothing here went through autoselect: no decorated code ran, and no op was called. Inside "
-    "your own torch.compile, both step aside."
+    "Nothing here went through autoselect: no op was called, and no decorated code that holds one "
+    "ran. Inside your own torch.compile, both step aside."
 )
 ESTIMATES = (
     "Times and savings are estimates: each is a race's time, scaled to the size of the calls. "

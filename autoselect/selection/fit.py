@@ -60,6 +60,8 @@ def _differences(decision: Decision, key: Key) -> list[str]:
         found += [f"tuned for {decision.dtype}, and this is {key.dtype}"]
     if decision.size != key.size:
         found += [f"tuned for the size {decision.size}, and this is {key.size}"]
+    if decision.compiler != key.compiler:
+        found += [f"raced against {decision.compiler or 'eager torch'}"]
     return list(filter(None, found)) or ["stale: its winner has changed, or fails today's gate"]
 
 

@@ -141,7 +141,9 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
 def test_helper_for_an_unknown_dtype_compiles_when_an_argument_is_the_number_1(tmp_path):
     path = tmp_path / "k.py"
     path.write_text(kernel("tl.store(O + c, tl.exp2(tl.load(X + c) * s))"))
-    apply(cli("advise", "k.py", "--diff", "--arg", "s=fp32", cwd=tmp_path).stdout.encode(), tmp_path)
+    apply(
+        cli("advise", "k.py", "--diff", "--arg", "s=fp32", cwd=tmp_path).stdout.encode(), tmp_path
+    )
     assert "wide1" in path.read_text()
     assert "1 compiled" in cli("advise", "k.py", "--arg", "s=1", cwd=tmp_path).stdout
 

@@ -75,6 +75,18 @@ def test_what_is_not_accelerated_has_its_line_and_reason(function, what, reason)
         assert skipped.location.startswith(f"{__file__}:")
 
 
+def test_op_in_a_subgraph_and_a_compilers_error_are_told():
+    def failing(module, inputs):
+        raise ImportError("its library is absent")
+
+    x = torch.randn(8, WIDTH)
+    branches = autoselect(lambda x: torch.cond(x.sum() > 0, lambda x: x.tanh(), lambda x: -x, [x]))
+    [skipped] = watched(branches, x)[1].skipped
+    assert skipped.what == "tanh" and "torch.cond" in skipped.reason
+    result, seen = watched(autoselect(lambda x: x + 1, compiler=failing), x)
+    assert torch.equal(result, x + 1) and "its library is absent" in seen.skipped[0].reason
+
+
 def test_lost_race_rejection_miss_and_mode_off_are_told_apart(favour):
     cube = Op("cube", lambda x: x * x * x)
 

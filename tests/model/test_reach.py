@@ -1,6 +1,7 @@
 """Decorating a model covers all of it, and `capture="blocks"` does so with few traces."""
 
 import copy
+import math
 import pickle
 from dataclasses import dataclass
 
@@ -76,6 +77,40 @@ def test_cross_entropy_reaches_log_softmax_or_says_why_not(options, is_taken):
     assert_close(*(torch.autograd.grad(y, x) for y in (result, loss(x, target))))
     assert calls(seen) == ({"log_softmax": 1} if is_taken else {})
     assert is_taken or "no smoothing" in seen.skipped[0].reason
+
+
+def test_dynamic_loss_is_reached_until_it_gains_smoothing():
+    eager, x, target = nn.CrossEntropyLoss(), torch.randn(12, 9), torch.arange(12) % 9
+    loss = autoselect(lambda *given: eager(*given), dynamic=True)
+    for eager.label_smoothing, count in ((0.0, 1), (0.2, 0), (0.0, 1)):
+        result, seen = watched(loss, x, target)
+        assert_close(result, eager(x, target))
+        assert calls(seen)["log_softmax"] == count
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_dynamic_gelu_is_recognised_through_math_pi(compiler):
+    def gelu(x):
+        inner = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
+        return 0.5 * x * (1.0 + torch.tanh(inner))
+
+    x = torch.randn(512, WIDTH)
+    result, seen = watched(autoselect(gelu, dynamic=True, compiler=compiler), x)
+    assert_close(result, gelu(x))
+    assert calls(seen) == {"gelu_tanh": 1}
+
+
+class KeepsAllItsState(Mlp):
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+def test_part_with_its_own_getstate_pickles_after_a_direct_call():
+    model, x = autoselect(nn.Sequential(KeepsAllItsState())), torch.randn(8, WIDTH)
+    expected = model[0](x)
+    result, seen = watched(pickle.loads(pickle.dumps(model))[0], x)
+    assert_close(result, expected)
+    assert calls(seen) == {"SwiGLU": 1}
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from autoselect import autoselect, configure, decisions, verify
 from tests.model.layers import WIDTH, Mlp, Stack, calls, traces, watched
@@ -69,6 +70,19 @@ def test_inductor_trains_with_dynamic_shapes_in_one_trace(device):
         )
         assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
     assert traces() - before == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it always tries its latest trace first")
+def test_checkpoint_recomputes_in_its_own_trace_after_another_size_has_made_a_wider_one():
+    eager, batches = Stack(1), [torch.randn(rows, WIDTH) for rows in (100, ROWS)]
+
+    def gradients(model):
+        losses = [checkpoint(model, x, use_reentrant=False).square().mean() for x in batches]
+        return torch.autograd.grad(sum(losses), list(model.parameters()))
+
+    found, seen = watched(gradients, stacked(copy.deepcopy(eager), capture="blocks"))
+    assert_close(found, gradients(eager))
+    assert calls(seen)["SwiGLU"]
 
 
 def test_number_that_changes_between_calls_is_never_baked_in():
