@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Collection, Iterator
 
-from autoselect.formula.scope import Scope, resolve
+from autoselect.formula.scope import Scope, TritonName, resolve
 from autoselect.kernel.values import INTEGER, called_name, named_kind
 
 _ROUNDINGS = ("floor", "ceil", "round", "rint", "llrint", "llround", "nearbyint", "trunc")
@@ -42,14 +42,15 @@ def _rounded_arguments(
     if name in _ROUNDINGS or "2int" in name:
         return arguments + receiver
     if name in ("to", "cast"):
-        targets = arguments[1:] if name == "cast" and len(arguments) > 1 else arguments
+        is_a_method = not isinstance(resolve(call.func, scope), TritonName)
+        targets = arguments if is_a_method or not call.args else arguments[1:]
         if any(
             named_kind(resolve(t, scope)) == INTEGER or _names(ast.walk(t)) & {*dtypes}
             for t in targets
         ):
             return arguments + receiver
     if name == "store" and arguments and _names(_contributors(arguments[0], scope)) & pointers:
-        return arguments[1:2]
+        return arguments[1:2] + [k.value for k in call.keywords if k.arg == "value"]
     return []
 
 

@@ -107,7 +107,15 @@ def test_patch_applies_to_files_outside_the_folder_whatever_their_encoding(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("use", "is_changed"), [("q - q % 1.0", False), ("q == 1.0", False), ("q == 0.0", True)]
+    ("use", "is_changed"),
+    [
+        ("q - q % 1.0", False),
+        ("q == 1.0", False),
+        ("q == 0.0", True),
+        ('q.cast(tl.int8, overflow_mode="saturate")', False),
+        ("tl.cast(dtype=tl.int8, input=q)", False),
+        ("q.cast(tl.float16, bitcast=False)", True),
+    ],
 )
 def test_quotient_whose_last_bit_decides_a_result_is_left_alone(use, is_changed):
     lines = [LOAD, "q = x / tl.sum(x, 0, keep_dims=True)", f"tl.store(O + c, {use})"]
