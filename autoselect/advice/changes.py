@@ -9,6 +9,7 @@ from autoselect.advice.findings import Address, Request
 from autoselect.advice.trials import Trial, Trials
 from autoselect.errors import CompileError
 from autoselect.kernel.functions import Function, reachable
+from autoselect.kernel.integers import find_integer_sites
 from autoselect.kernel.replacement import Pick
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.sites import Spot, find_sites
@@ -72,6 +73,7 @@ class Changes:
         self.types = complete(self.compiler.usage, request.given, Guess(0, request.dtype)).types
         of_integers = [name for name, each in self.types.items() if each.name[:2] in ("*i", "*u")]
         self.sites = find_sites(self.functions, of_integers)
+        self.integer_sites = find_integer_sites(self.functions)
         #: Empty if the kernel was not compiled.
         self.trials: list[Trial] = []
         self.vetoes: set[tuple[Address, str | None]] = set()

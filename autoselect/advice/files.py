@@ -238,7 +238,7 @@ def scope_of(function: Function) -> FileScope:
     return function.scope
 
 
-def reread(function: Function, rewrites: Mapping[Document, Rewrite]) -> tuple[Files, JitSource]:
+def reread(function: Function, rewrites: Mapping[Document, Rewrite]) -> JitSource:
     """From the very text that a patch would leave. Objects that it imports are left undefined."""
     texts = {}
     for document, rewrite in rewrites.items():
@@ -249,4 +249,4 @@ def reread(function: Function, rewrites: Mapping[Document, Rewrite]) -> tuple[Fi
     old, new = (
         [f for f in d.functions if f.name == name] for d in (function.document, scope.document)
     )
-    return files, files.source(new[old.index(function.definition)], scope)
+    return files.source(new[old.index(function.definition)], scope)

@@ -209,13 +209,19 @@ class _Judge(Walker):
             culprit = next(n for n in written if self._fails(typed[n], example).any())
             if culprit in self._guarded or self._is_a_helpers_own(culprit):
                 continue
-            return self._told(culprit, typed, leaf, inputs, at)
+            return self._told(culprit, typed, leaf, example, inputs)
         return None
 
     def _told(
-        self, culprit: Node, typed: dict[Node, Node], leaf: Node, swept: list[torch.Tensor], at: int
+        self,
+        culprit: Node,
+        typed: dict[Node, Node],
+        leaf: Node,
+        inputs: list[torch.Tensor],
+        swept: list[torch.Tensor],
     ) -> Hazard:
-        formula, inputs = typed[culprit], [x[at : at + 1] if len(x) > 1 else x for x in swept]
+        """`inputs` are the one point of `swept` that is shown."""
+        formula = typed[culprit]
         got, expected = (float(evaluate(formula, inputs, exact)) for exact in (False, True))
         name = self._names.get(leaf) or ast.unparse(self._syntax[leaf])[:40]
         given = float(evaluate(typed[leaf], inputs))

@@ -46,10 +46,9 @@ def lines(changes: Changes) -> list[ScalarLine]:
             by_line[(loop.file, loop.line) if loop.file else own].append(loop)
         for place, loops in by_line.items():
             worst[place] = max(worst.get(place, []), loops, key=_steps)
-    sites = integers.find_integer_sites(changes.functions) if worst else []
 
     def on(file: str, line: int) -> list[IntegerSite]:
-        in_file = (site for site in sites if site.document.path == file)
+        in_file = (site for site in changes.integer_sites if site.document.path == file)
         return [s for s in in_file if s.syntax.lineno <= line <= (s.syntax.end_lineno or 0)]
 
     return [ScalarLine(*place, worst[place], on(*place)) for place in sorted(worst)]
@@ -86,7 +85,7 @@ def _is_kept(changes: Changes, line: ScalarLine) -> bool:
 
 def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Finding]:
     # Another kernel's integer form must not reach a shared line, which may hold floats here.
-    unwanted = set(map(Address.of, integers.find_integer_sites(changes.functions)))
+    unwanted = set(map(Address.of, changes.integer_sites))
     for line in scalar_lines:
         operations = list(dict.fromkeys(loop.operation for loop in line.loops))
         elements = max(loop.elements for loop in line.loops)

@@ -50,7 +50,7 @@ class Trials:
         self._has_timed_out = False
 
     def _jit(self, rewrites: Mapping[Document, Rewrite]) -> tuple[Any, Builder]:
-        _, source = reread(self.kernel, rewrites)
+        source = reread(self.kernel, rewrites)
         imports = (pair for rewrite in rewrites.values() for pair in rewrite.imports.items())
         builder = Builder(self._request.given, {n: x for n, x in imports if not isinstance(x, str)})
         jit = builder.jit(source)
