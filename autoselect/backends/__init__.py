@@ -19,8 +19,15 @@ def require_triton() -> None:
         )
 
 
-@functools.cache
 def backend_for(device: torch.device) -> Backend:
+    """A device with no index is the one that is current now, as in torch."""
+    if device.index is None and device.type in ("npu", "cuda"):
+        device = torch.device(device.type, getattr(torch, device.type).current_device())
+    return _lasting_backend(device)
+
+
+@functools.cache
+def _lasting_backend(device: torch.device) -> Backend:
     require_triton()
     if device.type == "npu":
         from autoselect.backends.npu import NpuBackend

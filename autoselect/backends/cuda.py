@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
+import triton
 from triton.language.extra import libdevice
 
 from autoselect.backends.layout import Layout
@@ -32,6 +33,12 @@ def _negating_by_product(program: Program) -> Program:
     return replace(program, formula=tree.transform(program.formula, change))
 
 
+def _fusion_is_forbidden() -> bool:
+    """TRITON_FORCE_DISABLE_FP_FUSION overrides a launch's own option. Older Tritons lack it."""
+    knobs = getattr(triton, "knobs", None)
+    return bool(knobs and getattr(knobs.language, "force_disable_fp_fusion", False))
+
+
 class CudaBackend(TritonBackend):
     unfused: ClassVar[dict[str, Any]] = {"enable_fp_fusion": False}
 
@@ -43,7 +50,8 @@ class CudaBackend(TritonBackend):
         return f"cuda-{getattr(self._properties, 'uuid', self.device.index)}"
 
     def toolchain(self) -> dict[str, str]:
-        return super().toolchain() | {"cuda": str(torch.version.cuda)}
+        fusion = {"fp_fusion": "forbidden"} if _fusion_is_forbidden() else {}
+        return super().toolchain() | {"cuda": str(torch.version.cuda), **fusion}
 
     def computes_in_half(self, program: Program) -> bool:
         return not any(n.op in _NEEDS_FLOAT32 and n.args[0].dtype in HALVES for n in program.nodes)
@@ -76,6 +84,8 @@ class CudaBackend(TritonBackend):
     def machine_code(self, compiled: Any) -> str:
         # Source positions differ between programs that are otherwise the same.
         code = re.split(r"^\s*\.(?:file|section)\s", compiled.asm["ptx"], flags=re.M)[0]
-        code = code.replace(compiled.name, "kernel")
+        # Only where it is the kernel's name: `add` or `max` is an instruction too.
+        name = re.escape(compiled.name)
+        code = re.sub(rf"(?<=\.entry ){name}\b|\b{name}(?=_param_\d)", "kernel", code)
         lines = (line.partition("//")[0].strip() for line in code.splitlines())
         return digest([line for line in lines if line and not line.startswith((".loc", "$L__tmp"))])

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib import metadata
 from typing import Any, ClassVar
@@ -44,6 +44,10 @@ def jit_kernel(program: Program, tile: Tile, library_function: Callable[[str], A
     return triton.jit(triton_source.define(source, triton_source.KERNEL_NAME, names))
 
 
+def _called_digest(program: Program) -> str:
+    return digest(*map(jit_digest, triton_source.called_variants(program).values()))
+
+
 def _rounds_between_steps(program: Program) -> bool:
     """A cast to 16 bits is no fence: LLVM narrows the steps around it, and then contracts them."""
     steps = [node for node in program.nodes if node.op != "results"]
@@ -60,7 +64,11 @@ class TritonKernel:
 
     def function(self, tile: Tile) -> Any:
         if tile not in self._functions:
-            self._functions[tile] = jit_kernel(self._program, tile, self._backend.library_function)
+            backend, program = self._backend, self._program
+            code = triton_source.kernel_source(program, tile), _called_digest(program)
+            self._functions[tile] = backend.kept(
+                code, lambda: jit_kernel(program, tile, backend.library_function)
+            )
         return self._functions[tile]
 
     def _options(self, settings: LaunchSettings) -> dict[str, Any]:
@@ -142,6 +150,18 @@ class TritonBackend(ABC):
         index = api.current_device() if device.index is None else device.index
         self.device = torch.device(device.type, index)
         self.stopwatch: Stopwatch | None = EventStopwatch(api, self.device)
+        self._kept: dict[Hashable, Any] = {}
+
+    def kept(self, code: Hashable, make: Callable[[], Any]) -> Any:
+        """The one jit function for `code`, made at first use. Launch no other that we generate.
+
+        Triton unloads a kernel when its jit function is collected. A captured graph may still
+        replay a winner then, and a loser may be collected in the middle of a capture. So, as with
+        `triton.autotune`, all live as long as the process, and equal code is loaded only once.
+        """
+        if code not in self._kept:
+            self._kept.setdefault(code, make())  # Another thread may have been first.
+        return self._kept[code]
 
     @abstractmethod
     def identity(self) -> str: ...
@@ -184,8 +204,7 @@ class TritonBackend(ABC):
             self.library_function(name)
         tiles = [Tile(2), Tile(2, 2), Tile(2, 1, stacks=1, in_passes=program.reduces)]
         templates = [triton_source.kernel_source(program, tile) for tile in tiles]
-        called = map(jit_digest, triton_source.called_variants(program).values())
-        return "\n".join([*templates, digest(*called)])
+        return "\n".join([*templates, _called_digest(program)])
 
     def compile(self, programs: Sequence[Program]) -> list[Kernel | Exception]:
         """Triton compiles per tile, so the work is done when a kernel is bound."""

@@ -29,9 +29,10 @@ def backends_here() -> dict[str, Backend]:
 
 
 def _toolchain_difference(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str | None:
-    for name, value in ours.items():
-        if name not in BUILD_FIELDS and theirs.get(name) != value:
-            spelled = f"tuned with {name} {theirs.get(name)}, and here it is {value}"
+    for name in {**ours, **theirs}:
+        there, here = theirs.get(name, "unset"), ours.get(name, "unset")
+        if name not in BUILD_FIELDS and there != here:
+            spelled = f"tuned with {name} {there}, and here it is {here}"
             return _INSTRUCTIONS if name == "instructions" else spelled
     return None
 

@@ -1,10 +1,14 @@
 """Triton's real compiler and launch path for an H100, with only the GPU stood in for."""
 
+import itertools
+import weakref
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from autoselect.backends.cuda import CudaBackend
@@ -27,3 +31,38 @@ def cuda_backend(monkeypatch, device="cuda:0"):
     monkeypatch.setattr(driver, "_active", stand_in)
     with mock.patch.object(torch, "cuda", api):
         return CudaBackend(torch.device(device))
+
+
+@contextmanager
+def real_module_handles(api):
+    """Triton then unloads what it collects. That is an error in a capture, as is a later replay."""
+    modules = SimpleNamespace(loaded=set(), unloaded_in_a_capture=[])
+    handles, kernels, load = itertools.count(1), weakref.WeakSet(), CompiledKernel._init_handles
+
+    def load_binary(*_):
+        modules.loaded.add(handle := next(handles))
+        return handle, handle, 0, 0, 1024
+
+    def unload_module(handle):
+        modules.loaded.discard(handle)
+        if api.capturing:
+            modules.unloaded_in_a_capture.append(handle)
+
+    def execute(function, grid, arguments):
+        assert function in modules.loaded, "a kernel ran after it was unloaded"
+
+    def load_and_note(kernel):
+        kernels.add(kernel)
+        load(kernel)
+
+    utils = {"load_binary": load_binary, "unload_module": unload_module}
+    with (
+        mock.patch.multiple(driver.active.utils, create=True, **utils),
+        mock.patch.object(api, "execute", execute),
+        mock.patch.object(CompiledKernel, "_init_handles", load_and_note),
+    ):
+        try:
+            yield modules
+        finally:
+            for kernel in kernels:  # They outlive this driver.
+                kernel.module = None
