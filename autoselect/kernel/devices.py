@@ -40,6 +40,7 @@ class Device:
         self.synchronise, self.is_capturing = backend.synchronise, backend.is_capturing
         self.library_function, self.can_read = backend.library_function, backend.can_read
         self.computes_in_half, self.stopwatch = backend.computes_in_half, backend.stopwatch
+        self.kept = backend.kept
 
     def trace(self, kernel: Any, launch: Launch) -> None:
         """Show a kernel its dtypes, refusing one that reaches memory beyond its arguments."""
@@ -85,6 +86,9 @@ class Interpreter:
 
     def is_capturing(self) -> bool:
         return False
+
+    def kept(self, code: object, make: Callable[[], Any]) -> Any:
+        return make()
 
     def can_read(self, tensor: torch.Tensor) -> bool:
         return True

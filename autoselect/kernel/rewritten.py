@@ -12,7 +12,7 @@ from autoselect.kernel.functions import Function
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.sites import Spot
 from autoselect.selection.subject import Runner
-from autoselect.store.decision import Verdict
+from autoselect.store.decision import Key, Verdict
 from autoselect.tolerance import Tolerance
 
 
@@ -21,6 +21,7 @@ class Owner(Protocol):
 
     functions: Sequence[Function]
     device: Device | Interpreter
+    key: Key
     sandbox: Sandbox | None
     tolerance: str | Tolerance
 
@@ -31,7 +32,6 @@ class Rewritten:
     def __init__(self, subject: Owner, picks: Mapping[Spot, replacement.Pick]) -> None:
         self._subject = subject
         rewrites = replacement.rewrite(subject.functions, picks, subject.device.library_function)
-        self.kernel = live.build(subject.functions, rewrites)
         edits = {
             (document, edit.span): edit.text for document, r in rewrites.items() for edit in r.edits
         }
@@ -39,6 +39,8 @@ class Rewritten:
             f"line {s.syntax.lineno}: {edits[s.document, s.span]}" for s in picks
         )
         self.code = digest(list(edits.values()), [r.helpers for r in rewrites.values()])
+        code = (subject.functions[0], subject.key.source, self.code, *edits.items())
+        self.kernel = subject.device.kept(code, lambda: live.build(subject.functions, rewrites))
         self.patch: str | None = "".join(d.patch(r.with_definitions()) for d, r in rewrites.items())
 
     def machine_code(self, settings: LaunchSettings) -> str:
