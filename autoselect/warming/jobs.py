@@ -1,6 +1,7 @@
 """What to warm: one job for each call to be made."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -83,20 +84,21 @@ def parse_device(given: str | torch.device | None) -> torch.device:
     return torch.device(f"{kind}:{index}" if index else kind)
 
 
-def _listed(given: Any, default: Iterable[Any]) -> list[Any]:
+def _listed(given: Any, default: Iterable[Any]) -> Iterable[Any]:
     if given is None:
-        return list(default)
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        return default
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def combinations(ops: Any, dtypes: Any, shapes: Any, device: torch.device) -> list[Job]:
     usual = [DEFAULT_SHAPE] if device.type == "cpu" else [DEFAULT_SHAPE, LARGE_SHAPE]
-    axes = (
-        [parse_op(op) for op in _listed(ops, HEADLINE_OPS)],
-        [parse_dtype(dtype) for dtype in _listed(dtypes, FLOATS)],
-        [shape for given in _listed(shapes, usual) for shape in parse_shapes(given)],
+    parsed = (
+        map(parse_op, _listed(ops, HEADLINE_OPS)),
+        map(parse_dtype, _listed(dtypes, FLOATS)),
+        (shape for given in _listed(shapes, usual) for shape in parse_shapes(given)),
     )
-    if len(axes[0]) * len(axes[1]) * len(axes[2]) > MAX_JOBS:
+    axes = [list(itertools.islice(axis, MAX_JOBS + 1)) for axis in parsed]
+    if math.prod(map(len, axes)) > MAX_JOBS:
         raise InputError(f"that is more than the limit of {MAX_JOBS:,} combinations")
     return list(dict.fromkeys(itertools.starmap(Job, itertools.product(*axes))))
 

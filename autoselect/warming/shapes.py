@@ -69,7 +69,12 @@ def _ladder(least: int, most: int) -> list[int]:
 
 def _one_for_each_bucket(sizes: list[tuple[int, int]]) -> list[tuple[int, ...]]:
     """The largest that is tried, for each bucket of the element count and of the row length."""
-    shapes = sorted(itertools.product(*itertools.starmap(_ladder, sizes)), key=math.prod)
+    *outer, last = [_ladder(*size) for size in sizes] or [[]]
+    # The outer sizes grow one at a time. No step is more than a doubling, so no bucket is skipped.
+    starts = [tuple(ladder[0] for ladder in outer)]
+    for dim, ladder in enumerate(outer):
+        starts += [(*starts[-1][:dim], size, *starts[-1][dim + 1 :]) for size in ladder[1:]]
+    shapes = sorted([(*start, size) for start in starts for size in last] or [()], key=math.prod)
     largest = {(_bucket(math.prod(shape)), *map(_bucket, shape[-1:])): shape for shape in shapes}
     return list(largest.values())
 
@@ -77,7 +82,8 @@ def _one_for_each_bucket(sizes: list[tuple[int, int]]) -> list[tuple[int, ...]]:
 def parse_shapes(given: Any) -> list[tuple[int, ...]]:
     """One shape, or one for each bucket if it has ranges."""
     try:
-        listed = given if isinstance(given, Iterable) else [given]
+        is_many = isinstance(given, Iterable)
+        listed = itertools.islice(given, MAX_DIMENSIONS + 1) if is_many else [given]
         sizes = _sizes(given) if isinstance(given, str) else list(map(_bounds, listed))
     except TypeError:
         raise InputError(f"shape {given!r} is not whole numbers") from None

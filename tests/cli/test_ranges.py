@@ -56,3 +56,18 @@ def test_warmed_range_leaves_no_miss(kernels_win):
     assert seen.skipped == [] and sum(region.calls for region in seen.regions) == 9
     with configure(shape_key="exact"), pytest.raises(ValueError, match="needs shape_key=bucket"):
         warm("relu", "fp32", ["1..9x100"])
+
+
+def test_wide_ranges_cost_about_as_much_as_the_buckets_that_they_reach(monkeypatch):
+    tried, prod = [], math.prod
+    monkeypatch.setattr(math, "prod", lambda shape: tried.append(shape) or prod(shape))
+    assert len(parse_shapes("x".join(["1..256"] * 4))) == 9 * 25
+    assert 9 * 25 < len(tried) < 9 * 25 * 10
+
+
+@pytest.mark.parametrize(
+    ("shapes", "limit"), [(itertools.count(1), "10,000"), ([itertools.count(1)], "16 dimensions")]
+)
+def test_endless_shapes_are_refused_at_the_limit(shapes, limit):
+    with pytest.raises(ValueError, match=limit):
+        warm("relu", "fp32", shapes, device="cpu")
