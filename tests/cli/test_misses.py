@@ -8,7 +8,7 @@ import torch
 
 from autoselect import AutoselectWarning, configure, export_report, ops, warm
 from autoselect.store import bundle
-from tests.processes import cli
+from tests.commands import cli
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from autoselect import export_report
 from autoselect.report import render
 from autoselect.store import bundle
 from autoselect.store.cache import DiskCache
-from tests.processes import cli
+from tests import processes
+from tests.commands import cli
 from tests.store.samples import decision
 
 HOSTILE = "=cmd|</script><img src=x onerror=\"document.title='run'\">[a](b) *c* `d`\x1b[2J\n[red]"
@@ -139,4 +140,5 @@ def test_name_outside_ascii_is_printed_in_an_ascii_locale(format, cache_dir):
     named = replace(decision(), subject="激活")
     DiskCache(cache_dir).put({named.id: named})
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert "激活" in cli("report", "--format", format, env=ascii_only, encoding="utf-8").stdout
+    done = processes.cli("report", "--format", format, env=ascii_only, encoding="utf-8")
+    assert "激活" in done.stdout
