@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from autoselect.report import explanation, markdown, page, spreadsheet
 from autoselect.report.explanation import Explanation, duration
+from autoselect.store.privacy import relative_path, with_relative_paths
 
 # The chart gives the regions after these one colour between them.
 _COLOURS = 6
@@ -56,7 +57,20 @@ def _as_spreadsheet(seen: Explanation) -> str:
     return spreadsheet.of_rows(rows)
 
 
+def _shareable(seen: Explanation) -> Explanation:
+    def relative(location: str | None) -> str | None:
+        return location and relative_path(location)
+
+    regions = [dataclasses.replace(r, location=relative(r.location)) for r in seen.regions]
+    skipped = [
+        dataclasses.replace(s, location=relative(s.location), reason=with_relative_paths(s.reason))
+        for s in seen.skipped
+    ]
+    return dataclasses.replace(seen, regions=regions, skipped=skipped)
+
+
 def render(seen: Explanation, format: str) -> str:
+    seen = _shareable(seen)
     if format == "html":
         return _as_page(seen)
     if format == "csv":

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import reprlib
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
@@ -11,9 +12,15 @@ from autoselect.notices import warn_once
 from autoselect.store.decision import FORMAT, Decision
 from autoselect.store.files import read_limited
 from autoselect.store.miss import Miss
+from autoselect.store.privacy import shareable
 from autoselect.store.records import from_json, to_json
 
 MAX_BYTES = 256 * 2**20
+# Parsed, a value can take 30 times its size in the file. A full bundle holds about 15 million.
+MAX_VALUES = 20_000_000
+MAX_DIMENSIONS = 64
+#: How a bundle begins, also once a tool has sorted its keys.
+START = r'\s*\{\s*("format":\s*\d+,\s*"decisions":|"decisions":\s*\[[\s\S]*"time_us":)'
 
 
 def in_order(decisions: Iterable[Decision]) -> list[Decision]:
@@ -24,19 +31,25 @@ def to_text(decisions: Iterable[Decision], misses: Sequence[Miss] = ()) -> str:
     """One line a field and one a candidate, so that a diff shows what changed."""
     blocks = []
     for decision in in_order(decisions):
-        record = to_json(decision)
+        record = to_json(shareable(decision))
         candidates = ",\n".join(f"   {json.dumps(c)}" for c in record.pop("candidates"))
         fields = [f'  "{name}": {json.dumps(v, sort_keys=True)},\n' for name, v in record.items()]
         blocks.append(f'\n {{\n{"".join(fields)}  "candidates": [\n{candidates}\n  ]\n }}')
-    missed = ",\n".join(f" {json.dumps(to_json(miss))}" for miss in misses)
+    missed = ",\n".join(f" {json.dumps(to_json(shareable(miss)))}" for miss in misses)
     more = f', "misses": [\n{missed}\n]' if misses else ""
     return f'{{"format": {FORMAT}, "decisions": [{",".join(blocks)}\n]{more}}}\n'
+
+
+def _check_values(content: bytes, name: object) -> None:
+    if sum(map(content.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise InputError(f"{name}: more than the limit of {MAX_VALUES:,} values")
 
 
 def to_bytes(decisions: Iterable[Decision]) -> bytes:
     content = to_text(decisions).encode()
     if len(content) > MAX_BYTES:
         raise InputError(f"a bundle holds at most {MAX_BYTES >> 20} MiB; export by op or by device")
+    _check_values(content, "the bundle")
     return content
 
 
@@ -51,6 +64,8 @@ def tuning_time(decision: Decision) -> datetime:
 def _decision(record: object) -> Decision:
     decision = from_json(Decision, record)
     tuning_time(decision)
+    if len(decision.shape) > MAX_DIMENSIONS:
+        raise InputError(f"has a shape past the limit of {MAX_DIMENSIONS} dimensions")
     winners = {decision.winner, decision.captured_winner} - {None}
     for winner in map(str, winners):
         if decision.outcome(winner) is None:
@@ -65,14 +80,17 @@ def _decision(record: object) -> Decision:
 def read(path: Path) -> list[Decision]:
     """All of a bundle's decisions, or an InputError that says what is wrong with it."""
     content = read_limited(path, MAX_BYTES)
+    _check_values(content, path)
     try:
         document = json.loads(content)
+    except MemoryError:
+        raise InputError(f"{path}: too large for the memory that this process may use") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not JSON: {error}") from None
     if not isinstance(document, dict) or not isinstance(document.get("decisions"), list):
         raise InputError(f"{path}: not a bundle; `autoselect export` writes one")
     if document.get("format") != FORMAT:
-        found = repr(document.get("format"))[:20]
+        found = reprlib.repr(document.get("format"))
         raise InputError(f"{path}: its format is {found}, and this release reads format {FORMAT}")
     decisions = []
     for number, record in enumerate(document["decisions"], 1):

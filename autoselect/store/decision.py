@@ -122,6 +122,8 @@ class Decision(Key):
     races: int = field(default=1, repr=False)
     launch_bound: bool = False
     captured_winner: str | None = field(default=None, repr=False)
+    #: Without it a rejection may quote the caller's tensors, and is not shared as it is.
+    examples_are_probes: bool = field(default=False, repr=False)
 
     @property
     def keeps_incumbent(self) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import reprlib
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -25,7 +26,7 @@ def to_json(value: Any) -> Any:
 def _checked(is_valid: Callable[[Any], bool], wanted: str, convert: Reader = lambda v: v) -> Reader:
     def read(value: Any) -> Any:
         if not is_valid(value):
-            raise InputError(f"should be {wanted}, not {repr(value)[:40]}")
+            raise InputError(f"should be {wanted}, not {reprlib.repr(value)[:40]}")
         return convert(value)
 
     return read

@@ -15,7 +15,8 @@ from autoselect.store import bundle
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision, Verdict
 from autoselect.store.miss import Miss
-from tests.processes import ROOT, cli, obey_permissions, python
+from tests.commands import cli
+from tests.processes import ROOT, obey_permissions, python
 from tests.store.samples import decision
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
@@ -117,6 +118,7 @@ def test_import_merges_keeps_the_newer_and_says_what_does_not_apply(
             lambda text: text.replace('"speedup": 4.0', '"speedup": NaN'),
             "speedup should be a number",
         ),
+        (lambda text: text.replace("[2]", str([2] * 65)), "limit of 64 dimensions"),
         (lambda text: text.replace('"winner": "fast"', '"winner": "x"'), "not a candidate"),
     ],
 )
@@ -136,6 +138,16 @@ def test_oversized_bundle_is_refused_without_reading_it(tmp_path):
         file.truncate(bundle.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         bundle.read(tmp_path / "huge.json")
+
+
+@pytest.mark.parametrize("filler", ["{},", "0,", "[["])
+def test_bundle_that_would_fill_the_memory_is_refused_before_it_is_parsed(
+    filler, tmp_path, monkeypatch
+):
+    (tmp_path / "b.json").write_text(f'{{"format": 1, "decisions": [{filler * bundle.MAX_VALUES}')
+    monkeypatch.setattr(bundle, "json", None)
+    for command in ("import", "report"):
+        assert "limit of 20,000,000 values" in cli(command, tmp_path / "b.json", status=2).stderr
 
 
 JSON = st.recursive(
