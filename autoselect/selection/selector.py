@@ -239,6 +239,7 @@ class _Selection:
             location=subject.location,
             patch=built.patch if built else None,
             disturbed=self.disturbed or field.failures_left_no_race(),
+            examples_are_probes=True,
         )
 
 
