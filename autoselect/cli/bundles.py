@@ -10,10 +10,13 @@ import typer
 from autoselect import settings
 from autoselect.cli.console import Dtypes, Imports, Ops, import_modules, tell, write_output
 from autoselect.cli.report import Device, filtered
+from autoselect.native.toolchain import remove_libraries
 from autoselect.report.wording import EMPTY, disturbance_note
 from autoselect.store import bundle
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
+from autoselect.store.files import check_replaceable
+from autoselect.store.privacy import shareable
 
 File = Annotated[Path, typer.Argument(help="The bundle, a JSON file.")]
 
@@ -30,6 +33,7 @@ def export_command(
     file: File, ops: Ops = None, dtypes: Dtypes = None, device: Device = None
 ) -> None:
     """Write the cache's decisions to a bundle."""
+    check_replaceable(file, "a bundle", bundle.START)
     decisions = filtered(_cache().all(Decision), ops, dtypes, device)
     if not decisions:  # Rather than put an empty bundle in the place of a good one.
         tell(EMPTY)
@@ -42,7 +46,7 @@ def export_command(
 
 def import_command(file: File, imports: Imports = None) -> None:
     """Merge a bundle into the cache. For each key, the newest undisturbed decision stays."""
-    offered = bundle.read(file)
+    offered = list(map(shareable, bundle.read(file)))
     from autoselect.warming.applicability import ThisMachine
 
     import_modules(imports)
@@ -61,4 +65,6 @@ def import_command(file: File, imports: Imports = None) -> None:
 def clear_command() -> None:
     """Remove every decision, verdict, miss and compiled kernel from the cache."""
     cache = _cache()
-    print(f"removed {cache.clear()} decisions from {cache.folder}")
+    count = cache.clear()
+    remove_libraries(cache.folder)
+    print(f"removed {count} decisions from {cache.folder}")

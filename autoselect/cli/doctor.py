@@ -10,6 +10,7 @@ import typer
 from autoselect.cli.console import write_output
 from autoselect.doctor.diagnosis import diagnose
 from autoselect.report.wording import printable
+from autoselect.store.files import check_replaceable
 
 
 def command(
@@ -24,6 +25,8 @@ def command(
     ),
 ) -> None:
     """Check the installation, and say how to fix what is wrong."""
+    if selftest:
+        check_replaceable(output, "a self-test", r'\{\s*"facts":')
     diagnosis = diagnose(selftest)
     lines = [f"{name:<14} {value}" for name, value in diagnosis.facts.items()]
     if tested := diagnosis.findings.get("selftest"):

@@ -67,6 +67,8 @@ def command(
 ) -> None:
     """Show what was chosen, what it gained, and why the rest lost."""
     chosen = format.lower() if format else report.format_of(output) if output else "table"
+    if output:
+        report.check_output(output, chosen, [file] if file else None)
     stored = bundle.read(file) if file else report.stored_decisions()
     missed = [] if file else report.open_misses(stored)
     misses = list(filter(_filter(ops, dtypes, device), missed))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -86,3 +87,10 @@ def save(path: Path, file: bytes) -> None:
     with suppress(OSError):  # The library is loaded, and the store warns of such a folder.
         private_folder(path.parent)
         write_atomically(path, file, durable=False)
+
+
+def remove_libraries(cache_dir: Path) -> None:
+    """Ours are known by their names and their checksums. The folder may hold other files."""
+    for path in (cache_dir / "kernels").glob("*.so"):
+        if re.fullmatch("(kernel|warm_path)_[0-9a-f]{32}", path.stem) and read_intact(path):
+            path.unlink(missing_ok=True)

@@ -10,8 +10,9 @@ from autoselect import settings
 from autoselect.errors import InputError, unknown
 from autoselect.store import bundle
 from autoselect.store.decision import Decision
-from autoselect.store.files import write_atomically
+from autoselect.store.files import check_replaceable, write_atomically
 from autoselect.store.miss import Miss
+from autoselect.store.privacy import shareable
 
 if TYPE_CHECKING:
     from autoselect.report.explanation import Explanation
@@ -22,12 +23,29 @@ _SUFFIXES = {f".{name}": name for name in FORMATS[1:]} | {
     ".htm": "html",
     ".markdown": "md",
 }
+# How each format begins, for decisions and for an explanation.
+_STARTS = {
+    "table": r".*\n\nsubject +dtype +shape |(Not a|A)ccelerated\n\n|The (run took|explanation) "
+    r"|There are no decisions yet",
+    "json": bundle.START + r'|\{\s*"format": 1,\s*"regions":',
+    "csv": "subject,(kind,device|formula,location),",
+    "md": r"# autoselect( report|: where the time goes)\s",
+    "html": r"(?s)\s*<!doctype html>.*?<title>autoselect( report|: where the time goes)<",
+}
 
 
 def format_of(path: Path) -> str:
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"{path}: the name must end in .txt, .json, .csv, .md or .html")
     return _SUFFIXES[path.suffix.lower()]
+
+
+def check_output(path: Path, format: str, inputs: Sequence[Path] | None) -> None:
+    """A report replaces only one of its own format. By default it reads the configured bundles."""
+    if format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    sources = bundle.files(settings.current().bundles) if inputs is None else inputs
+    check_replaceable(path, f"a report in the format {format}", _STARTS[format], sources)
 
 
 def render(decisions: Iterable[Decision], format: str, misses: Sequence[Miss] = ()) -> str:
@@ -38,7 +56,8 @@ def render(decisions: Iterable[Decision], format: str, misses: Sequence[Miss] = 
     module = {"table": "terminal", "csv": "spreadsheet", "md": "markdown", "html": "page"}[format]
     renderer = importlib.import_module(f"autoselect.report.{module}")
     # A spreadsheet's rows are candidates, and a miss has none.
-    return str(renderer.render(bundle.in_order(decisions), *([] if format == "csv" else [misses])))
+    missed = [] if format == "csv" else [list(map(shareable, misses))]
+    return str(renderer.render(bundle.in_order(map(shareable, decisions)), *missed))
 
 
 def open_misses(decisions: Iterable[Decision]) -> list[Miss]:
@@ -69,7 +88,8 @@ def export_report(
     """Write a report, in the format of the file's suffix: .html, .json, .csv, .md or .txt.
 
     By default it holds every stored decision, and any that this process could not store, and
-    frozen mode's misses. Given the result of `explain`, it holds that.
+    frozen mode's misses. Given the result of `explain`, it holds that. It replaces no file but
+    a report of the same format.
 
     >>> export_report("tuned.csv", warm("relu", "fp32", [64], progress=False))
     >>> from pathlib import Path
@@ -80,6 +100,7 @@ def export_report(
     from autoselect.report.explanation import Explanation
 
     format, misses = format_of(Path(path)), list[Miss]()
+    check_output(Path(path), format, None if decisions is None else [])
     if isinstance(decisions, Explanation):
         write_atomically(Path(path), explained.render(decisions, format).encode())
         return

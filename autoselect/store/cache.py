@@ -3,11 +3,12 @@
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from autoselect.store import database
 from autoselect.store.database import Connection
 from autoselect.store.decision import Decision
+from autoselect.store.privacy import shareable
 from autoselect.store.records import from_json, to_json
 
 Record = TypeVar("Record")
@@ -35,15 +36,7 @@ class DiskCache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def _exists(self) -> bool:
-        try:
-            return (self.folder / database.DATABASE_NAME).exists()
-        except OSError as error:
-            raise database.StoreError(f"the cache cannot be read: {error}") from error
-
     def get(self, kind: type[Record], name: str) -> Record | None:
-        if not self._exists():
-            return None
         return database.use(self.folder, lambda c: _read(c, kind, _key(kind, name)))
 
     def all(self, kind: type[Record], mentioning: str | None = None) -> list[Record]:
@@ -52,19 +45,19 @@ class DiskCache:
             keys = [key for key in stored if key.startswith(_key(kind, ""))]
             return [r for key in keys if (r := _read(connection, kind, key)) is not None]
 
-        return database.use(self.folder, read_all) if self._exists() else []
+        return database.use(self.folder, read_all) or []
 
     def change(self, action: Callable[[Connection], Record]) -> Record:
         def transaction(connection: Connection) -> Record:
             with connection.transact():
                 return action(connection)
 
-        return database.use(self.folder, transaction, writing=True)
+        return cast(Record, database.use(self.folder, transaction, writing=True))
 
     def put(self, records: Mapping[str, Any]) -> None:
         def write_all(connection: Connection) -> None:
             for name, record in records.items():
-                _write(connection, name, record)
+                _write(connection, name, shareable(record))
 
         self.change(write_all)
 
@@ -83,15 +76,11 @@ class DiskCache:
             _write(connection, offered.id, offered)
             return offered
 
-        return self.change(lambda connection: [merge(connection, d) for d in decisions])
+        return self.change(lambda connection: [merge(connection, shareable(d)) for d in decisions])
 
     def clear(self) -> int:
-        """Remove our records and kernels, and nothing else in the folder. Counts decisions."""
-        if not self._exists():
-            return 0
+        """Remove our records, and no other program's. Counts decisions."""
         count = len(self.all(Decision))
-        database.use(self.folder, lambda connection: connection.clear(), writing=True)
-        for pattern in ("kernel_*.so", "warm_path_*.so"):
-            for library in (self.folder / "kernels").glob(pattern):
-                library.unlink(missing_ok=True)
+        if database.use(self.folder, lambda _: True):
+            self.change(Connection.delete_ours)
         return count

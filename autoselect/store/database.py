@@ -16,14 +16,15 @@ import filelock
 
 from autoselect.notices import warn_once
 from autoselect.store.files import private_folder
+from autoselect.store.ownership import DATABASE_NAME, MARK_NAME, database_folder
 
 Result = TypeVar("Result")
 
 WAIT_S = 3.0
-DATABASE_NAME = "cache.db"
 # A record then lies whole within one page, where it can be found if the file is damaged.
 _PAGE_BYTES = 32768
 _SEAL = re.compile(rb"autoselect1 ([0-9a-f]{32}) (\d{1,9}) ")
+_OUR_KEY = re.compile(r"(decision|verdict|miss):[0-9a-f]{32}")
 
 # A child of a fork that inherits an open connection loses its writes when the parent closes it.
 _connected = threading.RLock()
@@ -97,9 +98,13 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
         """diskcache retries a locked database for a minute, and writes even to open it."""
         self._directory = str(self._folder)
 
+        # Another program may keep records here too, so no setting that is stored is changed.
+        writes = ("UPDATE Settings",) if self._writing else ("INSERT", "UPDATE", "CREATE", "DROP")
+
         def execute(statement: str, *args: Any) -> sqlite3.Cursor:
-            if not self._writing and statement.startswith(("INSERT", "UPDATE", "CREATE", "DROP")):
+            if statement.startswith(writes):
                 statement, args = "SELECT NULL", ()
+            statement = statement.replace("REPLACE INTO Settings", "IGNORE INTO Settings")
             while True:
                 try:
                     connection: sqlite3.Connection = self._con
@@ -141,6 +146,13 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
     def write(self, key: str, text: str) -> None:
         self.set(key, _seal(key, text))
 
+    def delete_ours(self) -> None:
+        """A record with a damaged seal is known by its key."""
+        rows = self._sql("SELECT rowid, key, instr(value, 'autoselect1 ') = 1 FROM Cache")
+        for rowid, key, is_sealed in rows.fetchall():
+            if is_sealed or (isinstance(key, str) and _OUR_KEY.fullmatch(key)):
+                self._sql("DELETE FROM Cache WHERE rowid = ?", (rowid,))
+
 
 def _is_damage(error: BaseException) -> bool:
     return type(error) is sqlite3.DatabaseError or "file format" in str(error)
@@ -162,7 +174,7 @@ def _connect(folder: Path, writing: bool) -> Iterator[Connection]:
 
 def _set_aside_and_salvage(folder: Path, damaged_inode: int) -> None:
     database = folder / DATABASE_NAME
-    with filelock.FileLock(folder / "repair.lock", timeout=WAIT_S):
+    with filelock.FileLock(folder / "autoselect-repair.lock", timeout=WAIT_S):
         if not database.exists() or database.stat().st_ino != damaged_inode:
             return  # Another process has done it.
         records: dict[str, str] = {}
@@ -181,21 +193,35 @@ def _set_aside_and_salvage(folder: Path, damaged_inode: int) -> None:
     )
 
 
-def use(folder: Path, action: Callable[[Connection], Result], writing: bool = False) -> Result:
-    """Run `action` on a fresh connection, repairing a damaged file first. Raises StoreError."""
+def _with_repair(folder: Path, action: Callable[[Connection], Result], writing: bool) -> Result:
     database = folder / DATABASE_NAME
+    inode = database.stat().st_ino if database.exists() else -1
+    try:
+        with _connect(folder, writing) as connection:
+            return action(connection)
+    except sqlite3.DatabaseError as error:
+        if not _is_damage(error):
+            raise
+    (folder / MARK_NAME).touch()
+    _set_aside_and_salvage(folder, inode)
+    with _connect(folder, writing) as connection:
+        return action(connection)
+
+
+def use(
+    folder: Path, action: Callable[[Connection], Result], writing: bool = False
+) -> Result | None:
+    """Run `action` on a fresh connection, repairing a damaged file first. Raises StoreError.
+
+    Reading creates no database, and gives None where there is none.
+    """
     try:
         with _connected:
-            private_folder(folder)
-            inode = database.stat().st_ino if database.exists() else -1
-            try:
-                with _connect(folder, writing) as connection:
-                    return action(connection)
-            except sqlite3.DatabaseError as error:
-                if not _is_damage(error):
-                    raise
-            _set_aside_and_salvage(folder, inode)
-            with _connect(folder, writing) as connection:
-                return action(connection)
+            ours = database_folder(folder, WAIT_S)
+            if writing and not (ours / MARK_NAME).exists():
+                private_folder(ours)
+                (ours / MARK_NAME).touch()
+            exists = writing or (ours / DATABASE_NAME).exists()
+            return _with_repair(ours, action, writing) if exists else None
     except (OSError, sqlite3.Error, diskcache.Timeout, ValueError) as error:
         raise StoreError(f"the cache in {folder} cannot be used: {error}") from error

@@ -1,7 +1,10 @@
-"""Reading files within a limit, and writing them so that nobody sees half of one."""
+"""Reading files within a limit, and writing them whole and over nothing but our own."""
 
 import os
+import re
 import secrets
+import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +18,31 @@ def private_folder(path: Path) -> None:
             folder.mkdir(mode=0o700, exist_ok=True)
 
 
+def _copy_access(replaced: Path, draft: int) -> None:
+    # Only root may give a file away, and some file systems keep neither owners nor modes.
+    with suppress(FileNotFoundError):
+        old = replaced.stat()
+        for owner in (-1, old.st_uid):
+            with suppress(OSError):
+                os.fchown(draft, owner, old.st_gid)
+        if os.fstat(draft).st_mode != old.st_mode:
+            os.fchmod(draft, stat.S_IMODE(old.st_mode))
+
+
+def check_replaceable(path: Path, kind: str, start: str, inputs: Iterable[Path] = ()) -> None:
+    """Refuse an input, and any other file with content whose head does not match `start`."""
+    if not path.is_file():
+        return
+    if any(source.is_file() and path.samefile(source) for source in inputs):
+        raise InputError(f"{path} is being read, and was left as it is; write to another file")
+    with path.open("rb") as file:
+        head = file.read(2**16).decode("utf-8-sig", errors="replace")
+    if head.strip() and not re.match(start, head):
+        raise InputError(
+            f"{path} is not {kind} of ours, and was left as it is; remove it, or name another file"
+        )
+
+
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
     if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
         path.write_bytes(content)
@@ -23,6 +51,7 @@ def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
     draft = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
+            _copy_access(target, file.fileno())
             file.write(content)
             if durable:
                 file.flush()
