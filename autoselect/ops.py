@@ -9,7 +9,6 @@ tensor([[0.2689, 0.7311, 0.0000]])
 import math
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -50,8 +49,6 @@ __all__ = [
     "tanh",
 ]
 
-# Formulations built on 1 + tanh or 1 + erf cancel, as torch's own do.
-_CANCELLATION_ATOL = 1e-6
 _SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
 
 
@@ -94,7 +91,6 @@ tanh = UnaryOp(
         derivative=lambda g, y, x: [g * (1 - y * y)],
         spellings=("tanh",),
         primitive="tanh",
-        atol=_CANCELLATION_ATOL,
     )
 )
 
@@ -212,7 +208,6 @@ gelu_tanh = UnaryOp(
         spellings=("gelu",),
         signature=lambda input, approximate="none": (input,) if approximate == "tanh" else None,
         written_out=("library",),
-        atol=_CANCELLATION_ATOL,
     )
 )
 gelu = UnaryOp(
@@ -224,16 +219,10 @@ gelu = UnaryOp(
         spellings=("gelu",),
         signature=lambda input, approximate="none": (input,) if approximate == "none" else None,
         written_out=("error_function",),
-        atol=_CANCELLATION_ATOL,
         # torch_npu's is the tanh form whatever `approximate` says. The two differ by up to 5e-4.
         lookalike=gelu_tanh._definition,
     )
 )
-
-
-def _has_extreme_divisor(x: Any, y: Any) -> Any:
-    size = np.abs(y)
-    return (size > 0) & (size < math.inf) & ((size < 2.0**-126) | (size > 2.0**126))
 
 
 def _quotient(name: str, by_row: bool) -> Definition:
@@ -245,7 +234,7 @@ def _quotient(name: str, by_row: bool) -> Definition:
         derivative=PRIMITIVES["div"].derivative,
         primitive="div",
         by_row=by_row,
-        is_exempt=_has_extreme_divisor,
+        may_be_inexact=by_row,  # A product with the reciprocal is what normalise is for.
     )
 
 

@@ -2,13 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from autoselect.dtypes import FLOATS
 from autoselect.errors import InputError, unknown
 
 PROFILES = ("default", "strict", "loose")
 
-_DEFAULT = {"float32": (1e-5, 1e-30), "float16": (2.0**-10, 2.0**-24), "bfloat16": (2.0**-7, 1e-30)}
+_DEFAULT = {"float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _LOOSE = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 1.6e-2}
 
 
@@ -46,20 +47,32 @@ class Bound:
     may_flush_subnormals: bool = False
     probes_nan: bool = True
     signs_zero: bool = False
+    #: Whether a result must not be 0 where the original's is not.
+    keeps_small: bool = False
+    #: Whether a result must be exact where the original's is.
+    keeps_exact: bool = False
+
+    def with_flushing(self) -> "Bound":
+        """For a value that is seen never to become the operand of a log, a root or a divisor."""
+        if self.strict:
+            return self
+        return replace(
+            self, atol=max(self.atol, 1e-30), may_flush_subnormals=True, keeps_small=False
+        )
 
 
 def bound_for(tolerance: str | Tolerance, dtype: str, op_atol: float = 0.0) -> Bound:
+    """`op_atol` is the slack that a user has given an op of their own."""
     if isinstance(tolerance, Tolerance):
-        return Bound(tolerance.rtol, max(tolerance.atol, op_atol))
+        atol = max(tolerance.atol, op_atol)
+        return Bound(tolerance.rtol, atol, keeps_small=not atol)
     if tolerance == "strict":
-        return Bound(0.0, 0.0, ulps=4 if dtype == "float32" else 1, strict=True, signs_zero=True)
-    rtol, atol = _DEFAULT[dtype] if tolerance == "default" else (_LOOSE[dtype], _LOOSE[dtype])
-    return Bound(
-        rtol,
-        max(atol, op_atol),
-        may_flush_subnormals=dtype != "float16",
-        probes_nan=tolerance == "default",
-    )
+        ulps = 4 if dtype == "float32" else 1
+        return Bound(0, 0, ulps, strict=True, signs_zero=True, keeps_small=True, keeps_exact=True)
+    if tolerance == "loose":
+        return Bound(_LOOSE[dtype], max(_LOOSE[dtype], op_atol), probes_nan=False).with_flushing()
+    atol = max(op_atol, FLOATS[dtype].smallest_subnormal)
+    return Bound(_DEFAULT[dtype], atol, keeps_small=not op_atol, keeps_exact=not op_atol)
 
 
 def parse_tolerance(given: object) -> str | Tolerance:

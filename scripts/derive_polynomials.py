@@ -58,10 +58,16 @@ def tanh_ratio() -> Fit:
     return fit
 
 
-def fits() -> Iterator[Fit]:
+def power_of_two(degree: int) -> Fit:
+    """Exact at both ends, so that 2^t is 1 for a tiny t of either sign."""
     f = nodes(0, 1)
-    for degree in (3, 5):
-        yield minimax(f"2^f - 1, degree {degree}", powers(f, 1, degree), 2**f - 1, 2**-f)
+    basis = powers(f, 2, degree) - f[:, None]
+    name, higher, error = minimax(f"2^f - 1, degree {degree}", basis, 2**f - 1 - f, 2**-f)
+    return Fit(name, [float(f"{1 - sum(higher):.9g}"), *higher], error)
+
+
+def fits() -> Iterator[Fit]:
+    yield from map(power_of_two, (3, 5))
     f = nodes(math.sqrt(0.5) - 1, math.sqrt(2) - 1)
     yield minimax("log2(1 + f)", powers(f, 1, 8), np.log2(1 + f), 1 / np.abs(np.log2(1 + f)))
     yield minimax("log(1 + f) - f", powers(f, 2, 9), np.log1p(f) - f, 1 / np.abs(np.log1p(f)))

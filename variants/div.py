@@ -28,5 +28,5 @@ def fast(x, y):
 @ops.div.variant
 @triton.jit
 def reciprocal(x, y):
-    """inf where 1 / y overflows, which is outside the range that div is checked on."""
+    """x / x need not be 1 in fp32, and the result is inf where 1 / y overflows."""
     return x * (1.0 / y)

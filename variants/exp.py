@@ -5,7 +5,7 @@ import triton.language as tl
 
 from autoselect import ops
 from autoselect.variants.constants import LOG2E
-from autoselect.variants.polynomials import power_of_two
+from autoselect.variants.polynomials import exponential
 
 
 @ops.exp.variant
@@ -24,11 +24,11 @@ def exp2_log2e(x):
 @ops.exp.variant
 @triton.jit
 def polynomial(x):
-    return power_of_two(x * LOG2E, 5)
+    return exponential(x, 5)
 
 
 @ops.exp.variant
 @triton.jit
 def short_polynomial(x):
     """Degree 3, which is enough for a 16-bit result."""
-    return power_of_two(x * LOG2E, 3)
+    return exponential(x, 3)

@@ -4,8 +4,15 @@ import triton
 import triton.language as tl
 
 from autoselect import ops
-from autoselect.variants.constants import LN2
+from autoselect.variants.constants import LN2, TWO_TO_MINUS_32
 from autoselect.variants.polynomials import power_of_two
+
+
+@triton.jit
+def down_to_subnormals(x, degree: tl.constexpr):
+    x = x.to(tl.float32)
+    is_low = x < -64
+    return power_of_two(tl.where(is_low, x + 32, x), degree) * tl.where(is_low, TWO_TO_MINUS_32, 1.0)
 
 
 @ops.exp2.variant
@@ -17,18 +24,18 @@ def builtin(x):
 @ops.exp2.variant
 @triton.jit
 def exp_ln2(x):
-    """The product's rounding is magnified: 4.1e-6 in fp32, but up to 56% in bf16."""
+    """The product's rounding is magnified, so in fp32 whole powers are not exact."""
     return tl.exp(x * LN2)
 
 
 @ops.exp2.variant
 @triton.jit
 def polynomial(x):
-    return power_of_two(x, 5)
+    return down_to_subnormals(x, 5)
 
 
 @ops.exp2.variant
 @triton.jit
 def short_polynomial(x):
     """Degree 3, which is enough for a 16-bit result."""
-    return power_of_two(x, 3)
+    return down_to_subnormals(x, 3)

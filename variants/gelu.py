@@ -11,7 +11,7 @@ from autoselect.variants.polynomials import power_of_two
 @ops.gelu.variant
 @triton.jit
 def error_function(x):
-    """Cancels for negative x, within gelu's slack of 1e-6."""
+    """Cancels for negative x, as torch's does, but may reach 0 sooner."""
     return 0.5 * x * (1 + tl.erf(x * SQRT_HALF))
 
 

@@ -4,15 +4,27 @@ import triton
 import triton.language as tl
 
 from autoselect import ops
-from autoselect.variants.rows import row_mean
+from autoselect.variants.constants import TWO_TO_MINUS_32
+from autoselect.variants.rows import row_max, row_mean
+
+# The squares of values up to twice this add up without overflow, and dwarf any `eps`.
+LARGEST_UNSCALED = tl.constexpr(2.0**47)
+
+
+@triton.jit
+def scale_into_range(x):
+    """A power of two, so that scaling is exact. It is 1 for all but huge rows."""
+    bits = row_max(tl.abs(x)).to(tl.int32, bitcast=True) & 0x7F800000
+    return LARGEST_UNSCALED / tl.maximum(bits.to(tl.float32, bitcast=True), LARGEST_UNSCALED)
 
 
 @triton.jit
 def centred_and_variance(x):
     """The first mean is rounded, by as much as the row may vary. The second takes that out."""
-    rough = x - row_mean(x)
+    scale = scale_into_range(x)
+    rough = x * scale - row_mean(x * TWO_TO_MINUS_32) * (scale / TWO_TO_MINUS_32)
     drift, square = row_mean(rough), row_mean(rough * rough)
-    return rough - drift, tl.where(square < float("inf"), square - drift * drift, square)
+    return rough - drift, square - drift * drift
 
 
 @ops.layer_norm.variant

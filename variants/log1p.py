@@ -6,7 +6,7 @@ from triton.language.extra import libdevice
 
 from autoselect import ops
 from autoselect.variants.constants import LN2
-from autoselect.variants.polynomials import binary_logarithm, lost_in_one_plus
+from autoselect.variants.polynomials import binary_logarithm_of_normal, lost_in_one_plus
 
 
 @ops.log1p.variant
@@ -24,4 +24,4 @@ def corrected(x):
 @ops.log1p.variant
 @triton.jit
 def polynomial(x):
-    return binary_logarithm(1 + x) * LN2 + lost_in_one_plus(x)
+    return binary_logarithm_of_normal((1 + x).to(tl.float32), 0.0) * LN2 + lost_in_one_plus(x)

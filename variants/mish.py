@@ -38,4 +38,7 @@ def clamped_ratio(x):
 @ops.mish.variant
 @triton.jit
 def polynomial(x):
-    return times_ratio(x, power_of_two(tl.where(x < 20, x, 20) * LOG2E, 5))
+    """e^x is the square of `root`, which joins last: x times a subnormal need not be one."""
+    root = power_of_two(x * (0.5 * LOG2E), 5)
+    e = root * root
+    return tl.where(x < 18, x * (root * (e + 2) / (e * (e + 2) + 2)) * root, x)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from autoselect import ops
 from autoselect.variants.constants import LOG2E
-from autoselect.variants.polynomials import power_of_two
+from autoselect.variants.polynomials import exponential
 from autoselect.variants.rows import online_sum_exp, row_max, row_sum
 
 
@@ -41,7 +41,7 @@ def exp2(x):
 @ops.softmax.variant
 @triton.jit
 def polynomial(x):
-    e = power_of_two((x - row_max(x)) * LOG2E, 5)
+    e = exponential(x - row_max(x), 5)
     return e * (1.0 / row_sum(e))
 
 
@@ -49,7 +49,7 @@ def polynomial(x):
 @triton.jit
 def short_polynomial(x):
     """Degree 3, which is enough for a 16-bit result."""
-    e = power_of_two((x - row_max(x)) * LOG2E, 3)
+    e = exponential(x - row_max(x), 3)
     return e * (1.0 / row_sum(e))
 
 

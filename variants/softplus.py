@@ -5,8 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from autoselect import ops
-from autoselect.variants.constants import LOG2E
-from autoselect.variants.polynomials import lost_in_one_plus, power_of_two
+from autoselect.variants.polynomials import exponential, lost_in_one_plus
 
 
 @ops.softplus.variant
@@ -30,7 +29,7 @@ def corrected(x, beta, threshold):
 def polynomial(x, beta, threshold):
     """max(t, 0) + log(1 + e^-|t|). That logarithm's argument is narrow, so a polynomial does it."""
     t = x * beta
-    e = power_of_two(tl.abs(t) * -LOG2E, 5)
+    e = exponential(-tl.abs(t), 5)
     p = ((-0.0085392061 * e + 0.0440896232) * e - 0.107681701) * e + 0.177452406
     p = (((p * e - 0.244954625) * e + 0.332754797) * e - 0.499974054) * e + 0.999999806
     return tl.where(t > threshold, x, (p * e + tl.where(t > 0, t, 0)) * (1.0 / beta))

@@ -115,6 +115,10 @@ def _load(position: int, access: str, tile: Tile) -> str:
     return f"tl.load({pointer} + row[:, None] * stride{position} + column[None, :], mask=inside)"
 
 
+def _library_name(node: Node) -> str | None:
+    return {"library": node.value, "pow": "pow"}.get(node.op)
+
+
 def _called(program: Program) -> list[Any]:
     return list(dict.fromkeys(node.value for node in program.nodes if node.op == "call"))
 
@@ -161,8 +165,8 @@ class _Printer:
     def _spell(self, node: Node, args: list[str]) -> str | None:
         if node.op == "call":
             return f"variant{_called(self.program).index(node.value)}({', '.join(args)})"
-        if node.op == "library":
-            return f"library_{node.value}({args[0]})"
+        if name := _library_name(node):
+            return f"library_{name}({', '.join(args)})"
         return REDUCED_AT_ONCE[node.op].format(*args) if node.op in REDUCTIONS else None
 
     def _computing(self, roots: Sequence[Node], prefix: str) -> list[str]:
@@ -226,7 +230,7 @@ def kernel_source(program: Program, tile: Tile) -> str:
 
 
 def library_names(program: Program) -> list[str]:
-    return sorted({node.value for node in tree.walk(program.formula) if node.op == "library"})
+    return sorted({name for node in tree.walk(program.formula) if (name := _library_name(node))})
 
 
 def called_variants(program: Program) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
@@ -68,7 +68,9 @@ class Definition:
     reduces: bool = False
     #: Whether it compares its operands, so that their rounding can change its gradient.
     has_kink: bool = False
-    #: The op's own slack, which `strict` ignores: an atol, and inputs that are not checked.
+    #: Whether it may be a last place off where torch's result is exact. Not in model code.
+    may_be_inexact: bool = False
+    #: Slack that `strict` ignores: a user's atol, and inputs that are not checked.
     atol: float = 0.0
     is_exempt: Callable[..., Any] | None = None
     #: More of it for a row op, as a fraction of the row's root mean square.
@@ -180,7 +182,9 @@ class Definition:
 
     def bound(self, tolerance: str | Tolerance, dtype: str) -> Bound:
         bound = bound_for(tolerance, dtype, self.atol)
-        return replace(bound, signs_zero=bound.signs_zero or self.signs_zero)
+        keeps_exact = bound.keeps_exact and (bound.strict or not self.may_be_inexact)
+        signs_zero = bound.signs_zero or self.signs_zero
+        return replace(bound, signs_zero=signs_zero, keeps_exact=keeps_exact)
 
     def standard(
         self,
@@ -193,26 +197,21 @@ class Definition:
         if self.reduces:
             operands = [operands[0], *(by_column.reshape(-1) for by_column in operands[1:])]
         theirs = self.incumbent(*(operand.clone() for operand in operands))
-        basis = (
-            operands,
-            self.reference,
-            theirs,
-            dtype,
-            self.bound(tolerance, dtype),
-            self.is_exempt,
-        )
+        basis = (operands, self.reference, theirs, dtype, self.bound(tolerance, dtype))
         if self.reduces:
             return RowStandard(*basis, self.row_slack, kinds)
-        return Standard(*basis, self.domain)
+        return Standard(*basis, self.is_exempt, self.domain)
 
     def probes(
-        self, dtype: str, accesses: Sequence[Access], columns: int, seed: int = 0
-    ) -> tuple[list[torch.Tensor], list[str]]:
-        """The gate's operands, and for a row op the kind of each row."""
+        self, dtype: str, accesses: Sequence[Access], columns: int
+    ) -> Iterator[tuple[list[torch.Tensor], list[str]]]:
+        """Each set of the gate's operands, and for a row op the kind of each row."""
         if self.reduces:
-            return probe_rows(dtype, columns, weights=self.arity - 1)
-        made = probes.operands([dtype] * len(accesses), accesses, seed)
-        return [probes.moved_into(self.domain, x) if self.domain else x for x in made], []
+            yield from probe_rows(dtype, columns, weights=self.arity - 1)
+            return
+        for seed in range(len(probes.scalar_values(dtype)) if "scalar" in accesses else 1):
+            made = probes.operands([dtype] * len(accesses), accesses, seed)
+            yield [probes.moved_into(self.domain, x) if self.domain else x for x in made], []
 
     def register(self, jit: Any) -> None:
         self.registered[jit.fn.__name__] = jit

@@ -1,11 +1,9 @@
 """The records of the ops that work on whole rows, which are the last dimension."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -52,7 +50,6 @@ LOG_SOFTMAX = Definition(
     spellings=("log_softmax",),
     signature=_along_the_last_dimension,
     reduces=True,
-    atol=1e-6,  # The largest entry is the logarithm of a sum near 1, in torch's too.
 )
 
 
@@ -65,11 +62,6 @@ def _is_of_rows(input: Any, normalized_shape: Sequence[int], *by_column: Any) ->
 
 def _tensor(argument: Any) -> Tensor | None:
     return argument if isinstance(argument, Tensor) else None
-
-
-def _has_square_that_overflows(x: Any, *others: Any) -> Any:
-    """torch's own result is then 0 or NaN, though the true one is neither."""
-    return (np.abs(x) > 2.0**50) & (np.abs(x) < math.inf)
 
 
 def _layer_norm_signature(
@@ -95,13 +87,15 @@ def _layer_norm_derivative(
     g: Term, y: Term, x: Term, weight: Any, bias: Any, eps: Any
 ) -> list[Term | None]:
     # As in the `corrected` variant. All the later means then fit in the second pass.
-    rough, weighted = x - x.apply("mean"), g * weight
+    exponent = x.apply("abs").apply("max").apply("log2").apply("floor")
+    shrink = (47 - exponent.clamp(47, 128)).apply("exp2")
+    rough, weighted = x * shrink - (x * 2.0**-32).apply("mean") * (shrink * 2.0**32), g * weight
     drift, level = rough.apply("mean"), weighted.apply("mean")
     square = (rough * rough).apply("mean")
-    scale = ((square < math.inf).where(square - drift * drift, square) + eps).apply("rsqrt")
+    scale = (square - drift * drift + eps).apply("rsqrt")
     normalised = (rough - drift) * scale
     slope = ((weighted * rough).apply("mean") - drift * level) * scale
-    return [scale * (weighted - level - normalised * slope), g * normalised, g, None]
+    return [scale * shrink * (weighted - level - normalised * slope), g * normalised, g, None]
 
 
 LAYER_NORM = Definition(
@@ -113,7 +107,6 @@ LAYER_NORM = Definition(
     signature=_layer_norm_signature,
     reduces=True,
     row_slack=1e-5,  # A value near the mean cancels, and so does one near minus the bias.
-    is_exempt=_has_square_that_overflows,
 )
 
 
@@ -158,5 +151,4 @@ RMS_NORM = Definition(
     spellings=("rms_norm",),
     signature=_rms_norm_signature,
     reduces=True,
-    is_exempt=_has_square_that_overflows,
 )

@@ -11,6 +11,7 @@ from autoselect.backends.layout import Layout, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings
 from autoselect.catalogue import parameters, published
 from autoselect.catalogue.definition import Definition, gate_of
+from autoselect.digest import digest
 from autoselect.dtypes import HALVES, dtype_name
 from autoselect.errors import UnsupportedError
 from autoselect.formula import text, tree
@@ -20,7 +21,7 @@ from autoselect.pointwise.built import UNWRITTEN, Built
 from autoselect.pointwise.recognition import AsDispatched
 from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import LOOKUP, PointwiseSubject
-from autoselect.selection import probes, storage
+from autoselect.selection import storage
 from autoselect.selection.candidates import Field
 from autoselect.selection.gate import Standard, worst_of
 from autoselect.selection.subject import Formulations, Runner
@@ -98,14 +99,16 @@ class OpSubject(PointwiseSubject):
         return self.reference(every_value.double())
 
     def _probes(self) -> list[tuple[list[torch.Tensor], Standard]]:
-        accesses, device = self.layout.accesses, self.backend.device
-        cases: list[tuple[list[torch.Tensor], Standard]] = self.scratch.setdefault("probes", [])
-        count = len(probes.scalar_values(self.dtype)) if "scalar" in accesses else 1
-        for seed in range(len(cases), count):
-            made, kinds = self.op.probes(self.dtype, accesses, self.layout.columns, seed)
-            operands = [operand.to(device) for operand in made]
-            cases.append((operands, self.op.standard(operands, self.tolerance, kinds)))
-        return cases
+        if "probes" not in self.scratch:
+            cases = []
+            for made, kinds in self.op.probes(self.dtype, self.layout.accesses, self.layout.columns):
+                operands = [operand.to(self.backend.device) for operand in made]
+                cases.append((operands, self.op.standard(operands, self.tolerance, kinds)))
+            self.scratch["probes"] = cases
+        return self.scratch["probes"]  # type: ignore[no-any-return]
+
+    def verdict_name(self, code: str, launch_settings: LaunchSettings | None = None) -> str:
+        return digest(super().verdict_name(code, launch_settings), self.op.may_be_inexact)
 
     def gate(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
         def judge() -> Verdict:
@@ -122,7 +125,8 @@ class OpSubject(PointwiseSubject):
         return storage.verdict(self.verdict_name(built.code, launch_settings), judge)
 
     def judge(self, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> Verdict:
-        return self.op.standard(operands, self.tolerance).judge(results[0], self.may_share_faults)
+        standard = self.op.standard(operands, self.tolerance).of_a_sample()
+        return standard.judge(results[0], self.may_share_faults)
 
     def incumbent_error(self) -> float | None:
         def judge() -> Verdict:
@@ -139,6 +143,8 @@ def admitted_variants(
 ) -> tuple[list[str], list[Outcome]]:
     """Those that pass the op's own gate, and what became of the rest. No other may be fused."""
     alone = op.usual if op.built_in else op
+    if alone.may_be_inexact:
+        alone = replace(alone, may_be_inexact=False)
     operands = alone.example((2, columns if op.reduces else 64), dtype, backend.device)
     layout = analyse(operands, op.reduces)
     assert layout is not None

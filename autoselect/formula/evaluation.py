@@ -13,7 +13,7 @@ from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 
 _SAME_NAME = (
-    *("add", "sub", "mul", "neg", "abs", "where", *primitives.COMPARISONS),
+    *("add", "sub", "mul", "neg", "abs", "pow", "where", *primitives.COMPARISONS),
     *(name for name in primitives.FUNCTIONS if name != "sqrt_rn"),
 )
 _OF_VALUES: dict[str, Callable[..., Any]] = {

@@ -75,18 +75,22 @@ def _amax_derivative(g: Any, y: Any, x: Any) -> list[Any]:
     return [g.apply("sum") / is_top.apply("sum") * is_top]
 
 
-def _power(x: Any, y: Any) -> Any:
-    """2^(y log2|x|), with C's rules for the sign and for 0, 1 and inf."""
+def _centred(x: Any) -> Any:
+    """The first mean is scaled so as not to overflow. Its rounding may be all of a row's spread."""
+    rough = x - (x * 2.0**-24).apply("mean") * 2.0**24
+    return rough - rough.apply("mean")
 
-    def is_whole(value: Any) -> Any:
-        return value.apply("floor").compare("eq", value)
 
-    log = x.apply("abs").apply("log2")
-    size = y.compare("eq", 0).where(1, log.compare("eq", 0).where(1, (y * log).apply("exp2")))
-    of_fraction = (log.apply("abs") >= math.inf).where(size, math.nan)
-    of_negative = is_whole(y * 0.5).where(size, is_whole(y).where(-size, of_fraction))
-    is_negative = x.compare("eq", 0).where(x.step("div", 1, x), x) < 0
-    return is_negative.where(of_negative, size)
+def _variance(x: Any, correction: Any) -> Any:
+    """A sum of squares overflows before their mean does, so a smaller one is kept beside it."""
+    centred, degrees = _centred(x), x.step("sum", 1) - correction
+    smaller = centred * 2.0**-16
+    squares, smaller_squares = ((value * value).apply("sum") for value in (centred, smaller))
+    return (squares < math.inf).where(squares / degrees, smaller_squares / degrees * 2.0**32)
+
+
+def _variance_derivative(g: Any, y: Any, x: Any, correction: Any) -> list[Any]:
+    return [g.apply("sum") * 2 / (x.step("sum", 1) - correction) * _centred(x), None]
 
 
 def _power_derivative(g: Any, y: Any, x: Any, exponent: Any) -> list[Any]:
@@ -107,6 +111,8 @@ PRIMITIVES = {
     "abs": Primitive(1, NUMBERS, _abs, passes_on=True),
     "fdiv": Primitive(2, REALS),
     "div_rn": Primitive(2, REALS),
+    # The vendor's own, since 2^(y log2 x) in float32 makes 10^2 99.99999.
+    "pow": Primitive(2, REALS, _power_derivative),
     "fma": Primitive(3, REALS),
     "lt": _comparison("<"),
     "le": _comparison("<="),
@@ -153,7 +159,7 @@ PRIMITIVES = {
     "amax": Primitive(1, REALS, _amax_derivative, identity=-math.inf, expansion=_amax),
     # The sum of exp(x - max(x)), found in the same pass as the maximum.
     "sum_exp": Primitive(1, REALS, identity=-math.inf),
-    "pow": Primitive(2, REALS, _power_derivative, expansion=_power),
+    "var": Primitive(2, REALS, _variance_derivative, identity=0.0, expansion=_variance),
 }
 
 #: The nodes that compute nothing of their own, with what `value` holds for each.
@@ -189,7 +195,7 @@ COMPARISONS = _those(lambda p: p.compares)
 PASSING_ON = _those(lambda p: p.passes_on)
 SCALING = _those(lambda p: p.scales)
 EXTREMA = _those(lambda p: p.passes_on and p.arity == 2)
-DIVISIONS = _those(lambda p: p.takes == REALS and p.arity == 2 and not p.expansion)
+DIVISIONS = ("div", "fdiv", "div_rn")
 REDUCTIONS = _those(lambda p: p.identity is not None)
 #: Triton's own one-argument float functions.
 FUNCTIONS = tuple(

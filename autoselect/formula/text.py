@@ -45,6 +45,7 @@ IN_TRITON = {
     "cast": "{0}.to({tl}.{dtype})",
     "bitcast": "{0}.to({tl}.{dtype}, bitcast=True)",
     "library": "{library}.{node.value}({0})",
+    "pow": "{library}.pow({args})",
     "call": "{node.value.fn.__name__}({args})",
     "fence": "{0}",
 }

@@ -19,6 +19,7 @@ from autoselect.pointwise.plan import into_new_output, into_new_outputs, into_op
 from autoselect.pointwise.recognition import AsDispatched, Function
 from autoselect.pointwise.rehearsal import as_results
 from autoselect.selection import probes
+from autoselect.selection.gate import without_values
 from autoselect.selection.subject import Runner
 from autoselect.store.decision import Verdict
 
@@ -159,11 +160,12 @@ class Built:
         trial = subject.trial_operands, subject.trial_layout
         verdict = self._judge(*trial, self.run(*trial, settings))
         if not verdict.passed:
-            return verdict
+            return without_values(verdict)  # The caller's numbers are among the trial operands.
         # A served output may be memory that a rival has just filled with the right values.
         if self.run(subject.operands, subject.layout, settings) is None:
             return UNWRITTEN
-        return self._judge(subject.operands, subject.layout, self._serve_once(settings))
+        served = self._serve_once(settings)
+        return without_values(self._judge(subject.operands, subject.layout, served))
 
     def runner(self, settings: LaunchSettings) -> Runner:
         subject = self.subject

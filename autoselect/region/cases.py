@@ -58,7 +58,9 @@ def _rows_of_every_size(dtype: str, access: str, columns: int, seed: int) -> tor
     if access == "column":
         return probes.as_tensor(random.standard_normal((1, columns)), dtype)
     top = 10 if dtype == "float16" else 100
-    scales = np.roll([0.0, *2.0 ** np.linspace(-top, top, 23), *[1.0] * 8], 5 * seed)
+    # At 2^61 a sum of squares overflows, and their mean does not.
+    exponents = np.append(np.linspace(-top, top, 23), min(61, top))
+    scales = np.roll([0.0, *2.0**exponents, *[1.0] * 8], 5 * seed)
     firsts = np.array([*scales[:-8], 0, np.inf, -np.inf, np.nan, 100, -100, 3000, -3000])
     rows = np.arange(0, len(scales), min(max(len(scales) * columns // _MOST_SUMMED, 1), 9))
     values = random.uniform(0.5, 2, (len(rows), columns)) * scales[rows, None]
@@ -107,6 +109,12 @@ def noise(operands: Sequence[Any], layout: Layout) -> Case:
         assert isinstance(values, torch.Tensor)
         made[k] = values + 1 if layout.reduces else values  # So that a sum does not cancel.
     return _with_callers_scalars(made, operands, layout)
+
+
+def whole_numbers(case: Case, layout: Layout) -> Case:
+    """Of which many results are exact."""
+    varying = {k: x for k, x in _varying(case, layout).items() if x.is_floating_point()}
+    return [(varying[k] * 8).round() if k in varying else x for k, x in enumerate(case)]
 
 
 def _scaled(x: torch.Tensor, exponent: int) -> torch.Tensor:

@@ -16,12 +16,15 @@ from autoselect.pointwise import trial_data
 from autoselect.pointwise.rehearsal import as_results, own_autograd
 from autoselect.region.cases import Case
 from autoselect.region.region import Region
-from autoselect.region.site_code import Nudge
+from autoselect.region.site_code import AfterStep, Nudge, as_it_is, nan_unless_exact
 from autoselect.selection.gate import (
+    IN_GRADIENT,
     Array,
     Mask,
     conclude,
     flat64,
+    lost,
+    not_exact,
     same_or_both_nan,
     tensor_errors,
     worst_of,
@@ -92,7 +95,7 @@ class Site:
 
 
 class Expectation:
-    """Without `by_value`, only whether each element is finite is judged."""
+    """Without `by_value`, only the kind of each element is judged: finite, zero or exact."""
 
     def __init__(
         self, site: Site, case: Case, grad: Tensor | None = None, by_value: bool = True
@@ -104,11 +107,11 @@ class Expectation:
         self.original = site.outputs(site.region.original, case, layout.shape, grad)
         self._truth = self._in_float64()
 
-    def _in_float64(self, nudge: Nudge | None = None) -> list[Array]:
+    def _in_float64(self, after: AfterStep = as_it_is) -> list[Array]:
         code = self._site.region.code
         wide = [trial_data.widened(x) for x in self.case]
         shape = self.layout.shape
-        return self._site.outputs(lambda *xs: code.in_float64(xs, nudge), wide, shape, self.grad)
+        return self._site.outputs(lambda *xs: code.in_float64(xs, after), wide, shape, self.grad)
 
     @functools.cached_property
     def _rounding_noise(self) -> list[Array]:
@@ -126,41 +129,81 @@ class Expectation:
         tensors = [x for x in self.case if isinstance(x, Tensor)]
         return np.logical_or.reduce([np.isinf(flat64(x, self.layout.shape)) for x in tensors])  # type: ignore[no-any-return]
 
-    def _errors(self, index: int, got: Array, dtype: str) -> Array:
+    @functools.cached_property
+    def _of_exact_steps(self) -> list[Array]:
+        return self._in_float64(nan_unless_exact)
+
+    def _is_not_as_finite(self, index: int, got: Array, dtype: str) -> Mask:
         theirs, truth = self.original[index], self._truth[index]
-        # Near the largest number either may round to inf, and the original may be finite by luck.
-        limit = FLOATS[dtype].largest / 2
-        is_finite = (np.abs(theirs) < limit) & ~(np.abs(truth) > limit)
         is_not_finite = ~np.isfinite(theirs) & ~np.isfinite(truth)
-        errors = np.where(np.where(np.isfinite(got), is_not_finite, is_finite), np.inf, 0.0)
+        wrong = np.where(np.isfinite(got), is_not_finite, self._is_finite(index, dtype))
         if index < self._site.results:  # Later steps tell inf from -inf and from NaN.
             is_certain = is_not_finite & same_or_both_nan(theirs, truth)
-            if self._site.slack:  # A tail may be 0 or tiny, and times inf that is NaN or inf.
-                is_certain &= ~(self._has_infinite_operand & (np.isnan(got) | np.isnan(truth)))
-            errors[is_certain & ~same_or_both_nan(got, truth)] = np.inf
-        if not self._by_value or errors.any():
-            return errors
-        dtype = narrowest([dtype, self._site.narrowest])
+            # A tail may be 0 or tiny, and times inf that is NaN or inf.
+            has_tail = np.isnan(truth) | (np.isnan(got) & bool(self._site.slack))
+            is_certain &= ~(self._has_infinite_operand & has_tail)
+            wrong |= is_certain & ~same_or_both_nan(got, truth)
+        return wrong
+
+    def _is_finite(self, index: int, dtype: str) -> Mask:
+        """Near the largest number either may round to inf, and the original be finite by luck."""
+        limit = FLOATS[dtype].largest / 2
+        return (np.abs(self.original[index]) < limit) & ~(np.abs(self._truth[index]) > limit)
+
+    def _is_lost(self, index: int, got: Array, dtype: str) -> Mask:
+        theirs, size = self.original[index], np.abs(self._truth[index])
+        wrong = lost(got, theirs, size, dtype) & self._site.bound(dtype).keeps_small
+        if wrong.any():  # Where steps cancel, the original's own roundings could give 0.
+            wrong &= lost(got, theirs, size - 2 * self._rounding_noise[index], dtype)
+        return wrong
+
+    def _is_inexact(self, index: int, got: Array, dtype: str) -> Mask:
+        theirs = self.original[index]
+        # A 0 need not be the true value: in the tail of gelu even float64 cancels.
+        wrong: Mask = (theirs == self._truth[index]) & (got != theirs) & (theirs != 0)
+        wrong &= self._site.bound(dtype).keeps_exact
+        return wrong & (self._of_exact_steps[index] == theirs) if wrong.any() else wrong
+
+    def _errors(self, index: int, got: Array, dtype: str) -> Array:
+        is_result = index < self._site.results
+        wrong = self._is_not_as_finite(index, got, dtype)
+        if is_result:
+            wrong |= self._is_lost(index, got, dtype)
+        narrow = narrowest([dtype, self._site.narrowest])
+        bound = self._site.bound(narrow)
+        # The order of a sum moves it by more than the rounding of a step.
+        by_element = bound.strict and is_result and not self._site.reduces
+        if wrong.any() or not (self._by_value or by_element):
+            return np.where(wrong, np.inf, 0.0)
 
         def distances(noise: Array | float) -> Array:
-            bound = self._site.bound(dtype)
-            to_truth = tensor_errors(got, truth, bound, dtype, noise)
+            def to(target: Array) -> Array:
+                return tensor_errors(got, target, bound, narrow, noise, with_rms=not by_element)
+
+            to_truth = to(self._truth[index])
             if not (to_truth > 1).any():
                 return to_truth
-            to_original = tensor_errors(got, theirs, bound, dtype, noise)
-            return np.where(is_finite, np.where(to_truth > 1, to_original, to_truth), 0.0)
+            nearer = np.where(to_truth > 1, to(self.original[index]), to_truth)
+            return np.where(self._is_finite(index, dtype), nearer, 0.0)
 
         errors = distances(0.0)
         return distances(2 * self._rounding_noise[index]) if (errors > 1).any() else errors
 
-    def _verdict(self, index: int, got: Array, dtype: str, shape: Sequence[int]) -> Verdict:
-        with np.errstate(all="ignore"):
-            errors = self._errors(index, got, dtype)
+    def _conclude(self, index: int, got: Array, errors: Array, shape: Sequence[int]) -> Verdict:
         shown = {} if errors.max() <= 1 else dict(enumerate(map(torch.as_tensor, self.case)))
         # A summed gradient has no one value of the larger operands.
         shown = {k: x for k, x in shown.items() if np.broadcast_shapes(x.shape, shape) == shape}
         inputs = [flat64(x, shape) for x in shown.values()]
         return conclude(errors, got, self.original[index], inputs, [f"x{k}" for k in shown])
+
+    def _verdict(self, index: int, got: Array, dtype: str, shape: Sequence[int]) -> Verdict:
+        with np.errstate(all="ignore"):
+            verdict = self._conclude(index, got, self._errors(index, got, dtype), shape)
+        if not verdict.passed or index >= self._site.results:
+            return verdict
+        if (wrong := self._is_inexact(index, got, dtype)).any():
+            return not_exact(self._conclude(index, got, np.where(wrong, np.inf, 0.0), shape))
+        return verdict
 
     def judge(self, results: Sequence[Tensor], gradients: Sequence[Tensor] = ()) -> Verdict:
         """`gradients` have the result's shape, as the kernels write them."""
@@ -172,7 +215,7 @@ class Expectation:
             operand: Any = self.case[self._site.wanted[index - 1]]
             total = terms.cpu().double().sum_to_size(operand.shape).to(operand.dtype)
             verdict = self._verdict(index, flat64(total), dtype_name(total.dtype), operand.shape)
-            reason = verdict.reason and f"in its gradient, {verdict.reason}"
+            reason = verdict.reason and IN_GRADIENT + verdict.reason
             verdicts.append(replace(verdict, reason=reason))
         return worst_of(verdicts) if verdicts[0].passed else verdicts[0]
 

@@ -82,11 +82,11 @@ class Region:
 
     @functools.cached_property
     def lone_op(self) -> Definition | None:
-        """The op, if the region is nothing but one call of it."""
+        """The op, if the region is nothing but one call of it, and its gate is enough."""
         root = self.written
         inputs = tuple(tree.argument(k, root.dtype) for k in range(self.operands))
         is_lone = root.op == "site" and root.args == inputs and self.destination is None
-        return root.value if is_lone else None
+        return root.value if is_lone and not root.value.may_be_inexact else None
 
     @functools.cached_property
     def rehearsals(self) -> Rehearsals:

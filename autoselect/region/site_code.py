@@ -1,6 +1,6 @@
 """The torch calls that the user wrote at one site. They, not our reading, say what is right."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,20 +16,34 @@ from autoselect.region import graph
 _LEAST_NUDGE = 2 * FLOATS["float32"].epsilon
 
 
+# Given a step's number, its float64 result and its own dtype, it gives what later steps read.
+AfterStep = Callable[[int, torch.Tensor, str], torch.Tensor]
+
+
 class Nudge(NamedTuple):
     """Moves one step's result as far as rounding could. The opposite sign mirrors each move."""
 
     step: int
     sign: int
 
+    def __call__(self, step: int, result: torch.Tensor, dtype: str) -> torch.Tensor:
+        if step != self.step:
+            return result
+        form, values = FLOATS[dtype], result.detach().numpy()
+        directions = np.random.default_rng(step).integers(2, size=values.shape) * 2 - 1
+        relative = np.abs(values) * max(form.epsilon / 2, _LEAST_NUDGE)
+        distance = np.where(values == 0, 0, np.maximum(relative, form.smallest_subnormal / 2))
+        # Behind autograd's back, so that a derivative that reads the result sees the moved one.
+        np.add(values, self.sign * directions * distance, out=values, where=np.isfinite(values))
+        return result
 
-def _move(result: torch.Tensor, dtype: str, nudge: Nudge) -> None:
-    form, values = FLOATS[dtype], result.detach().numpy()
-    directions = np.random.default_rng(nudge.step).integers(2, size=values.shape) * 2 - 1
-    relative = np.abs(values) * max(form.epsilon / 2, _LEAST_NUDGE)
-    distance = np.where(values == 0, 0, np.maximum(relative, form.smallest_subnormal / 2))
-    # Behind autograd's back, so that a derivative that reads the result sees the moved one.
-    np.add(values, nudge.sign * directions * distance, out=values, where=np.isfinite(values))
+
+def as_it_is(step: int, result: torch.Tensor, dtype: str) -> torch.Tensor:
+    return result
+
+
+def nan_unless_exact(step: int, result: torch.Tensor, dtype: str) -> torch.Tensor:
+    return result.where(result.to(getattr(torch, dtype)) == result, torch.nan)
 
 
 def as_module(
@@ -64,7 +78,7 @@ class SiteCode:
     def rounding_steps(self) -> list[int]:
         return [number for number, (_, dtype) in enumerate(self._steps) if dtype in FLOATS]
 
-    def in_float64(self, operands: Sequence[Any], nudge: Nudge | None = None) -> Any:
+    def in_float64(self, operands: Sequence[Any], after: AfterStep = as_it_is) -> Any:
         """On float64 CPU tensors. A cast still rounds, but what follows it is float64 again."""
         values = dict(zip(self._operands, operands, strict=True))
         for number, (step, dtype) in enumerate(self._steps):
@@ -74,9 +88,7 @@ class SiteCode:
             if step.op == "call_method":
                 function = getattr(torch.Tensor, function)
             result = function(*args, **keywords)
-            values[step] = result.double() if dtype in FLOATS else result
-            if nudge and nudge.step == number:
-                _move(values[step], dtype, nudge)
+            values[step] = after(number, result.double(), dtype) if dtype in FLOATS else result
         return fx.map_arg(self._output.args[0], values.__getitem__)
 
 
@@ -88,8 +100,5 @@ class OpCode:
     def __init__(self, op: Definition, dtype: str) -> None:
         self.run, self.digest, self._dtype = op.incumbent, repr(op.constants), dtype
 
-    def in_float64(self, operands: Sequence[Any], nudge: Nudge | None = None) -> torch.Tensor:
-        result = self.run(*operands)
-        if nudge:
-            _move(result, self._dtype, nudge)
-        return result
+    def in_float64(self, operands: Sequence[Any], after: AfterStep = as_it_is) -> torch.Tensor:
+        return after(0, self.run(*operands), self._dtype)

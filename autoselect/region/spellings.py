@@ -195,11 +195,7 @@ def _variance(
     call.require_last(dim)
     correction = int(unbiased) if correction is None else correction
     _require(keepdim and correction in (0, 1) and not isinstance(dim, bool))
-    wide = input.widened()
-    rough = wide - wide.apply("mean")
-    centred = rough - rough.apply("mean")  # The first mean's rounding may be all of a row's spread.
-    degrees = wide.step("sum", 1) - correction
-    return input.step("div", (centred * centred).apply("sum"), degrees)
+    return input.step("var", input, correction)
 
 
 def _step(op: str) -> Callable[..., Term]:

@@ -23,7 +23,7 @@ from autoselect.region.cases import Case
 from autoselect.region.expectation import Expectation, Site
 from autoselect.region.region import Region
 from autoselect.selection import storage
-from autoselect.selection.gate import worst_of
+from autoselect.selection.gate import without_values, worst_of
 from autoselect.selection.subject import Formulations, picks_of
 from autoselect.store.decision import Outcome, Verdict
 from autoselect.tolerance import Tolerance
@@ -113,7 +113,9 @@ class RegionSubject(PointwiseSubject):
         operands, layout = self.operands, self.layout
         for case in cases.hard(operands, layout, self.site.bound(self.site.narrowest)):
             yield self.expect(case, by_value=False)
-        yield from map(self.expect, cases.at_every_scale(cases.noise(operands, layout), layout))
+        noise = cases.noise(operands, layout)
+        yield self.expect(cases.whole_numbers(noise, layout), by_value=False)
+        yield from map(self.expect, cases.at_every_scale(noise, layout))
 
     def _on_callers_inputs(self) -> Iterator[Expectation]:
         sample = trial_data.Sample(self.trial_layout, self.backend.device, cases.ELEMENTS)
@@ -121,16 +123,18 @@ class RegionSubject(PointwiseSubject):
         return map(self.expect, cases.at_every_scale(case, self.layout))
 
     def vouch(self, built: Built, launch_settings: LaunchSettings) -> Verdict:
-        def judge() -> Verdict:
-            expectations = self._expect_once("ours", self._on_our_inputs())
-            return self._attempt_all(built, expectations, launch_settings)
-
         operands: Sequence[Any] = self.operands
         scalars = [
             repr(x if access == "number" else cases.as_scalar(x).item())
             for x, access in zip(operands, self.layout.accesses, strict=True)
             if access in ("scalar", "number")
         ]
+
+        def judge() -> Verdict:
+            expectations = self._expect_once("ours", self._on_our_inputs())
+            verdict = self._attempt_all(built, expectations, launch_settings)
+            return without_values(verdict) if scalars else verdict
+
         name = digest(self.verdict_name(built.code, launch_settings), scalars)
         return storage.verdict(name, judge)
 
@@ -139,7 +143,8 @@ class RegionSubject(PointwiseSubject):
         if not verdict.passed:
             return verdict
         expectations = self._expect_once("theirs", self._on_callers_inputs())
-        return worst_of([verdict, self._attempt_all(built, expectations, launch_settings)])
+        on_theirs = self._attempt_all(built, expectations, launch_settings)
+        return worst_of([verdict, without_values(on_theirs)])
 
     def judge(self, operands: Sequence[Argument], results: Sequence[torch.Tensor]) -> Verdict:
         return Expectation(self.site, list(operands)).judge(results)

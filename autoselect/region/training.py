@@ -24,6 +24,7 @@ from autoselect.region.cases import Case
 from autoselect.region.expectation import Expectation
 from autoselect.region.region import Region
 from autoselect.region.subject import RegionSubject
+from autoselect.selection.gate import without_values
 from autoselect.selection.subject import Runner, picks_of
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance
@@ -160,7 +161,9 @@ class _Trainable(Built):
         case = sample.of_operands(subject.timed_part)
         result, *gradients = map(sample.of_output, outputs)
         verdict = Expectation(subject.site, case, sample.of_output(grad)).judge([result], gradients)
-        return self._served_gradients(grad, outputs[1:], settings) if verdict.passed else verdict
+        if not verdict.passed:
+            return without_values(verdict)
+        return self._served_gradients(grad, outputs[1:], settings)
 
     def _served_gradients(
         self, grad: torch.Tensor, terms: Sequence[torch.Tensor], settings: LaunchSettings

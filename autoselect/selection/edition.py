@@ -8,7 +8,7 @@ from autoselect.digest import digest
 # Every file that holds probes, references or bounds, or the rule that compares them.
 GATE_FILES = (
     *("dtypes.py", "tolerance.py", "ops.py", "selection/gate.py", "selection/probes.py"),
-    *("selection/rows.py", "catalogue/row_ops.py"),
+    *("selection/rows.py", "selection/slack.py", "catalogue/row_ops.py"),
     *("pointwise/trial_data.py", "catalogue/definition.py", "catalogue/subject.py"),
     *("region/cases.py", "region/expectation.py", "region/site_code.py", "region/subject.py"),
     *("region/training.py", "kernel/sandbox.py", "kernel/site_gate.py", "formula/evaluation.py"),

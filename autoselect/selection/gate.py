@@ -2,17 +2,21 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from autoselect.dtypes import FLOATS
+from autoselect.selection import slack
 from autoselect.store.decision import Example, Verdict
 from autoselect.tolerance import Bound
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+
+IN_GRADIENT = "in its gradient, "
 
 
 def flat64(tensor: torch.Tensor, shape: Sequence[int] | None = None) -> Array:
@@ -54,12 +58,30 @@ def conclude(
     return Verdict(error, f"{example.result} at {at}, expected {example.expected}", example)
 
 
+def not_exact(verdict: Verdict) -> Verdict:
+    """A later cast or comparison would turn that last bit into a whole step."""
+    return replace(verdict, reason=f"{verdict.reason}, where the original is exact")
+
+
+def without_values(verdict: Verdict) -> Verdict:
+    """For a verdict on the caller's data, none of which may be stored."""
+    if verdict.example is None:
+        return verdict
+    what = "gradient" if str(verdict.reason).startswith(IN_GRADIENT) else "result"
+    return Verdict(verdict.error, f"its {what} is not the original's on the caller's data")
+
+
 def worst_of(verdicts: Sequence[Verdict]) -> Verdict:
     return max(verdicts, key=lambda v: (not v.passed, np.inf if v.error is None else v.error))
 
 
 def same_or_both_nan(a: Array, b: Array) -> Mask:
     return np.asarray((a == b) | (np.isnan(a) & np.isnan(b)))
+
+
+def lost(got: Array, original: Array, least: Array, dtype: str) -> Mask:
+    """Where a result is 0 and the original's is not, though `least` would not round to 0."""
+    return np.asarray((got == 0) & (original != 0) & (least > FLOATS[dtype].smallest_subnormal / 2))
 
 
 class Standard:
@@ -77,10 +99,13 @@ class Standard:
     ) -> None:
         self.inputs = [flat64(operand, incumbent.shape) for operand in inputs]
         self.incumbent = flat64(incumbent)
-        self._reference, self._form, self._bound = reference, FLOATS[dtype], bound
+        self._reference, self._bound = reference, bound
+        self._dtype, self._form = dtype, FLOATS[dtype]
         self.expected = self._true_values(self.inputs)
         with np.errstate(all="ignore"):
             self._allowed = self._allowance(self.expected)
+            if not bound.strict:
+                self._allowed += self._measured_slack(np.abs(self.incumbent - self.expected))
             exempt = np.zeros(self.expected.shape, dtype=bool)
             if is_exempt is not None and not bound.strict:
                 exempt |= is_exempt(*self.inputs)
@@ -89,6 +114,17 @@ class Standard:
             for values in self.inputs:
                 exempt |= domain is not None and (values < domain[0]) | (values > domain[1])
         self._exempt = np.flatnonzero(exempt)
+
+    def _measured_slack(self, incumbents_errors: Array) -> Array:
+        return slack.by_input(self.inputs, incumbents_errors, self._allowed)
+
+    def of_a_sample(self) -> "Standard":
+        """A few values do not show all of the incumbent's errors, so they get slack unmeasured."""
+        if not self._bound.strict:
+            rms = _root_mean_square(self.expected, self._dtype)
+            self._allowed += min(slack.MOST, self._bound.rtol * rms)
+            self._bound = replace(self._bound, keeps_small=False)
+        return self
 
     def _true_values(self, inputs: Sequence[Array]) -> Array:
         # Copies, because a user's reference may work in place.
@@ -130,7 +166,8 @@ class Standard:
             errors = self._errors(got, self.expected, self._allowed)
             errors[self._exempt] = 0
             suspects = np.flatnonzero(errors > 1)
-            excuses = self._flushed_targets(suspects) if self._bound.may_flush_subnormals else []
+            may_flush = self._bound.may_flush_subnormals and self._dtype != "float16"
+            excuses = self._flushed_targets(suspects) if may_flush else []
             lowest = errors[suspects]
             for target in excuses:
                 lowest = np.minimum(lowest, self._errors(got[suspects], target))
@@ -140,21 +177,43 @@ class Standard:
                 excused = (np.isfinite(theirs) | may_share_faults) & (agreement <= 1)
                 lowest = np.where(excused, agreement, lowest)
             errors[suspects] = lowest
-        return self._conclude(errors, got)
+            errors[self._lost(got)] = np.inf
+        verdict = self._conclude(errors, got)
+        if not verdict.passed or not self._bound.keeps_exact:
+            return verdict
+        is_inexact = (self.incumbent == self.expected) & (got != self.expected)
+        is_inexact[self._exempt] = False
+        if is_inexact.any():
+            return not_exact(self._conclude(np.where(is_inexact, np.inf, 0.0), got))
+        return verdict
+
+    def _lost(self, got: Array) -> Mask:
+        least = np.abs(self.expected) * (1 - max(self._bound.rtol, self._form.epsilon))
+        least[self._exempt] = 0
+        return lost(got, self.incumbent, least, self._dtype) & self._bound.keeps_small
 
     def _conclude(self, errors: Array, got: Array) -> Verdict:
         names = "xyz" if len(self.inputs) <= 3 else [f"x{k}" for k in range(len(self.inputs))]
         return conclude(errors, got, self.expected, self.inputs, names[: len(self.inputs)])
 
 
+def _root_mean_square(values: Array, dtype: str) -> float:
+    finite = values[np.abs(values) <= FLOATS[dtype].largest]
+    return float(np.sqrt(np.mean(finite**2))) if finite.size else 0.0
+
+
 def tensor_errors(
-    got: Array, target: Array, bound: Bound, dtype: str, noise: Array | float = 0.0
+    got: Array,
+    target: Array,
+    bound: Bound,
+    dtype: str,
+    noise: Array | float = 0.0,
+    with_rms: bool = True,
 ) -> Array:
     """The rule for a whole region or kernel: |got - ref| <= rtol (|ref| + rms(ref)) + noise."""
     form = FLOATS[dtype]
     with np.errstate(all="ignore"):
-        finite = target[np.abs(target) <= form.largest]
-        rms = np.sqrt(np.mean(finite**2)) if finite.size else 0.0
+        rms = _root_mean_square(target, dtype) if with_rms else 0.0
         rtol = max(bound.rtol, bound.ulps * form.epsilon)
         floor = max(bound.atol, form.smallest_subnormal)
         allowed = np.maximum(rtol * (np.abs(target) + rms), floor) + noise

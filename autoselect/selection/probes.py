@@ -65,8 +65,25 @@ def _float32_sweep() -> Values:
         for edge, sign, width in itertools.product(_EDGES, (1, -1), (1e-2, 1e-4))
     ]
     grid = np.arange(-160, 160, 0.25)
-    parts = [special_values("float32"), grid, spread[~np.isnan(spread)], *dense, *near]
+    exact = [2.0 ** np.arange(-149, 128), np.arange(4096.0) ** 2, 10.0 ** np.arange(11)]
+    parts = [special_values("float32"), grid, *exact, spread[~np.isnan(spread)], *dense, *near]
     return np.concatenate(parts, dtype=np.float32)
+
+
+def _with_whole_numbers(values: Values, seed: int) -> Values:
+    """In the last rows and columns, so that one operand is often a multiple of another."""
+    corner = values[-max(values.shape[0] // 4, 1) :, -max(values.shape[1] // 4, 1) :]
+    corner[:] = np.random.default_rng(seed).integers(1, 128, corner.shape)
+    return values
+
+
+def _with_equal_operands(tensors: list[torch.Tensor], accesses: Sequence[str]) -> None:
+    """A band of one operand repeats another, since x / x and x - x are exact."""
+    if "full" in accesses and len(tensors) > 1:
+        full = tensors[list(accesses).index("full")]
+        other = next(x for x in tensors if x is not full)
+        band = slice(len(full) * 11 // 16, len(full) * 3 // 4)
+        full[band] = other.expand_as(full)[band]
 
 
 def operands(dtypes: Sequence[str], accesses: Sequence[str], seed: int = 0) -> list[torch.Tensor]:
@@ -88,6 +105,7 @@ def operands(dtypes: Sequence[str], accesses: Sequence[str], seed: int = 0) -> l
             continue
         shape = (1 if access == "column" else side, 1 if access == "row" else side)
         values = _sample(dtype, shape[0] * shape[1], seed * 64 + position).reshape(shape)
+        values = _with_whole_numbers(values, position)
         if access == "row" or (
             access == "full" and not down and ("column" in accesses or position % 2)
         ):
@@ -95,6 +113,7 @@ def operands(dtypes: Sequence[str], accesses: Sequence[str], seed: int = 0) -> l
         else:
             values[: side // 2, : len(special)] = special
         tensors.append(as_tensor(values, dtype))
+    _with_equal_operands(tensors, accesses)
     return tensors
 
 

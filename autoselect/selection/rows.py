@@ -8,13 +8,22 @@ import torch
 
 from autoselect.backends.layout import power_of_two
 from autoselect.dtypes import FLOATS
-from autoselect.selection.gate import Array, Mask, Standard, conclude
+from autoselect.selection import slack
+from autoselect.selection.gate import Array, Standard, conclude
 from autoselect.selection.probes import as_tensor
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Bound
 
 # One more than a device's largest block, so that a longer row runs the same code.
-LONGEST_PROBED = 2**15 + 1
+LONGEST_WITH_EVERY_KIND = 2**15 + 1
+
+
+def _accumulating_kinds(columns: int) -> Iterator[tuple[str, Array]]:
+    """Those whose error can grow with their length."""
+    noise = np.random.default_rng(0).standard_normal(columns)
+    yield "a long row with a large mean", noise + 100
+    yield "a long rising row", np.linspace(-8, 8, columns)
+    yield "a long row of equal values but one", np.where(np.arange(columns) == 0, 1.0, 0.1)
 
 
 def _kinds(dtype: str, columns: int) -> Iterator[tuple[str, Array]]:
@@ -45,17 +54,30 @@ def _kinds(dtype: str, columns: int) -> Iterator[tuple[str, Array]]:
     yield "a row that is all masked", np.full(columns, -FLOATS[dtype].largest)
     yield "a row that holds inf", holding(np.inf, half - 1)
     yield from (("a row that holds NaN", holding(np.nan, where)) for where in (0, -1))
-    for exponent in (-10, 12) if dtype == "float16" else (-40, -10, 40):
+    for exponent in (-10, 12) if dtype == "float16" else (-130, -40, -10, 40, 60, 70, 120):
         yield f"a row scaled by 2^{exponent}", noise() * 2.0**exponent
+    yield "a row with one huge value", holding(FLOATS[dtype].largest / 4, half - 1)
+    yield "a row of huge values", np.full(columns, FLOATS[dtype].largest / 4)
+    yield "a row that falls until e^x is 0", np.linspace(0, -110, columns)
+    yield "a row with one low value", holding(-90, half - 1)
+    # What the other entries add to a sum of exponentials that is about 1.
+    for rest in (5e-8, 1e-5, 1e-3, 0.03, 0.3, 1):
+        row = np.full(columns, np.log(rest / (columns - 1)))
+        yield "a row with one dominant value", np.where(np.arange(columns) == half - 1, 0, row)
 
 
-def probe_rows(dtype: str, columns: int, weights: int) -> tuple[list[torch.Tensor], list[str]]:
-    """The rows and `weights` operands with one value for each column; and each row's kind."""
+def probe_rows(
+    dtype: str, columns: int, weights: int
+) -> Iterator[tuple[list[torch.Tensor], list[str]]]:
+    """Sets of rows with `weights` operands of one value for each column; and each row's kind."""
     # A verdict holds for all lengths up to a power of two, and dividing by that one is exact.
-    columns = min(max(power_of_two(columns) - 1, 2), LONGEST_PROBED)
-    kinds, rows = zip(*_kinds(dtype, columns), strict=True)
-    by_column = np.random.default_rng(1).standard_normal((weights, columns))
-    return [as_tensor(values, dtype) for values in (np.stack(rows), *by_column)], list(kinds)
+    columns = max(power_of_two(columns) - 1, 2)
+    sets = [_kinds(dtype, min(columns, LONGEST_WITH_EVERY_KIND))]
+    sets += [_accumulating_kinds(columns)] if columns > LONGEST_WITH_EVERY_KIND else []
+    for each in sets:
+        kinds, rows = zip(*each, strict=True)
+        by_column = np.random.default_rng(1).standard_normal((weights, len(rows[0])))
+        yield [as_tensor(values, dtype) for values in (np.stack(rows), *by_column)], list(kinds)
 
 
 class RowStandard(Standard):
@@ -68,7 +90,6 @@ class RowStandard(Standard):
         incumbent: torch.Tensor,
         dtype: str,
         bound: Bound,
-        is_exempt: Callable[..., Mask] | None,
         row_slack: float,
         kinds: Sequence[str] = (),
     ) -> None:
@@ -78,16 +99,15 @@ class RowStandard(Standard):
         def of_rows(*flat: torch.Tensor) -> torch.Tensor:
             return reference(*(values.view(-1, columns) for values in flat))
 
-        def is_in_exempt_row(*flat: Array) -> Mask:
-            assert is_exempt is not None
-            return np.repeat(is_exempt(*flat).reshape(-1, columns).any(axis=1), columns)
-
         # Flushing is excused value by value, which has no meaning here.
         bound = replace(bound, may_flush_subnormals=False)
-        super().__init__(inputs, of_rows, incumbent, dtype, bound, is_exempt and is_in_exempt_row)
+        super().__init__(inputs, of_rows, incumbent, dtype, bound)
         if row_slack and not bound.strict:
             squares = np.nan_to_num(self.expected, posinf=0, neginf=0).reshape(-1, columns) ** 2
             self._allowed += np.repeat(row_slack * np.sqrt(squares.mean(axis=1)), columns)
+
+    def _measured_slack(self, incumbents_errors: Array) -> Array:
+        return slack.by_result(self.expected, incumbents_errors)
 
     def _conclude(self, errors: Array, got: Array) -> Verdict:
         """Of the first row that fails, or else of the worst."""

@@ -38,7 +38,7 @@ def gate_of(
     op: Definition, dtype: str, tolerance: str | Tolerance
 ) -> tuple[list[torch.Tensor], Standard]:
     """A row op's rows are a little shorter than the tile that `a3` compiles for."""
-    probes, kinds = op.probes(dtype, op.accesses, a3.ROW_LENGTH)
+    [(probes, kinds)] = op.probes(dtype, op.accesses, a3.ROW_LENGTH)
     return probes, op.standard(probes, tolerance, kinds)
 
 

@@ -75,6 +75,7 @@ IN_C: dict[str, Callable[..., str]] = {
     **dict.fromkeys(primitives.EXTREMA, _extremum),
     **dict.fromkeys((*primitives.FUNCTIONS, "fence"), lambda node, x: f"v_{node.op}({x})"),
     **dict.fromkeys(("fdiv", "div_rn"), lambda node, a, b: f"{a} / {b}"),
+    "pow": lambda node, a, b: f"v_pow({a}, {b})",
     "sqrt_rn": lambda node, x: f"v_sqrt({x})",
     "fma": lambda node, a, b, c: f"{a} * {b} + {c}",
     "library": lambda node, x: f"v_{node.value}({x})",

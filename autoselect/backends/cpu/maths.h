@@ -57,8 +57,8 @@ INLINE vf v_exp(vf x) {
 INLINE vf v_exp2(vf x) {
     vf f;
     __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(x));
-    vf p = ((0.00186713008f * f + 0.0090170303f) * f + 0.0557999131f) * f + 0.24016445f;
-    return scaled((p * f + 0.693151312f) * f + 1.0f, x);
+    vf p = ((0.00187931863f * f + 0.00899099513f) * f + 0.0558186759f) * f + 0.240159271f;
+    return scaled((p * f + 0.693151739f) * f + 1.0f, x);
 }
 #else
 INLINE vf v_exp2(vf x) {
@@ -70,12 +70,16 @@ INLINE vf v_exp2(vf x) {
 
 INLINE vf v_sigmoid(vf x) { return 1.0f / (1.0f + v_exp(-x)); }
 
-/* Splits x into 2^exponent m, m in [sqrt(1/2), sqrt(2)), and returns log(m). */
-INLINE vf log_of_mantissa(vf x, vf *exponent) {
+/* Splits x into 2^exponent m, m in [sqrt(1/2), sqrt(2)), and returns m. */
+INLINE vf mantissa(vf x, vf *exponent) {
     vi subnormal = x < 0x1p-126f;
     vi offset = (vi)choose(subnormal, x * 0x1p23f, x) - 0x3f3504f3;
     *exponent = to_float((offset >> 23) - (subnormal & 23));
-    vf f = (vf)((offset & 0x007fffff) + 0x3f3504f3) - 1.0f;
+    return (vf)((offset & 0x007fffff) + 0x3f3504f3);
+}
+
+INLINE vf log_of_mantissa(vf x, vf *exponent) {
+    vf f = mantissa(x, exponent) - 1.0f;
     vf p = ((0.0873484277f * f - 0.143075217f) * f + 0.149179737f) * f - 0.165705082f;
     p = (((p * f + 0.199620721f) * f - 0.250017553f) * f + 0.333339502f) * f - 0.499999916f;
     return p * (f * f) + f;
@@ -94,6 +98,41 @@ INLINE vf v_log(vf x) {
 INLINE vf v_log2(vf x) {
     vf e, m = log_of_mantissa(x, &e);
     return with_log_limits(x, m * 1.44269504f + e);
+}
+
+/* 2^(y log2|x|) in double precision, so that a power that float32 can hold is exact. */
+INLINE vf size_of_power(vf x, vf y) {
+    typedef double vd __attribute__((vector_size(8 * LANES)));
+    vf exponent;
+    vd m = __builtin_convertvector(mantissa(v_abs(x), &exponent), vd);
+    vd s = (m - 1) / (m + 1), z = s * s, series = z * (1.0 / 15) + 1.0 / 13;
+    _Pragma("GCC unroll 6") for (int k = 11; k > 0; k -= 2) series = series * z + 1.0 / k;
+    vd t = s * series * 2.8853900817779268 + __builtin_convertvector(exponent, vd);
+    t *= __builtin_convertvector(y, vd);
+    vf rough = __builtin_convertvector(t, vf), whole = v_floor(rough + 0.5f);
+    vd r = (t - __builtin_convertvector(whole, vd)) * 0.6931471805599453, e = r * 0.1 + 1;
+    _Pragma("GCC unroll 9") for (int k = 9; k > 0; k--) e = e * (r * (1.0 / k)) + 1;
+    vi is_in_range = v_abs(rough) < 160.0f;
+    vf size = scaled(__builtin_convertvector(e, vf), choose(is_in_range, whole, splat(0.0f)));
+    return choose(is_in_range, size, choose(rough > 0.0f, splat(INF), splat(0.0f)));
+}
+
+static __attribute__((noinline, unused)) vf power_by_lane(vf x, vf y) {
+    EACH_LANE x[lane] = __builtin_powf(x[lane], y[lane]);
+    return x;
+}
+
+/* The C library has the rules for infinities and NaN. A zero is too common to wait for it. */
+INLINE vf v_pow(vf x, vf y) {
+    vf of_zero = choose(y > 0.0f, splat(0.0f), choose(y < 0.0f, splat(INF), splat(1.0f)));
+    vf size = choose(x == 0.0f, of_zero, size_of_power(x, y));
+    vi is_whole = v_floor(y) == y, is_odd = is_whole & (v_floor(y * 0.5f) != y * 0.5f);
+    vf power = choose(is_odd, with_sign_of(size, x), size);
+    power = choose((x < 0.0f) & ~is_whole, splat(NOT_A_NUMBER), power);
+    vi is_special = ~((v_abs(x) < INF) & (v_abs(y) < INF));
+    if (__builtin_expect(any_lane(is_special), 0))
+        return choose(is_special, power_by_lane(x, y), power);
+    return power;
 }
 
 INLINE vf v_tanh(vf x) {
