@@ -45,8 +45,6 @@ def variant_formula(op: Definition, name: str, arguments: Sequence[Node]) -> Nod
 class OpSubject(PointwiseSubject):
     kind = "op"
     table_source = "the reference in float64"
-    #: Whether a candidate may give the incumbent's inf or NaN where the true value is finite.
-    may_share_faults = False
 
     def __init__(
         self,
@@ -61,6 +59,11 @@ class OpSubject(PointwiseSubject):
         source, gate = op.source_digest, gate_of([op])
         self.parameters = tuple(op.unusual_parameters)
         super().__init__(op.name, source, gate, dtype, backend, operands, layout, tolerance)
+
+    @property
+    def may_share_faults(self) -> bool:
+        """A user's reference is what we replace, so its own overflow is no fault of a variant."""
+        return not self.op.built_in
 
     def conduct(self, operands: Sequence[Any], layout: Layout) -> Conduct | None:
         return self.op.conduct(operands, layout.shape)
@@ -101,7 +104,9 @@ class OpSubject(PointwiseSubject):
     def _probes(self) -> list[tuple[list[torch.Tensor], Standard]]:
         if "probes" not in self.scratch:
             cases = []
-            for made, kinds in self.op.probes(self.dtype, self.layout.accesses, self.layout.columns):
+            for made, kinds in self.op.probes(
+                self.dtype, self.layout.accesses, self.layout.columns
+            ):
                 operands = [operand.to(self.backend.device) for operand in made]
                 cases.append((operands, self.op.standard(operands, self.tolerance, kinds)))
             self.scratch["probes"] = cases

@@ -14,8 +14,6 @@ AS_WRITTEN = "as_written"
 
 
 class TracedSubject(OpSubject):
-    may_share_faults = True  # Its steps are the reference's own, and overflow where those do.
-
     def _read(self) -> Node:
         root = references.formula(self.op)
         return root if self.tolerance == "strict" else written_out.recognise(root)
