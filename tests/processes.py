@@ -1,9 +1,12 @@
 """Running Python and the command line in processes of their own."""
 
 import ctypes
+import functools
+import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -13,6 +16,7 @@ PRELUDE = (
     "from autoselect import Op, autoselect, configure, decisions, ops, warm\n"
     "from tests import scripted\n"
 )
+TIMEOUT_S = 600
 _PR_CAPBSET_DROP, _CAP_DAC_OVERRIDE = 24, 1
 
 
@@ -33,13 +37,36 @@ def start(command, env=None, **options):
     )
 
 
-def finish(process, status=0, timeout=600):
+def finish(process, status=0, timeout=TIMEOUT_S):
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == status, f"exit {process.returncode}\n{stdout}\n{stderr}"
     return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+
+@functools.cache
+def _fork_server():
+    """It ends with this process, which holds its input."""
+    return start([ROOT / "tests" / "fork_server.py"], stdin=subprocess.PIPE)
+
+
+def _forked(command, status):
+    server = _fork_server()
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+        request = {"command": list(map(str, command)), "folder": str(Path.cwd())}
+        request |= {"environment": {**os.environ, "PYTHONPATH": str(ROOT)}, "timeout_s": TIMEOUT_S}
+        request |= {"stdout": out.name, "stderr": err.name}
+        print(json.dumps(request), file=server.stdin, flush=True)
+        returned, stdout, stderr = int(server.stdout.readline()), out.read(), err.read()
+    assert returned == status, f"exit {returned}\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(command, status, stdout, stderr)
+
+
+def run(command, status=0, **options):
+    """With no options it is forked from a process that has torch loaded, which saves seconds."""
+    return finish(start(command, **options), status) if options else _forked(command, status)
 
 
 def last_line(done):
@@ -55,8 +82,8 @@ def script(folder, code, name="program.py"):
 
 
 def python(folder, code, *arguments, status=0, **options):
-    return finish(start([script(folder, code), *arguments], **options), status)
+    return run([script(folder, code), *arguments], status, **options)
 
 
 def cli(*arguments, status=0, **options):
-    return finish(start(["-m", "autoselect", *arguments], **options), status)
+    return run(["-m", "autoselect", *arguments], status, **options)

@@ -7,12 +7,12 @@ import torch
 
 from autoselect.catalogue.published import replacements
 from benchmarks import a3_table
-from tests.processes import ROOT, finish, start
+from tests.processes import run
 from tests.stand_ins.queued_cpu import queued_cpu
 
 
-def benchmark(name, *arguments, **options):
-    return finish(start(["-m", f"benchmarks.{name}", *arguments], cwd=ROOT), **options)
+def benchmark(name, *arguments):
+    return run(["-m", f"benchmarks.{name}", *arguments])
 
 
 def test_speed_prints_ratios_with_their_spread_and_the_hardware(tmp_path):

@@ -59,6 +59,7 @@ def test_portable_vectors_and_clang_pass_the_contract_and_the_gate(compiler, mon
         pytest.skip(f"{compiler} is not available here")
     monkeypatch.setenv("CC", compiler)
     backend = CpuBackend()
+    assert contract.CHECKS
     for check in contract.CHECKS.values():
         check(backend)
     for op, variant in [

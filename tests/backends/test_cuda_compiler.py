@@ -40,7 +40,9 @@ def test_every_variant_compiles_to_a_cubin(cuda, op):
 @pytest.mark.parametrize("op", ROW_OPS)
 def test_every_variant_of_a_row_op_compiles_for_long_rows(cuda, op):
     subject = subject_for(op, cuda, [torch.empty(4, 200_000, dtype=torch.bfloat16)])
-    for built in subject.build(subject.formulations().names()):
+    names = subject.formulations().names()
+    assert len(names) >= 2
+    for built in subject.build(names):
         compiled = built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
 

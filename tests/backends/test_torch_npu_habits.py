@@ -90,4 +90,4 @@ def test_gelu_follows_a_torch_whose_gelu_is_the_tanh_form(device):
         leaf = x.clone().requires_grad_()
         gradients = [torch.autograd.grad(f(leaf).sum(), leaf) for f in (autoselect(geglu), geglu)]
         assert_close(*gradients)
-    assert all(decision.winner != "torch" for decision in decisions())
+    assert {decision.keeps_incumbent for decision in decisions()} == {False}

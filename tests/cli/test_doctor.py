@@ -25,8 +25,9 @@ def install(folder, name, version, files=None, entry_points=""):
     (info / "RECORD").write_text(record)
 
 
-def test_selftest_passes_here_and_writes_a_file_for_a_bug_report(tmp_path):
-    assert "No problems found" in cli("doctor", "--selftest", cwd=tmp_path).stdout
+def test_selftest_passes_here_and_writes_a_file_for_a_bug_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "No problems found" in cli("doctor", "--selftest").stdout
     record = json.loads((tmp_path / "autoselect-selftest.json").read_text())
     checks = record["findings"]["selftest"]["checks"]
     assert len(checks) >= 10 and all(check["passed"] for check in checks)

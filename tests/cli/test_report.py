@@ -31,6 +31,7 @@ def hostile():
 def test_names_and_messages_stay_text():
     assert "\x1b" not in render([hostile()], "table") and "[red]" in render([hostile()], "table")
     page = MarkdownIt().enable("table").render(render([hostile()], "md"))
+    assert "<table>" in page and "onerror" in page
     assert set(re.findall(r"<(\w+)", page)) <= {
         "h1",
         "h2",

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from autoselect import autoselect, configure, decisions, ops
+from autoselect.selection import watch
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
 from autoselect.store.miss import Miss
@@ -61,7 +62,8 @@ def test_warm_prints_the_table_and_report_gives_the_documented_json():
         (["missing.csv"], "missing.csv: No such file"),
     ],
 )
-def test_bad_usage_is_one_line_and_exit_2(arguments, message):
+def test_bad_usage_is_one_line_and_exit_2(arguments, message, monkeypatch):
+    monkeypatch.setenv(watch.VARIABLE, "")  # It is its own worker, and starts no other.
     done = cli("warm", *arguments, status=2)
     assert message in done.stderr
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
@@ -92,13 +94,17 @@ def test_interrupted_warming_resumes(tmp_path, cache_dir):
 
 def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
     code = """
-        import ctypes, time
+        import ctypes, pathlib, time
         from autoselect.pointwise.built import Built
         real = Built.launch
 
+        def hang(*_):
+            [note] = pathlib.Path(os.environ["AUTOSELECT_SUPERVISOR"]).glob("*.running")
+            os.utime(note, (time.time() - 9.5,) * 2)  # As if it had been hanging since then.
+            time.sleep(999)
+
         def launch(built, *args):
-            crash, hang = lambda *_: ctypes.string_at(0), lambda *_: time.sleep(999)
-            faults = {"builtin": crash, "exp_ln2": hang}
+            faults = {"builtin": lambda *_: ctypes.string_at(0), "exp_ln2": hang}
             return faults.get(built.name) or real(built, *args)
 
         Built.launch = launch

@@ -9,13 +9,14 @@ from autoselect import autoselect, configure, decisions, ops, warm
 from autoselect.store import bundle
 from tests.processes import cli, script
 
-# The favoured variant gives 0 here, and torch does not.
+# The favoured variant gives 0 here, which only `loose` allows, and torch does not.
 TINY = torch.full((99,), 1e-8)
 
 
 @pytest.fixture(autouse=True)
 def restored(favour):
     favour("one_minus_ratio")
+    configure(tolerance="loose")
     yield
     torch.use_deterministic_algorithms(False)
 

@@ -23,7 +23,7 @@ from autoselect.store import bundle
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision, Outcome
 from tests import scripted
-from tests.processes import cli
+from tests.commands import cli
 
 
 def busy_clock(entrant, calls):

@@ -17,7 +17,13 @@ from autoselect.store.miss import Miss
 from autoselect.tolerance import Bound
 from tests import scripted
 from tests.catalogue import outcome
-from tests.processes import cli
+from tests.commands import cli
+
+
+@pytest.fixture(autouse=True)
+def loose():
+    """It admits a tanh that gives 0 for 1e-8, which shows whether that variant ran."""
+    configure(tolerance="loose")
 
 
 def as_first_released(decision, **changes):
@@ -58,7 +64,7 @@ def test_frozen_process_runs_the_old_winners_of_ops_and_regions(place, upgraded,
 
 @pytest.mark.parametrize(
     "change",
-    [{"winner": "exp_ratio"}, {"winner": "gone"}, {"tolerance": "loose"}, {"device": "another"}],
+    [{"winner": "exp_ratio"}, {"winner": "gone"}, {"tolerance": "strict"}, {"device": "another"}],
     ids=["fails the gate", "unknown winner", "other tolerance", "other device"],
 )
 def test_old_decision_that_does_not_hold_today_is_a_miss(change, upgraded, kernels_win):

@@ -49,8 +49,10 @@ def sql(cache, statement, *values):
 
 def test_sixteen_processes_on_a_new_cache_agree_without_a_warning(tmp_path, cache_dir):
     code = """
-        import multiprocessing, warnings, autoselect.variants.exp2
+        import multiprocessing, warnings
         warnings.simplefilter("error")
+        with configure(cache_dir=sys.argv[1]):  # Spares each child the imports and the compiler.
+            ops.exp2(torch.randn(3000))
 
         def work(number):
             scripted.install(("builtin", "polynomial")[number % 2])
@@ -61,7 +63,7 @@ def test_sixteen_processes_on_a_new_cache_agree_without_a_warning(tmp_path, cach
         with multiprocessing.get_context("fork").Pool(16, maxtasksperchild=1) as pool:
             print(len(set(pool.map(work, range(16), chunksize=1))))
     """
-    assert python(tmp_path, code).stdout == "1\n"
+    assert python(tmp_path, code, tmp_path / "other").stdout == "1\n"
     assert len(DiskCache(cache_dir).all(Decision)) == 1
     assert cache_dir.stat().st_mode & 0o777 == 0o700
 
@@ -203,6 +205,7 @@ def test_full_disk_gives_one_warning(cache, tmp_path):
         torch.testing.assert_close(ops.exp2(x), x.exp2())
         print(decisions()[0].winner)
     """
+    # Its output goes to pipes, which that limit leaves alone.
     done = finish(start([script(tmp_path, code), tmp_path / "other"]))
     assert done.stderr.count("AutoselectWarning: ") == 1
     assert done.stdout.strip() != "torch"
