@@ -42,5 +42,6 @@ def run(command, environment, folder, stdout, stderr, timeout_s):
 
 
 if __name__ == "__main__":
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))  # Its first call imports SymPy.
     gc.freeze()  # A child would otherwise search all of torch's objects as it exits.
     run(**await_request())

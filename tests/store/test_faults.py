@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("kernels_win")
 CALL = """
     scripted.install()
     x = torch.randn(3000)
-    torch.testing.assert_close(ops.exp2(x), x.exp2())
+    assert torch.allclose(ops.exp2(x), x.exp2())
 """
 
 

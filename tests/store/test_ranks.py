@@ -55,7 +55,7 @@ def test_ranks_adopt_one_decision_despite_uneven_shapes_and_a_dead_rank(tmp_path
             print(json.dumps({d.size: d.winner for d in decisions()}), flush=True)
             os.kill(os.getpid(), 9)
         x = torch.randn(size)
-        torch.testing.assert_close(ops.sigmoid(x), x.sigmoid())
+        assert torch.allclose(ops.sigmoid(x), x.sigmoid())
     print(json.dumps({d.size: d.winner for d in decisions()}), flush=True)
     if rank == 0:
         sys.stdin.read()  # It holds the store.
