@@ -9,10 +9,11 @@ from autoselect import torch_internals
 from autoselect.catalogue import tracing
 from autoselect.catalogue.registry import ops_spelled
 from autoselect.dtypes import FLOATS, dtype_name
-from autoselect.model import losses, partition, places
+from autoselect.model import losses, places
 from autoselect.model.partition import Chain
 from autoselect.model.places import Note
 from autoselect.region import graph
+from autoselect.region.roundings import feeding_roundings
 from autoselect.selection.tally import GRAPH_BREAK, Account, Place
 
 _EXPLAINED = "Explanation: "
@@ -40,11 +41,13 @@ def _op_name(node: fx.Node) -> str | None:
     return name if is_op else None
 
 
-def _reason(node: fx.Node, feeding_integers: set[fx.Node]) -> str:
+def _reason(node: fx.Node, feeding: set[fx.Node]) -> str:
     if (dtype := dtype_name(graph.value(node).dtype)) not in FLOATS:
         return f"unsupported dtype: no kernel takes {dtype}"
-    if node in feeding_integers:
-        return "its result decides an integer, which the last bit could change"
+    if node in feeding:
+        return (
+            "its result decides an integer, a comparison or an unknown step, as its last bit could"
+        )
     if graph.name(node) == losses.NAME:
         return losses.LIMITS
     return "no kernel takes these arguments, as for a dimension but the last, or integer operands"
@@ -65,11 +68,11 @@ def notes_inside(module: fx.GraphModule, call: fx.Node) -> Iterator[Note]:
 
 def notes_on(module: fx.GraphModule, chains: Sequence[Chain]) -> Iterator[Note]:
     nodes, taken = list(module.graph.nodes), {step for chain in chains for step in chain.steps}
-    feeding_integers = partition.feeding_integers(nodes)
+    feeding = feeding_roundings(nodes)
     for node in nodes:
         result = graph.value(node)
         is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
         if is_float and node not in taken and (name := _op_name(node)):
-            yield places.of_node(node, name), Account(_reason(node, feeding_integers))
+            yield places.of_node(node, name), Account(_reason(node, feeding))
     if ending := torch_internals.break_that_ends(module):
         yield graph_break(*ending)

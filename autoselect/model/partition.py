@@ -1,7 +1,8 @@
 """Finds the regions of a graph: chains of pointwise steps that end in one value, or in a few."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,6 +14,7 @@ from autoselect.formula.terms import reduces, sites
 from autoselect.formula.tree import Node
 from autoselect.model.aliasing import Aliasing
 from autoselect.region import graph, references, written_out
+from autoselect.region.roundings import feeding_roundings
 from autoselect.region.spellings import NotFusable, read_step, restores_last_dimension
 
 MAX_STEPS = 48
@@ -57,17 +59,6 @@ def _alone(node: fx.Node) -> Node | None:
         return None
 
 
-def feeding_integers(nodes: list[fx.Node]) -> set[fx.Node]:
-    """These stay as they are: a logarithm one ULP low moves T5's position buckets."""
-    feeding: set[fx.Node] = set()
-    for node in reversed(nodes):
-        if graph.makes_integers(node) or (
-            node in feeding and graph.name(node) not in graph.CONTRACTIONS
-        ):
-            feeding.update(node.all_input_nodes)
-    return feeding
-
-
 def _keeps_its_rows(reducing: fx.Node) -> bool:
     """As a softmax does, and a sum does not."""
     shape = graph.shape(reducing)
@@ -84,7 +75,7 @@ class _Partition:
     def __init__(self, nodes: list[fx.Node], most_results: int) -> None:
         self.nodes, self.most_results = nodes, most_results
         self.positions = {node: position for position, node in enumerate(nodes)}
-        untouchable = feeding_integers(nodes)
+        untouchable = feeding_roundings(nodes)
         self.readings = {node: step for node in nodes if (step := _alone(node))}
         self.free = set(self.readings) - untouchable
         self.reducing = {node for node, step in self.readings.items() if reduces(step)}
@@ -211,6 +202,17 @@ class _Partition:
                 yield chain
 
 
+def _spell_out_for_norms(size: fx.Node, lengths: Sequence[fx.Node | int]) -> None:
+    """A dynamic `x.shape[-1:]` is a node, and a region takes only tensors and numbers."""
+    for user in [u for u in size.users if graph.name(u) in ("layer_norm", "rms_norm")]:
+        arguments: Any = fx.map_arg(
+            (user.args, user.kwargs), lambda arg: tuple(lengths) if arg is size else arg
+        )
+        user.args, user.kwargs = arguments
+    if not size.users:
+        size.graph.erase_node(size)
+
+
 def normalise(dynamo_graph: fx.Graph) -> None:
     """Make the graph's edges tell the whole story, without changing what it does."""
     # After `y.relu_()`, a use of y is a use of that step.
@@ -221,7 +223,9 @@ def normalise(dynamo_graph: fx.Graph) -> None:
             if (latest := latest_name.get(first_name.get(arg, arg), arg)) is not arg:
                 node.replace_input_with(arg, latest)
         source = graph.subject_of(node)
-        if graph.is_float_cast(node):
+        if node.target is torch.Size and isinstance(source, list | tuple):
+            _spell_out_for_norms(node, source)
+        elif graph.is_float_cast(node):
             dtype = graph.value(node).dtype
             node.target, node.args, node.kwargs = "to", (source, dtype), {}
             if graph.value(source).dtype == dtype:  # It returns its argument itself.

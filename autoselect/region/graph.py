@@ -19,7 +19,6 @@ _AUGMENTED = {
     operator.ipow: "pow",
 }
 _CASTS = ("to", "float", "half", "bfloat16", "type", "type_as")
-_TO_INTEGERS = ("floor", "ceil", "round", "trunc", "fix", "floordiv", "floor_divide", "bucketize")
 # Mixing many values, so that the last bit of one no longer decides an integer.
 CONTRACTIONS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d")
 #: Their result is always a new tensor. An einsum's may be a view.
@@ -130,15 +129,6 @@ def is_float_cast(node: fx.Node) -> bool:
         and set(node.kwargs) <= {"dtype", "device", "other"}
         and not any(isinstance(arg, bool) for arg in node.args)
     )
-
-
-def makes_integers(node: fx.Node) -> bool:
-    """A rounding, or a cast of floats to integers."""
-    if name(node) in _TO_INTEGERS or node.kwargs.get("rounding_mode"):
-        return True
-    result = value(node)
-    is_cast = name(node) in (*_CASTS, "long", "int", "short", "char", "byte", "as_tensor")
-    return is_cast and isinstance(result, torch.Tensor) and not result.is_floating_point()
 
 
 def location(node: fx.Node) -> str | None:

@@ -239,6 +239,10 @@ _READERS: dict[str, Callable[..., Term]] = {
 }
 
 
+def is_spelling(name: str) -> bool:
+    return name in _READERS or bool(ops_spelled(name))
+
+
 def _site(op: Definition, arguments: Sequence[Value], result: Term) -> Term:
     """Numbers that are known now are compiled in."""
     constants = tuple(None if isinstance(x, Term) else x for x in arguments)

@@ -16,8 +16,9 @@ from tests.differential.observation import observe
 _WIDENING = 4
 _DRAWS = (0, 6, 60)
 _RELATIVE = {torch.float32: 1e-5, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
-_ABSOLUTE = {torch.float32: 1e-30, torch.float16: 2.0**-24, torch.bfloat16: 1e-30}
-_OWN_SLACK = {"tanh": 1e-6, "erf": 1e-6, "gelu": 1e-6, "_log_softmax": 1e-6}
+_ABSOLUTE = {torch.float32: 2.0**-149, torch.float16: 2.0**-24, torch.bfloat16: 2.0**-133}
+# The absolute errors that torch has itself.
+_OWN_SLACK = {"gelu": 1e-6, "_log_softmax": 1e-6, "sigmoid": 6e-39, "silu": 6e-37, "mish": 2e-43}
 _SUMS = {"sum", "mean"}
 _SLOPES = {f"{name}_backward" for name in ("tanh", "sigmoid", "silu", "gelu", "mish")}
 _SLOPES |= {f"{name}_backward" for name in ("softplus", "elu", "leaky_relu", "hardswish")}
@@ -55,12 +56,6 @@ class _Moved(TorchDispatchMode):
             name in ("mul", "leaky_relu") and dtype != torch.float32
         )  # A last product keeps more bits.
 
-    def _maybe_flushed(self, x):
-        """The contract lets an op read a subnormal as 0, except in float16."""
-        if not _has_values(x) or x.dtype == torch.float16 or not self._draw(2):
-            return x
-        return x * ~(x.abs() < torch.finfo(x.dtype).tiny)
-
     def _draw(self, choices, like=None):
         drawn = torch.randint(
             choices, () if like is None else like.shape, generator=self._generator
@@ -81,9 +76,6 @@ class _Moved(TorchDispatchMode):
             size = result.double().abs() + result.double().square().mean(-1, keepdim=True).sqrt()
             slack = _RELATIVE[torch.float32] * size + _RELATIVE.get(result.dtype, 0) * result.abs()
             return self._move(result, slack), *statistics
-        if name in _INEXACT:
-            kept = int(function._schema.is_mutable)
-            args = (*args[:kept], *map(self._maybe_flushed, args[kept:]))
         first = args[0].abs().double() if args and _has_values(args[0]) else None
         result = function(*args, **keywords)
         if not _has_values(result) or not self._may_move(name, result.dtype, keywords):

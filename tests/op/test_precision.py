@@ -8,7 +8,13 @@ from autoselect import Tolerance, configure, decisions, ops
 from tests.catalogue import CATALOGUE, DTYPES, outcome
 
 RTOL = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
-ATOL = {torch.float32: 1e-30, torch.float16: 2**-24, torch.bfloat16: 1e-30}
+# The smallest subnormal.
+ATOL = {torch.float32: 2**-149, torch.float16: 2**-24, torch.bfloat16: 2**-133}
+# Where 1 + erf cancels, e^-x overflows, or x multiplies a subnormal e^x.
+TORCHS_OWN_ERROR = {
+    **dict.fromkeys(("gelu", "gelu_tanh"), 1e-6),
+    **{"sigmoid": 6e-39, "silu": 6e-37, "mish": 2e-43},
+}
 DEVICES = [
     "cpu",
     *(pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("cuda", "npu")),
@@ -45,17 +51,13 @@ def within(got, truth, dtype, atol):
 
 
 def violations(name, operands, result):
-    dtype, true_value = result.dtype, CATALOGUE[name][1]
-    atol = 1e-6 if name in ("tanh", "gelu", "gelu_tanh") else ATOL[dtype]
-    got, given = result.cpu().double().numpy(), [x.double().numpy() for x in operands]
-    tiny = 0 if dtype == torch.float16 else 2.0**-126
-    flushed = [np.where(np.abs(x) < tiny, x * 0, x) for x in given]
-    good = within(got, true_value(*given), dtype, atol) | within(
-        got, true_value(*flushed), dtype, atol
-    )
-    if name in ("div", "normalise"):
-        size = np.abs(given[1] if name == "div" else given[1][:, None])
-        good |= (size > 0) & np.isfinite(size) & ((size < 2.0**-126) | (size > 2.0**126))
+    dtype, (own, true_value) = result.dtype, CATALOGUE[name]
+    got, theirs = result.cpu().double().numpy(), own(*operands).double().numpy()
+    truth = true_value(*(x.double().numpy() for x in operands))
+    good = within(got, truth, dtype, TORCHS_OWN_ERROR.get(name, 0) + ATOL[dtype])
+    good &= (got != 0) | (theirs == 0) | (np.abs(truth) < ATOL[dtype])
+    if name != "normalise":
+        good &= (got == truth) | (theirs != truth)
     return got[~good]
 
 
@@ -109,13 +111,12 @@ def test_loose_admits_swallowing_nan_but_not_making_it(favour):
     assert outcome(sigmoid, "exp_ratio").status == "rejected"
 
 
-def test_strict_ignores_an_ops_slack_and_keeps_tiny_values(favour):
-    favour("one_minus_ratio")
-    x = torch.tensor([1e-8, 1e-40, -0.0])
-    assert ops.tanh(x)[0] == 0  # Within the default atol of 1e-6.
+def test_strict_keeps_the_sign_of_zero_and_every_last_place(favour):
+    favour("polynomial")
     with configure(tolerance="strict"):
-        assert torch.equal(ops.tanh(x).view(torch.int32), x.view(torch.int32))
-    assert outcome(decisions()[1], "one_minus_ratio").status == "rejected"
+        assert ops.tanh(torch.tensor([-0.0])).signbit()
+        ops.exp(torch.ones(100))
+    assert outcome(decisions()[1], "polynomial").status == "rejected"
 
 
 def test_custom_tolerance_admits_a_short_polynomial_and_is_never_below_one_ulp(favour):

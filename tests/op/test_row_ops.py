@@ -89,7 +89,7 @@ def test_users_variant_that_fails_only_on_masked_rows_is_rejected(favour, monkey
     @ops.softmax.variant
     @triton.jit
     def clamped(x):
-        e = tl.exp(tl.maximum(x - tl.max(x, axis=1, keep_dims=True), -80.0))
+        e = tl.exp(tl.maximum(x - tl.max(x, axis=1, keep_dims=True), -200.0))
         return e / tl.sum(e, axis=1, keep_dims=True)
 
     favour("clamped")

@@ -1,0 +1,117 @@
+"""The values of a graph whose last bit could become a whole step further on.
+
+Those stay as they are: a logarithm one ULP low moves T5's position buckets.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from autoselect.catalogue import tracing
+from autoselect.errors import UnsupportedError
+from autoselect.formula import tree
+from autoselect.region import graph, references
+from autoselect.region.spellings import is_spelling
+
+# These do not read the last bits of a tensor.
+_OF_SHAPE_OR_KIND = (
+    *("size", "dim", "numel", "stride", "len", "storage_offset", "is_contiguous"),
+    *("isnan", "isinf", "isfinite", "isposinf", "isneginf"),
+    *(f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn")),
+    *(f"new_{fill}" for fill in ("empty", "zeros", "ones", "full", "tensor")),
+)
+_MOVING = """
+    to type type_as float half bfloat16 double cpu cuda npu detach getattr item as_tensor
+    requires_grad setitem copy concat concatenate hstack vstack unbind unflatten unfold fold
+    movedim moveaxis swapaxes swapdims select diagonal as_strided tensor_split split_with_sizes
+    broadcast_to repeat repeat_interleave tile flip roll tril triu pad pixel_shuffle
+    pixel_unshuffle gather take_along_dim index_select masked_select index_put index_copy
+    index_add index_fill scatter scatter_add masked_scatter embedding view_as_real
+    view_as_complex complex all_reduce all_gather_into_tensor reduce_scatter_tensor wait_tensor
+"""
+_COMPUTING = """
+    scaled_dot_product_attention multi_head_attention_forward native_multi_head_attention
+    transformer_encoder_layer_fwd conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    bilinear outer dot mv tensordot cdist cosine_similarity lstm gru lstm_cell gru_cell
+    dropout dropout1d dropout2d dropout3d batch_norm group_norm instance_norm interpolate
+    grid_sample cumsum cumprod prod std var_mean std_mean amin logsumexp logaddexp topk sort
+    addcmul addcdiv lerp subtract pos glu hardtanh hardsigmoid relu6 prelu selu celu softsign
+    logsigmoid log_sigmoid log10 tan sinh cosh asin acos atan asinh acosh atanh erfc nan_to_num
+    cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div
+"""
+_CONTINUOUS = frozenset(
+    (*graph.ALLOCATING, *graph.MAY_BE_VIEWS, *graph.CONTRACTIONS, *(_MOVING + _COMPUTING).split())
+)
+
+
+def _parts(value: Any) -> list[Any]:
+    is_several = isinstance(value, tuple | list)
+    return [part for each in value for part in _parts(each)] if is_several else [value]
+
+
+def _is_fine_grained(value: Any) -> bool:
+    """Not an integer, a bool or an 8-bit float."""
+    if isinstance(value, torch.Tensor):
+        return (value.is_floating_point() or value.is_complex()) and value.dtype.itemsize > 1
+    return isinstance(value, float | torch.SymFloat)
+
+
+def _holds_floats(node: Any) -> bool:
+    return any(map(_is_fine_grained, _parts(graph.value(node))))
+
+
+def _reads_values(node: fx.Node) -> bool:
+    name = graph.name(node)
+    return name not in _OF_SHAPE_OR_KIND and (name != "getattr" or _holds_floats(node))
+
+
+def _writes(node: fx.Node) -> bool:
+    return node.target is operator.setitem or graph.writes_in_place(node) or "out" in node.kwargs
+
+
+def _destination(node: fx.Node) -> Any:
+    return node.kwargs.get("out", graph.subject_of(node))
+
+
+def _is_continuous(node: fx.Node) -> bool:
+    """A step that we do not know may be a rounding."""
+    if node.target is tracing.call:
+        try:
+            steps = tree.walk(references.formula(tracing.op_for(str(node.args[0]))))
+        except UnsupportedError:
+            return False
+        return all(step.dtype != "bool" for step in steps)
+    name = graph.name(node)
+    is_known = name in _CONTINUOUS or is_spelling(name) or "_pool" in name or name.endswith("_loss")
+    return is_known and not node.kwargs.get("rounding_mode")
+
+
+def _rounds(node: fx.Node) -> bool:
+    if node.op == "output" or not any(map(_holds_floats, node.all_input_nodes)):
+        return False
+    if not _is_continuous(node):
+        return True
+    # Such as the indices of `x.max(-1)`, which nobody may want.
+    is_wanted = node.users or _writes(node)
+    return bool(is_wanted) and not _holds_floats(_destination(node) if _writes(node) else node)
+
+
+def _memory(node: Any) -> Any:
+    """The first value that lay in the same memory, as far as is known."""
+    while isinstance(node, fx.Node) and (_writes(node) or graph.name(node) in graph.MAY_BE_VIEWS):
+        node = _destination(node)
+    return node
+
+
+def feeding_roundings(nodes: list[fx.Node]) -> set[fx.Node]:
+    feeding: set[fx.Node] = set()
+    memories: set[fx.Node] = set()
+    for node in filter(_reads_values, reversed(nodes)):
+        if _writes(node) and any(_memory(x) in memories for x in _parts(_destination(node))):
+            feeding.add(node)
+        if _rounds(node) or (node in feeding and graph.name(node) not in graph.CONTRACTIONS):
+            feeding.update(node.all_input_nodes)
+            memories.update(m for m in map(_memory, node.all_input_nodes) if isinstance(m, fx.Node))
+    return feeding
