@@ -16,6 +16,7 @@ import filelock
 
 from autoselect.notices import warn_once
 from autoselect.store.files import private_folder
+from autoselect.store.mounts import is_on_a_network
 from autoselect.store.ownership import DATABASE_NAME, MARK_NAME, database_folder
 
 Result = TypeVar("Result")
@@ -79,6 +80,8 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
         self._writing = writing
         self._deadline = time.monotonic() + WAIT_S
         self._prepared = False
+        # A write-ahead log needs shared memory, so two machines would overwrite each other's.
+        self._journal = {"sqlite_journal_mode": "delete"} if is_on_a_network(folder) else {}
         try:
             super().__init__(
                 "/",  # diskcache would expand a "$" in the path, so `_sql` sets the real one.
@@ -88,6 +91,7 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
                 cull_limit=0,
                 sqlite_mmap_size=0,  # A mapped file that is truncated kills the process.
                 sqlite_secure_delete=1,  # So that salvage cannot bring back what was cleared.
+                **self._journal,
             )
         except BaseException:
             self.close()
@@ -100,9 +104,10 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
 
         # Another program may keep records here too, so no setting that is stored is changed.
         writes = ("UPDATE Settings",) if self._writing else ("INSERT", "UPDATE", "CREATE", "DROP")
+        skipped = (*writes, "PRAGMA journal_mode = wal") if self._journal else writes
 
         def execute(statement: str, *args: Any) -> sqlite3.Cursor:
-            if statement.startswith(writes):
+            if statement.startswith(skipped):
                 statement, args = "SELECT NULL", ()
             statement = statement.replace("REPLACE INTO Settings", "IGNORE INTO Settings")
             while True:
@@ -179,7 +184,7 @@ def _set_aside_and_salvage(folder: Path, damaged_inode: int) -> None:
             return  # Another process has done it.
         records: dict[str, str] = {}
         aside = f"{DATABASE_NAME}.damaged-{time.time_ns()}"
-        for suffix in ("-shm", "-wal", ""):
+        for suffix in ("-shm", "-journal", "-wal", ""):
             with suppress(FileNotFoundError):
                 kept = Path(f"{database}{suffix}").rename(folder / f"{aside}{suffix}")
                 records = dict(_sealed_records(kept.read_bytes())) | records
