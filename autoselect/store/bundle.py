@@ -4,6 +4,7 @@ import functools
 import json
 import reprlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -77,14 +78,11 @@ def _decision(record: object) -> Decision:
     return decision
 
 
-def read(path: Path) -> list[Decision]:
-    """All of a bundle's decisions, or an InputError that says what is wrong with it."""
+def _read(path: Path) -> list[Decision]:
     content = read_limited(path, MAX_BYTES)
     _check_values(content, path)
     try:
         document = json.loads(content)
-    except MemoryError:
-        raise InputError(f"{path}: too large for the memory that this process may use") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not JSON: {error}") from None
     if not isinstance(document, dict) or not isinstance(document.get("decisions"), list):
@@ -99,6 +97,13 @@ def read(path: Path) -> list[Decision]:
         except InputError as error:
             raise InputError(f"{path}, decision {number}: {error}") from None
     return decisions
+
+
+def read(path: Path) -> list[Decision]:
+    """All of a bundle's decisions, or an InputError that says what is wrong with it."""
+    with suppress(MemoryError):  # What was read is freed before the message is made.
+        return _read(path)
+    raise InputError(f"{path}: too large for the memory that this process may use")
 
 
 def files(paths: Iterable[Path]) -> list[Path]:

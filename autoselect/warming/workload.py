@@ -15,6 +15,7 @@ from autoselect.warming.jobs import MAX_JOBS, Job, parse_op
 from autoselect.warming.shapes import parse_shapes, rejoin_brackets
 
 MAX_BYTES = 2**20
+MAX_COLUMNS = 256
 COLUMNS = ("op", "dtype", "shape")
 _DELIMITERS = ",;\t|\uff0c"
 # In order of preference: a few rows are too little text to tell GBK from cp1252 by their look.
@@ -49,9 +50,16 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     raise InputError(f"{path}, row 1: no header row names the columns op, dtype and shape")
 
 
+def _cells(row: list[str]) -> list[str]:
+    """A spreadsheet may save thousands of empty columns."""
+    if "".join(row[MAX_COLUMNS:]).strip():
+        raise InputError(f"past the limit of {MAX_COLUMNS} columns")
+    return list(map(_clean, row[:MAX_COLUMNS]))
+
+
 def _jobs(cells: list[str], header: list[str]) -> list[Job]:
-    unnamed = [cell for k, cell in enumerate(cells) if cell and not "".join(header[k:])]
-    if unnamed:
+    named = max(k for k, name in enumerate(header, 1) if name)
+    if unnamed := [cell for cell in cells[named:] if cell]:
         raise InputError(
             f"{unnamed[0][:40]!r} is under no column; write a shape as 4096x4096 or [4096, 4096]"
         )
@@ -72,11 +80,11 @@ def read_workload(path: Path) -> list[Job]:
     rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=delimiter != "\t")
     jobs: list[Job] = []
     try:
-        header = [_name(cell).lower() for cell in next(rows)]
+        header = [_name(cell).lower() for cell in _cells(next(rows))]
         if twice := [column for column in COLUMNS if header.count(column) != 1]:
             raise InputError(f"the header must have the column {twice[0]} exactly once")
         for row in rows:
-            cells = [_clean(cell) for cell in (rejoin_brackets(row) if delimiter == "," else row)]
+            cells = _cells(rejoin_brackets(row) if delimiter == "," else row)
             if not any(cells) or cells[0].startswith("#") or [c.lower() for c in cells] == header:
                 continue
             jobs += _jobs(cells, header)

@@ -35,6 +35,7 @@ def read(tmp_path, content):
         CLEAN.replace("4096x4096", "[4096, 4096]").replace("8x128", '"torch.Size([8, 128])"'),
         'shape,note,op,dtype\n(4096, 4096),"a, (b",tanh,bf16\n8*128,,normalise,fp32\n',
         CLEAN + CLEAN,
+        pytest.param(CLEAN.replace("\n", "," * 16_000 + "\n"), id="empty columns"),
     ],
 )
 def test_file_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
@@ -70,8 +71,9 @@ def test_bad_row_is_named_with_its_file_row_and_cause(tmp_path, row, cause):
         (b"PK\x03\x04\x14\x00\x06\x00", "save it as CSV"),
         (b"op,dtype,shape\n" + b"tanh,fp32,8\n" * 10_001, "limit of 10,000 rows"),
         (b" " * (2**20 + 1), "limit of 1 MiB"),
+        (b"op,dtype,shape" + b",a" * 10**5 + b"\ntanh,fp32,8" + b",a" * 10**5, "of 256 columns"),
     ],
-    ids=["empty", "header only", "column twice", "xlsx", "rows", "bytes"],
+    ids=["empty", "header only", "column twice", "xlsx", "rows", "bytes", "columns"],
 )
 def test_unusable_file_is_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):

@@ -150,6 +150,11 @@ def test_bundle_that_would_fill_the_memory_is_refused_before_it_is_parsed(
         assert "limit of 20,000,000 values" in cli(command, tmp_path / "b.json", status=2).stderr
 
 
+def test_bundle_that_does_fill_the_memory_is_refused_clearly(monkeypatch):
+    monkeypatch.setattr(bundle, "from_json", lambda *_: bytearray(2**60))
+    assert "too large for the memory" in cli("report", FIXTURES / "bundle.json", status=2).stderr
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
