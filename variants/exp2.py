@@ -12,7 +12,9 @@ from autoselect.variants.polynomials import power_of_two
 def down_to_subnormals(x, degree: tl.constexpr):
     x = x.to(tl.float32)
     is_low = x < -64
-    return power_of_two(tl.where(is_low, x + 32, x), degree) * tl.where(is_low, TWO_TO_MINUS_32, 1.0)
+    return power_of_two(tl.where(is_low, x + 32, x), degree) * tl.where(
+        is_low, TWO_TO_MINUS_32, 1.0
+    )
 
 
 @ops.exp2.variant

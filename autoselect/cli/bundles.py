@@ -10,6 +10,7 @@ import typer
 from autoselect import settings
 from autoselect.cli.console import Dtypes, Imports, Ops, import_modules, tell, write_output
 from autoselect.cli.report import Device, filtered
+from autoselect.errors import InputError
 from autoselect.native.toolchain import remove_libraries
 from autoselect.report.wording import EMPTY, disturbance_note
 from autoselect.store import bundle
@@ -29,12 +30,26 @@ def _merit(decision: Decision) -> tuple[bool, datetime]:
     return not decision.disturbed, bundle.tuning_time(decision)
 
 
+def _check_nothing_in_use_is_lost(file: Path, cached: list[Decision]) -> None:
+    """A program takes decisions from its bundles without copying them into the cache."""
+    configured = bundle.files(settings.current().bundles)
+    if file.is_file() and any(path.is_file() and file.samefile(path) for path in configured):
+        lost = bundle.index([file]).keys() - {decision.id for decision in cached}
+        if lost:
+            raise InputError(
+                f"{file} is a bundle in use, and was left as it is: the cache lacks {len(lost)} of "
+                f"its decisions. Run `autoselect import {file}` first, or write to another file"
+            )
+
+
 def export_command(
     file: File, ops: Ops = None, dtypes: Dtypes = None, device: Device = None
 ) -> None:
     """Write the cache's decisions to a bundle."""
     check_replaceable(file, "a bundle", bundle.START)
-    decisions = filtered(_cache().all(Decision), ops, dtypes, device)
+    cached = _cache().all(Decision)
+    _check_nothing_in_use_is_lost(file, cached)
+    decisions = filtered(cached, ops, dtypes, device)
     if not decisions:  # Rather than put an empty bundle in the place of a good one.
         tell(EMPTY)
         raise typer.Exit(1)

@@ -11,6 +11,16 @@ from autoselect.cli.console import write_output
 from autoselect.doctor.diagnosis import diagnose
 from autoselect.report.wording import printable
 from autoselect.store.files import check_replaceable
+from autoselect.store.privacy import with_relative_paths
+
+
+def _without_absolute_paths(value: object) -> object:
+    """A bug report is public, and the names of a user and their folders are not its business."""
+    if isinstance(value, dict):
+        return {with_relative_paths(k): _without_absolute_paths(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_absolute_paths, value))
+    return with_relative_paths(value) if isinstance(value, str) else value
 
 
 def command(
@@ -39,8 +49,7 @@ def command(
     lines += [] if diagnosis.problems else ["", "No problems found."]
     print("\n".join(map(printable, lines)))
     if selftest:
-        # A bug report is public, and a user's name is not its business.
-        text = json.dumps(dataclasses.asdict(diagnosis), indent=1).replace(f"{Path.home()}/", "~/")
+        text = json.dumps(_without_absolute_paths(dataclasses.asdict(diagnosis)), indent=1)
         write_output(output, f"{text}\n".encode())
         print(f"Wrote {output}. Attach it to a bug report.")
     raise typer.Exit(1 if diagnosis.problems else 0)

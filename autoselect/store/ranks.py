@@ -16,6 +16,7 @@ import torch.distributed as dist
 from autoselect.errors import summary
 from autoselect.notices import warn_once
 from autoselect.store.decision import Decision, Key
+from autoselect.store.privacy import shareable
 from autoselect.store.records import from_json, to_json
 
 Answer = TypeVar("Answer")
@@ -85,7 +86,7 @@ def offer(decision: Decision) -> Decision:
     """The job's decision for this key: `decision`, unless another rank was first."""
 
     def request(store: Any) -> Decision:
-        text = json.dumps(to_json(decision))
+        text = json.dumps(to_json(shareable(decision)))
         return _decision(store.compare_set(f"autoselect/{decision.id}", "", text))
 
     return _ask(request) or decision

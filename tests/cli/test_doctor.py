@@ -33,6 +33,7 @@ def test_selftest_passes_here_and_writes_a_file_for_a_bug_report(tmp_path, monke
     assert len(checks) >= 10 and all(check["passed"] for check in checks)
     assert {"fuses_regions", "trains_through_regions"} <= {check["check"] for check in checks}
     assert {"python", "torch", "platform"} <= set(record["facts"])
+    assert record["facts"]["cache"] == "cache, 0 decisions"
 
 
 def test_torch_npu_without_cann_is_explained_though_it_breaks_import_torch(tmp_path):

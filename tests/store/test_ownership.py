@@ -120,6 +120,14 @@ def test_report_replaces_no_bundle_that_it_reads_and_no_file_of_the_users(stored
         export_report("README.md", [decision()])
 
 
+def test_export_drops_no_decision_that_only_a_bundle_in_use_holds(stored, tmp_path):
+    with configure(bundles=["link.json"]):
+        assert "the cache lacks 1 of" in cli("export", "b.json", status=2).stderr
+        cli("import", "b.json")
+        cli("export", "b.json")
+    assert bundle.read(tmp_path / "b.json") == [decision(0), decision(1)]
+
+
 @pytest.mark.parametrize(("suffix", "format"), list(zip(SUFFIXES, FORMATS, strict=True)))
 def test_every_report_can_be_replaced_by_the_next_and_keeps_its_mode(suffix, format, tmp_path):
     with explain() as nothing:

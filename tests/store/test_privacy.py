@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autoselect import autoselect, configure, explain, export_report
+from autoselect import autoselect, configure, explain, export_report, ops
+from autoselect.pointwise.built import Built
 from autoselect.report import FORMATS, render
 from autoselect.store import bundle, database
 from autoselect.store.cache import DiskCache
@@ -76,6 +77,34 @@ def test_region_and_miss_are_stored_and_explained_by_a_relative_path(
     export_report(tmp_path / "seen.json", seen)
     [region] = json.loads((tmp_path / "seen.json").read_text())["regions"]
     assert region["location"] == stored.location
+
+
+@pytest.mark.parametrize("kind", ["op", "region", "region with a scalar", "training"])
+def test_rejection_on_the_callers_tensor_stores_none_of_its_values(
+    kind, cache_dir, kernels_win, monkeypatch
+):
+    secret, real = 4242.125, Built.launch
+
+    def wrong_on_the_secret(built, *arguments):
+        def launch(output, *rest):
+            real(built, *arguments)(output, *rest)
+            if any(torch.is_tensor(x) and (x == secret).any() for x in rest):
+                output.data.add_(0.5)
+
+        return launch
+
+    monkeypatch.setattr(Built, "launch", wrong_on_the_secret)
+    x, region = torch.full((99,), secret), autoselect(lambda a, b: a.abs() * b)
+    calls = {
+        "op": lambda: ops.abs(x),
+        "region": lambda: region(x, torch.ones(99)),
+        "region with a scalar": lambda: region(torch.ones(99), x[0]),
+        "training": lambda: region(x.clone().requires_grad_(), torch.ones(99)),
+    }
+    assert torch.equal(calls[kind](), x)
+    [stored] = DiskCache(cache_dir).all(Decision)
+    assert any("the caller's data" in (c.reason or "") for c in stored.candidates)
+    assert not re.search(rb"4242\.[16]", (cache_dir / "cache.db").read_bytes())
 
 
 def rejected(name, at, **times):

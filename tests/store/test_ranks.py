@@ -135,3 +135,4 @@ def test_ranks_agree_through_a_store_that_can_only_compare_and_set(store, monkey
     assert ranks.adopted(decision()) is None
     assert ranks.offer(decision()) == ranks.offer(decision(winner="torch")) == decision()
     assert ranks.adopted(decision()) == decision()
+    assert ranks.offer(decision(1, location="/home/jane/serve.py:3")).location == "serve.py:3"
