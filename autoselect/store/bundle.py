@@ -111,7 +111,7 @@ def files(paths: Iterable[Path]) -> list[Path]:
     found = []
     for path in paths:
         try:
-            found += sorted(file for file in path.iterdir() if file.suffix == ".json")
+            found += sorted(file for file in path.iterdir() if file.suffix.lower() == ".json")
         except OSError:  # Not a folder, or not readable: reading it will say which.
             found.append(path)
     return found

@@ -65,7 +65,7 @@ def _jobs(cells: list[str], header: list[str]) -> list[Job]:
         )
     row = dict(zip(header, cells, strict=False))
     if empty := [column for column in COLUMNS if not row.get(column)]:
-        raise InputError(f"the {empty[0]} is missing")
+        raise InputError(f"the {empty[0]} is missing from {' '.join(cells).strip()[:60]!r}")
     following = cells[header.index("shape") + 1 :]
     if len(cells) > len(header) and following and re.fullmatch(r"\d+", following[0]):
         raise InputError("a comma has split the shape; write it as 4096x4096 or [4096, 4096]")

@@ -48,6 +48,7 @@ def test_file_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
         ("sigmod,fp32,8", "unknown op 'sigmod'; did you mean 'sigmoid'"),
         ("tanh,fp64,8", "unknown dtype 'fp64'"),
         ("tanh,fp32,", "the shape is missing"),
+        ("```", "the dtype is missing from '```'"),
         ("tanh,fp32,4096,4096", "'4096' is under no column"),
         ('tanh,fp32,"4,096"', "ambiguous"),
         ("tanh,fp32,4.096", "not whole numbers"),

@@ -62,7 +62,7 @@ def test_bundle_serves_a_frozen_process_with_a_read_only_home(tmp_path, favour):
 
 def test_bundle_that_is_replaced_is_read_again(tmp_path):
     for made in ([decision(0)], [decision(1), decision(2)]):
-        (tmp_path / "b.json").write_text(bundle.to_text(made))
+        (tmp_path / "B.JSON").write_text(bundle.to_text(made))
         assert set(bundle.index([tmp_path])) == {d.id for d in made}
 
 
