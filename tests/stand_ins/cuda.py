@@ -7,12 +7,16 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from autoselect.backends.cuda import CudaBackend
 from tests.stand_ins.api import DeviceApi
+
+# Registers, spills, and in later Tritons the most threads.
+_KERNEL_FACTS = (0, 0) if triton.__version__.startswith("3.3.") else (0, 0, 1024)
 
 
 def cuda_backend(monkeypatch, device="cuda:0"):
@@ -25,10 +29,11 @@ def cuda_backend(monkeypatch, device="cuda:0"):
         utils=SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": 232448},
             # No module handle, so that nothing is unloaded once this driver is gone.
-            load_binary=lambda *_: (None, 1, 0, 0, 1024),
+            load_binary=lambda *_: (None, 1, *_KERNEL_FACTS),
         ),
     )
-    monkeypatch.setattr(driver, "_active", stand_in)
+    # In later Tritons `active` is a property.
+    monkeypatch.setattr(driver, "active" if "active" in vars(driver) else "_active", stand_in)
     with mock.patch.object(torch, "cuda", api):
         return CudaBackend(torch.device(device))
 
@@ -41,7 +46,7 @@ def real_module_handles(api):
 
     def load_binary(*_):
         modules.loaded.add(handle := next(handles))
-        return handle, handle, 0, 0, 1024
+        return handle, handle, *_KERNEL_FACTS
 
     def unload_module(handle):
         modules.loaded.discard(handle)
