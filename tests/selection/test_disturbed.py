@@ -39,6 +39,7 @@ def refusing_clock(entrant, calls):
 @pytest.fixture
 def new_process(monkeypatch):
     """Calls an op as a process would that has only the stored decisions."""
+    configure(tolerance="loose")  # It admits a second formulation.
 
     def call(clock):
         monkeypatch.setattr(race, "wall_clock", clock)

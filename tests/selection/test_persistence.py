@@ -33,7 +33,7 @@ USERS_OP = """
 
 
 def test_second_process_neither_times_nor_compiles(tmp_path, favour):
-    favour("clamped_ratio")
+    favour("rational")
     ops.tanh(torch.randn(5000))
     code = """
         from autoselect.native.toolchain import Toolchain
@@ -43,7 +43,7 @@ def test_second_process_neither_times_nor_compiles(tmp_path, favour):
         torch.testing.assert_close(ops.tanh(x), x.tanh())
         print(decisions()[0].winner, decisions()[0].tuned_at)
     """
-    assert python(tmp_path, code).stdout.split() == ["clamped_ratio", decisions()[0].tuned_at]
+    assert python(tmp_path, code).stdout.split() == ["rational", decisions()[0].tuned_at]
 
 
 def test_editing_a_helper_or_a_constant_is_a_miss_and_nothing_else_is(tmp_path):

@@ -5,7 +5,7 @@ import optuna
 import pytest
 import torch
 
-from autoselect import AutoselectWarning, decisions, ops
+from autoselect import AutoselectWarning, configure, decisions, ops
 from autoselect.backends.cpu.backend import CpuBackend, CpuKernel
 from autoselect.pointwise.built import Built
 from autoselect.selection import race, search
@@ -121,7 +121,7 @@ def test_incumbent_wins_a_tie_and_every_candidate_is_accounted_for(monkeypatch):
         "builtin": ("slower", 1000.0),
         "rounded": ("duplicate", None),
         "times_rsqrt": ("rejected", None),
-        "inverse_rsqrt": ("slower", 1000.0),
+        "inverse_rsqrt": ("rejected", None),
     }
 
 
@@ -143,7 +143,8 @@ def test_tie_goes_to_the_kernel_if_passing_the_call_on_costs_more(passing_on, wi
 
 def test_published_gain_orders_the_race_but_does_not_pick_the_winner(favour):
     favour("builtin")
-    ops.exp2(torch.rand(1000))
+    with configure(tolerance="loose"):  # It admits the builtin.
+        ops.exp2(torch.rand(1000))
     [decision] = decisions()
     assert (decision.winner, decision.speedup) == ("builtin", 16.0)
     assert decision.candidates[1].name == "exp_ln2"
@@ -166,7 +167,8 @@ def test_candidate_that_raises_fails_alone(monkeypatch):
         return scripted.clock()(entrant, calls)
 
     monkeypatch.setattr(race, "wall_clock", clock)
-    ops.sqrt(torch.rand(1000))
+    with configure(tolerance="loose"):  # It admits a second formulation.
+        ops.sqrt(torch.rand(1000))
     [decision] = decisions()
     assert decision.winner == "inverse_rsqrt"
     assert outcome(decision, "builtin").reason == "RuntimeError: launch failed"

@@ -37,7 +37,7 @@ def test_format_1_cache_and_bundle_open_whole(tmp_path):
 
 
 def test_bundle_serves_a_frozen_process_with_a_read_only_home(tmp_path, favour):
-    favour("clamped_ratio", "reciprocal")
+    favour("rational", "reciprocal")
     warmed = warm(
         ["tanh", "normalise"], ["fp32", "bf16"], [(64, 100)], device="cpu", progress=False
     )
