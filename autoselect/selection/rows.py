@@ -9,7 +9,7 @@ import torch
 from autoselect.backends.layout import power_of_two
 from autoselect.dtypes import FLOATS
 from autoselect.selection import slack
-from autoselect.selection.gate import Array, Standard, conclude
+from autoselect.selection.gate import Array, Mask, Standard, conclude
 from autoselect.selection.probes import as_tensor
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Bound
@@ -102,9 +102,14 @@ class RowStandard(Standard):
         # Flushing is excused value by value, which has no meaning here.
         bound = replace(bound, may_flush_subnormals=False)
         super().__init__(inputs, of_rows, incumbent, dtype, bound)
-        if row_slack and not bound.strict:
-            squares = np.nan_to_num(self.expected, posinf=0, neginf=0).reshape(-1, columns) ** 2
-            self._allowed += np.repeat(row_slack * np.sqrt(squares.mean(axis=1)), columns)
+        squares = np.nan_to_num(self.expected, posinf=0, neginf=0).reshape(-1, columns) ** 2
+        share = 0.0 if bound.strict else row_slack
+        self._row_slack = np.repeat(share * np.sqrt(squares.mean(axis=1)), columns) if share else 0
+        self._allowed += self._row_slack
+
+    def _lost(self, got: Array) -> Mask:
+        """A value that nearly equals its row's mean is rounding noise in the original too."""
+        return super()._lost(got) & (np.abs(self.expected) > self._row_slack)
 
     def _measured_slack(self, incumbents_errors: Array) -> Array:
         return slack.by_result(self.expected, incumbents_errors)

@@ -29,11 +29,24 @@ pytestmark = pytest.mark.ascend_compiler
 UNSAFE = {
     "relu": {"half_sum", "max_zero", "where_positive"},
     "sigmoid": {"exp_ratio"},
-    "tanh": {"exp_ratio"},
+    "tanh": {"exp_ratio", "scaled_sigmoid", "one_minus_ratio"},
+    "gelu": {"error_function"},
     "sqrt": {"times_rsqrt"},
     "mish": {"ratio"},
     "minimum": {"builtin", "where_less"},
     "maximum": {"builtin", "where_greater"},
+}
+# These lose only what float16 cannot hold anyway.
+UNSAFE_BEYOND_FLOAT16 = {
+    "tanh": {"library", "clamped_ratio"},
+    "normalise": {"reciprocal", "inline_reciprocal"},
+}
+# The A3 computes exp2 and log2 through exp and log, so whole powers are off in their last bits.
+UNSAFE_IN_FLOAT32 = {
+    "exp2": {"builtin", "exp_ln2"},
+    "log2": {"builtin", "log_log2e"},
+    "sqrt": {"inverse_rsqrt"},
+    "gelu_tanh": {"library"},
 }
 # Huawei's library has log1p as log(1 + x) and expm1 as exp(x) - 1, which both lose a small x.
 CANCELLING_LIBRARY = {"log1p", "expm1", "softplus", "mish", "elu"}
@@ -56,10 +69,14 @@ def test_every_variant_goes_through_the_gate_as_compiled(npu, op, dtype):
         field.outcomes
     )
     rejected = {n for n, status in statuses.items() if status == "rejected" and IN_HALF not in n}
-    too_short = {"short_polynomial"} & set(names) if dtype == torch.float32 else set()
+    unsafe = set(UNSAFE.get(op, ()))
+    if dtype != torch.float16:
+        unsafe |= UNSAFE_BEYOND_FLOAT16.get(op, set())
+    if dtype == torch.float32:
+        unsafe |= UNSAFE_IN_FLOAT32.get(op, set()) | ({"short_polynomial"} & set(names))
     library = {"library"} if op in CANCELLING_LIBRARY else set()
     may_pass = library if dtype == torch.float16 else set()
-    assert rejected | may_pass == UNSAFE.get(op, set()) | too_short | library
+    assert rejected | may_pass == unsafe | library
     for row in (r for r in published.replacements() if (r.op, r.dtype) == (op, subject.dtype)):
         suffix = "" if dtype == torch.float32 else IN_HALF
         assert {variant + suffix for variant in (*row.slower, *row.faster)} <= set(names)
