@@ -14,6 +14,7 @@ from autoselect.catalogue.parameters import Constants, is_number, key_for
 from autoselect.errors import InputError
 from autoselect.native.extension import intercepted
 from autoselect.op.dispatcher import OpDispatcher
+from autoselect.op.outside_values import OutsideValues
 from autoselect.pointwise.subject import LOOKUP
 from autoselect.selection import tally
 from autoselect.selection.dispatch import forget_all_plans
@@ -93,6 +94,9 @@ class Op:
             )
         )
         self._token = tracing.token_for(self._definition)
+        self._outside = OutsideValues(reference, derivative)
+        if self._outside.exist:  # The native warm path would not look at them.
+            self._shortcuts = {}
 
     def _adopt(self, definition: Definition) -> None:
         self.name = definition.name
@@ -162,7 +166,10 @@ class Op:
 
     def __call__(self, *given: Any, **keywords: Any) -> Tensor:
         arguments = self._parameters.completed(given, keywords, self._argument_count)
-        if arguments is not None and is_dynamo_compiling():
+        if self._outside.exist and (is_dynamo_compiling() or self._outside.may_have_changed()):
+            # Dynamo traces the reference itself, and guards what that reads.
+            self._note_skip("a value that its reference reads from elsewhere may have changed")
+        elif arguments is not None and is_dynamo_compiling():
             operands = [x for x in arguments if isinstance(x, Tensor)]
             numbers = [x for x in arguments[len(operands) :] if is_number(x)]
             if operands and len(operands) + len(numbers) == len(arguments):

@@ -28,7 +28,7 @@ _FILLED_WITH: dict[str, Callable[..., float]] = {
 }
 
 
-def _read(node: fx.Node, terms: dict[fx.Node, Node]) -> Node:
+def _read(node: fx.Node, terms: dict[fx.Node, Node], op: Definition) -> Node:
     name = graph.name(node)
     if name in _FILLED_WITH and graph.is_float_tensor(node):
         return node_of(_FILLED_WITH[name](*node.args))
@@ -36,13 +36,15 @@ def _read(node: fx.Node, terms: dict[fx.Node, Node]) -> Node:
         return terms[graph.subject_of(node)]
     with suppress(NotFusable):
         step = read_step(node, terms.__getitem__)
-        if not reduces(step):
+        # The one call that is an op's whole reference would be read as that op.
+        is_circular = any(part.value is op for part in tree.walk(step))
+        if not reduces(step) and not is_circular:
             return step
     what = "a tensor that is not an argument" if node.op == "get_attr" else name or node.target
     raise UnsupportedError(f"its reference uses {what}, which no elementwise kernel computes")
 
 
-def _trace(function: Callable[..., Any], count: int) -> list[Node]:
+def _trace(op: Definition, function: Callable[..., Any], count: int) -> list[Node]:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     try:
@@ -56,7 +58,7 @@ def _trace(function: Callable[..., Any], count: int) -> list[Node]:
         node.meta["example_value"] = node.meta.get("val")
     terms = {node: tree.argument(k, "float32") for k, node in enumerate(nodes[:count])}
     for node in nodes[count:]:
-        terms[node] = _read(node, terms)
+        terms[node] = _read(node, terms, op)
     return [terms[result] for result in output.args[0]]
 
 
@@ -64,8 +66,8 @@ def _trace(function: Callable[..., Any], count: int) -> list[Node]:
 def _traced(op: Definition, of_backward: bool) -> list[Node] | UnsupportedError:
     try:
         if of_backward and op.backward is not None:
-            return _trace(op.backward, op.arity + 1)
-        return _trace(lambda *operands: [op.reference(*operands)], op.arity)
+            return _trace(op, op.backward, op.arity + 1)
+        return _trace(op, lambda *operands: [op.reference(*operands)], op.arity)
     except UnsupportedError as error:
         return error
 

@@ -109,10 +109,10 @@ def test_op_with_no_variant_searches_those_of_the_ops_in_its_reference():
 
 
 def test_traced_form_must_meet_the_ops_own_contract_and_not_only_its_parts(favour):
-    favour("tanh=one_minus_ratio")
-    op = Op("soft cap", lambda x: 1e4 * torch.tanh(x / 1e4))
-    assert_close(op(X), 1e4 * torch.tanh(X / 1e4))
-    assert outcome(decisions()[0], "tanh=one_minus_ratio").status == "rejected"
+    favour("exp=polynomial")
+    op = Op("compound", lambda x: torch.exp(x / 1024) ** 1024)
+    assert_close(op(X), torch.exp(X / 1024) ** 1024, rtol=2e-5, atol=0)
+    assert outcome(decisions()[0], "exp=polynomial").status == "rejected"
 
 
 @pytest.mark.parametrize(

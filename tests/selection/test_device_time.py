@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -45,11 +46,11 @@ def device(monkeypatch):
 
 def halving(device, torch_launches=1, torch_s=6e-6):
     """An op for which torch takes the host 12 us a launch."""
-    timeline = device.api.timeline
+    timeline = weakref.ref(device.api.timeline)  # The device's state is no value that it reads.
 
     def reference(x):
         for _ in range(torch_launches):
-            timeline.kernel(EAGER_LAUNCH, torch_s / torch_launches)
+            timeline().kernel(EAGER_LAUNCH, torch_s / torch_launches)
         return x.abs() / 2
 
     op = Op("halving", reference, derivative=lambda x: x.sgn() / 2)
@@ -96,11 +97,11 @@ def test_launch_bound_kernel_runs_only_in_a_graph_and_both_times_are_reported(de
 
 def test_kernel_that_wins_only_with_a_cold_cache_is_not_called_launch_bound(monkeypatch):
     device = queued_cpu(monkeypatch, lambda program, settings: 950e-6)
-    timeline = device.api.timeline
+    timeline = weakref.ref(device.api.timeline)
 
     def reference(x):
-        timeline.submit(EAGER_LAUNCH, 470e-6 if timeline.cache_is_warm else 1000e-6)
-        timeline.cache_is_warm = True
+        timeline().submit(EAGER_LAUNCH, 470e-6 if timeline().cache_is_warm else 1000e-6)
+        timeline().cache_is_warm = True
         return x.abs() / 2
 
     op, x = Op("halving", reference), torch.randn(64)
