@@ -4,12 +4,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_FLAGS ?= -n 2 --dist worksteal
 ASCEND_VENV := .venv-ascend
+LOWEST_VENV := .venv-lowest
 OLDER_TORCH := test-torch2.7 test-torch2.10
+
+# Many tests start a process, and each would otherwise compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # An Ascend host keeps its own torch and triton-ascend: stock Triton would overwrite the latter.
 ON_ASCEND := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch_npu') and 'yes' or '')")
+PRINT_SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: run test test-programs lint test-ascend $(OLDER_TORCH) bench bench-advise
+.PHONY: run test test-programs test-histories lint test-ascend test-lowest $(OLDER_TORCH) bench bench-advise
 
 run: export AUTOSELECT_CACHE_DIR ?= $(CURDIR)/cache/store
 run: $(VENV)/.installed
@@ -24,6 +29,11 @@ test: $(VENV)/.test-tools
 test-programs: export PROGRAMS ?= 0:2000
 test-programs: $(VENV)/.test-tools
 	$(BIN)/python -m pytest $(PYTEST_FLAGS) tests/differential
+
+# The long run of a decorated module beside its undecorated twin. HISTORIES is a range of seeds.
+test-histories: export HISTORIES ?= 0:2000
+test-histories: $(VENV)/.test-tools
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) tests/model/test_histories.py
 
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .
@@ -48,6 +58,15 @@ test-ascend: $(ASCEND_VENV)/.installed
 	    $(ASCEND_VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/ascend tests/test_interpreter.py \
 	    tests/backends/test_triton_typing.py tests/selection/test_subjects.py
 
+# A few tests for each dependency, on the lowest version that pyproject.toml allows.
+# A newer version, which is borrowed, may name a pytest plugin that the lowest lacks.
+test-lowest: $(LOWEST_VENV)/.installed
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST_VENV)/bin/python -m pytest -p xdist $(PYTEST_FLAGS) \
+	    tests/test_settings.py tests/test_internals.py tests/store/test_ownership.py \
+	    tests/cli/test_workloads.py tests/cli/test_report.py tests/cli/test_warm.py \
+	    tests/selection/test_race.py tests/selection/test_subjects.py \
+	    tests/backends/test_cuda_driver.py tests/backends/test_triton_typing.py
+
 # The whole suite on the versions that A3 users have. It needs micromamba.
 # This build of Inductor looks for its libraries under CONDA_PREFIX.
 $(OLDER_TORCH): test-torch%: .venv-torch%/.installed
@@ -57,7 +76,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 ifeq ($(ON_ASCEND),yes)
 	$(PYTHON) -m venv $(VENV)
 	$(PYTHON) -c "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\n')" \
-	    > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/host.pth"
+	    > "$$($(BIN)/python -c '$(PRINT_SITE)')/host.pth"
 	$(BIN)/pip freeze | grep -iE '^(torch|triton|numpy)[a-z_-]*==' > $(VENV)/constraints.txt || true
 	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e .
 else
@@ -78,6 +97,15 @@ $(ASCEND_VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(ASCEND_VENV)
 	$(ASCEND_VENV)/bin/pip install -q -c constraints.txt -e '.[a3-compiler,test]'
 	$(ASCEND_VENV)/bin/pip download -q --no-deps -d $(ASCEND_VENV) torch_npu==2.7.1
+	touch $@
+
+# All else is borrowed from the main environment. So is torch, whose lowest is test-torch2.7's.
+$(LOWEST_VENV)/.installed: $(VENV)/.test-tools
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c '$(PRINT_SITE)' > "$$($(@D)/bin/python -c '$(PRINT_SITE)')/borrowed.pth"
+	sed -nE '/^dependencies/,/^triton/s/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml \
+	    | grep -v '^torch=' > $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install -q --no-warn-conflicts -r $(@D)/lowest.txt
 	touch $@
 
 .venv-torch%/.installed: pyproject.toml
