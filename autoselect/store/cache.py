@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from autoselect.store import database
-from autoselect.store.database import Connection
+from autoselect.store.database import Connection, StoreError
 from autoselect.store.decision import Decision
+from autoselect.store.miss import Miss
 from autoselect.store.privacy import shareable
 from autoselect.store.records import from_json, to_json
 
 Record = TypeVar("Record")
+
+_cleaned: set[Path] = set()
 
 
 def _key(kind: type, name: str) -> str:
@@ -28,6 +32,18 @@ def _read(connection: Connection, kind: type[Record], key: str) -> Record | None
 
 def _write(connection: Connection, name: str, record: object) -> None:
     connection.write(_key(type(record), name), json.dumps(to_json(record), allow_nan=False))
+
+
+def _clean_old_records(connection: Connection) -> None:
+    """Earlier releases stored absolute paths, and rejections that quote the caller's tensors."""
+    decisions = connection.keys_lacking(_key(Decision, ""), '"examples_are_probes"')
+    located = connection.keys_mentioning('"location": "/')
+    misses = [key for key in located if key.startswith(_key(Miss, ""))]
+    for kind, keys in ((Decision, decisions), (Miss, misses)):
+        for key in keys:
+            with connection.transact():  # One each, so that other processes need not wait.
+                if record := _read(connection, kind, key):
+                    _write(connection, key.partition(":")[2], shareable(record))
 
 
 class DiskCache:
@@ -52,7 +68,12 @@ class DiskCache:
             with connection.transact():
                 return action(connection)
 
-        return cast(Record, database.use(self.folder, transaction, writing=True))
+        result = database.use(self.folder, transaction, writing=True)
+        if self.folder not in _cleaned:
+            _cleaned.add(self.folder)
+            with suppress(StoreError):  # The next process goes on with it.
+                database.use(self.folder, _clean_old_records, writing=True)
+        return cast(Record, result)
 
     def put(self, records: Mapping[str, Any]) -> None:
         def write_all(connection: Connection) -> None:

@@ -148,6 +148,10 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
         rows = self._sql("SELECT key FROM Cache WHERE instr(value, ?)", (text,))
         return [key for (key,) in rows if isinstance(key, str)]
 
+    def keys_lacking(self, prefix: str, text: str) -> list[str]:
+        query = "SELECT key FROM Cache WHERE instr(key, ?) = 1 AND NOT instr(value, ?)"
+        return [key for (key,) in self._sql(query, (prefix, text)) if _OUR_KEY.fullmatch(str(key))]
+
     def write(self, key: str, text: str) -> None:
         self.set(key, _seal(key, text))
 

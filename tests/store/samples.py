@@ -1,4 +1,7 @@
 from autoselect.store.decision import Decision, Example, Outcome
+from tests.processes import ROOT
+
+OLD_CACHE = ROOT / "tests" / "fixtures" / "format-1" / "cache"
 
 
 def decision(number=0, **changes):

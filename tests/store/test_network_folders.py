@@ -7,10 +7,7 @@ import pytest
 from autoselect.store import bundle, database, mounts
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
-from tests.processes import ROOT
-from tests.store.samples import decision
-
-OLD_CACHE = ROOT / "tests" / "fixtures" / "format-1" / "cache"
+from tests.store.samples import OLD_CACHE, decision
 
 
 @pytest.fixture

@@ -15,10 +15,8 @@ from autoselect.store import bundle
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
 from tests.commands import cli
-from tests.processes import ROOT
-from tests.store.samples import decision
+from tests.store.samples import OLD_CACHE, decision
 
-OLD_CACHE = ROOT / "tests" / "fixtures" / "format-1" / "cache"
 SUFFIXES = ("txt", "json", "csv", "md", "html")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -20,7 +21,7 @@ from autoselect.store.privacy import relative_path, shareable, with_relative_pat
 from autoselect.store.records import to_json
 from tests.commands import cli
 from tests.processes import ROOT
-from tests.store.samples import decision
+from tests.store.samples import OLD_CACHE, decision
 
 
 @pytest.fixture
@@ -147,6 +148,28 @@ def test_earlier_releases_record_opens_whole_and_is_shared_without_what_is_priva
     for shown in (repr(to_json(exported)), *(render([old], format) for format in FORMATS)):
         assert "4242" not in shown and "jane" not in shown
         assert "model.py:3" in shown and "NaN at x=89, expected 1" in shown
+
+
+def test_first_write_removes_what_is_private_from_an_earlier_releases_cache(cache_dir):
+    cache = DiskCache(shutil.copytree(OLD_CACHE, cache_dir))
+    old = private("region", rejected("silu=quotient", "x0=4242.125"))
+    miss = replace(cache.all(Miss)[0], location="/home/jane/model.py:9")
+    records = {f"decision:{old.id}": to_json(old), f"miss:{miss.key_id}": to_json(miss)}
+    del records[f"decision:{old.id}"]["examples_are_probes"]
+    for key, record in records.items():
+        text = json.dumps(record)
+        database.use(cache_dir, lambda c, key=key, text=text: c.write(key, text), writing=True)
+    winners = {d.id: d.winner for d in (*cache.all(Decision), decision(1))}
+
+    def private_parts():
+        stored = b"".join(file.read_bytes() for file in cache_dir.glob("cache.db*"))
+        return set(re.findall(rb"4242\.\d+|/home/jane", stored))
+
+    assert private_parts() == {b"4242.125", b"4242.25", b"4242.5", b"/home/jane"}
+    cache.put({decision(1).id: decision(1)})
+    assert private_parts() == set()
+    assert {d.id: d.winner for d in cache.all(Decision)} == winners
+    assert cache.all(Miss) == [replace(miss, location="model.py:9")]
 
 
 def test_rejection_on_our_own_probes_keeps_its_values():
