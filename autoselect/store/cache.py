@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from autoselect.store import database
 from autoselect.store.database import Connection, StoreError
-from autoselect.store.decision import Decision
+from autoselect.store.decision import Decision, Verdict
 from autoselect.store.miss import Miss
 from autoselect.store.privacy import shareable
 from autoselect.store.records import from_json, to_json
@@ -34,11 +34,18 @@ def _write(connection: Connection, name: str, record: object) -> None:
     connection.write(_key(type(record), name), json.dumps(to_json(record), allow_nan=False))
 
 
+def _keys(connection: Connection, kind: type, mentioning: str | None) -> list[str]:
+    stored = connection.keys_mentioning(mentioning) if mentioning else connection
+    return [key for key in stored if key.startswith(_key(kind, ""))]
+
+
 def _clean_old_records(connection: Connection) -> None:
     """Earlier releases stored absolute paths, and rejections that quote the caller's tensors."""
     decisions = connection.keys_lacking(_key(Decision, ""), '"examples_are_probes"')
-    located = connection.keys_mentioning('"location": "/')
-    misses = [key for key in located if key.startswith(_key(Miss, ""))]
+    misses = _keys(connection, Miss, '"location": "/')
+    # A region is probed with the caller's scalars. A verdict that is still wanted is made again.
+    for key in _keys(connection, Verdict, '"input": ') if decisions else []:
+        connection.delete(key)
     for kind, keys in ((Decision, decisions), (Miss, misses)):
         for key in keys:
             with connection.transact():  # One each, so that other processes need not wait.
@@ -57,8 +64,7 @@ class DiskCache:
 
     def all(self, kind: type[Record], mentioning: str | None = None) -> list[Record]:
         def read_all(connection: Connection) -> list[Record]:
-            stored = connection.keys_mentioning(mentioning) if mentioning else connection
-            keys = [key for key in stored if key.startswith(_key(kind, ""))]
+            keys = _keys(connection, kind, mentioning)
             return [r for key in keys if (r := _read(connection, kind, key)) is not None]
 
         return database.use(self.folder, read_all) or []

@@ -15,7 +15,7 @@ from autoselect.pointwise.built import Built
 from autoselect.report import FORMATS, render
 from autoselect.store import bundle, database
 from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision, Example, Outcome
+from autoselect.store.decision import Decision, Example, Outcome, Verdict
 from autoselect.store.miss import Miss
 from autoselect.store.privacy import relative_path, shareable, with_relative_paths
 from autoselect.store.records import to_json
@@ -155,6 +155,8 @@ def test_first_write_removes_what_is_private_from_an_earlier_releases_cache(cach
     old = private("region", rejected("silu=quotient", "x0=4242.125"))
     miss = replace(cache.all(Miss)[0], location="/home/jane/model.py:9")
     records = {f"decision:{old.id}": to_json(old), f"miss:{miss.key_id}": to_json(miss)}
+    example = Example("x0=1, x1=4242.125", "1", "2")
+    records[f"verdict:{old.id}"] = to_json(Verdict(None, f"1 at {example.input}", example))
     del records[f"decision:{old.id}"]["examples_are_probes"]
     for key, record in records.items():
         text = json.dumps(record)
