@@ -17,6 +17,7 @@ PRELUDE = (
     "from tests import scripted\n"
 )
 TIMEOUT_S = 600
+_BEFORE_ANY_TEST = dict(os.environ)
 _PR_CAPBSET_DROP, _CAP_DAC_OVERRIDE = 24, 1
 
 
@@ -49,7 +50,8 @@ def finish(process, status=0, timeout=TIMEOUT_S):
 @functools.cache
 def _fork_server():
     """It ends with this process, which holds its input."""
-    return start([ROOT / "tests" / "fork_server.py"], stdin=subprocess.PIPE)
+    env = dict.fromkeys(os.environ) | _BEFORE_ANY_TEST | {"PYTHONPATH": ROOT}
+    return start([ROOT / "tests" / "fork_server.py"], env, stdin=subprocess.PIPE)
 
 
 def _forked(command, status):

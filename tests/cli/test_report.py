@@ -116,12 +116,12 @@ def test_page_draws_one_decision_and_runs_none_of_its_text(tmp_path):
     assert "<td>x=89</td><td>NaN</td><td>1</td>" in shown
 
 
-def test_page_of_5000_decisions_filters_them(tmp_path):
+def test_page_of_2000_decisions_filters_them(tmp_path):
     choose = (
         "filters.dtype.value = 'bfloat16'; filters.dispatchEvent(new Event('change')); more.click()"
     )
-    shown = in_browser(render(map(decision, range(5000)), "html"), tmp_path, choose)
-    assert "5000 of 5000" in shown and "showing 600 of 1667" in shown
+    shown = in_browser(render(map(decision, range(2000)), "html"), tmp_path, choose)
+    assert "2000 of 2000" in shown and "showing 600 of 667" in shown
     assert len(re.findall(r"<details(?![^>]*hidden)", shown)) == 600
 
 

@@ -19,6 +19,19 @@ def stored(cache_dir):
     return DiskCache(cache_dir).all(Decision)
 
 
+@pytest.fixture
+def as_worker(tmp_path, monkeypatch):
+    """Runs `warm` as its own worker, which spares a second process and its import of torch."""
+
+    def warm(*arguments, status=0):
+        (tmp_path / watch.FATAL_FILE).write_text("{}")
+        with monkeypatch.context() as patched:
+            patched.setenv(watch.VARIABLE, str(tmp_path))
+            return cli("warm", *arguments, status=status)
+
+    return warm
+
+
 def test_warm_prints_the_table_and_report_gives_the_documented_json():
     done = cli(
         "warm",
@@ -62,9 +75,8 @@ def test_warm_prints_the_table_and_report_gives_the_documented_json():
         (["missing.csv"], "missing.csv: No such file"),
     ],
 )
-def test_bad_usage_is_one_line_and_exit_2(arguments, message, monkeypatch):
-    monkeypatch.setenv(watch.VARIABLE, "")  # It is its own worker, and starts no other.
-    done = cli("warm", *arguments, status=2)
+def test_bad_usage_is_one_line_and_exit_2(arguments, message, as_worker):
+    done = as_worker(*arguments, status=2)
     assert message in done.stderr
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
 
@@ -75,20 +87,20 @@ def test_bad_last_row_stops_everything_before_any_tuning(tmp_path, cache_dir):
     assert stored(cache_dir) == []
 
 
-def test_interrupted_warming_resumes(tmp_path, cache_dir):
+def test_interrupted_warming_resumes(tmp_path, cache_dir, as_worker):
     code = """
         import time
         from autoselect.selection import race
         race.wall_clock = lambda e, n: time.sleep(60 * len(decisions())) or scripted.clock()(e, n)
     """
-    arguments = ["warm", "--ops", "abs,relu", "--dtypes", "fp16", "--shapes", "100"]
-    process = start(["-m", "autoselect", *arguments, "--import", script(tmp_path, code)])
+    arguments = ["--ops", "abs,relu", "--dtypes", "fp16", "--shapes", "100"]
+    process = start(["-m", "autoselect", "warm", *arguments, "--import", script(tmp_path, code)])
     while process.poll() is None and not stored(cache_dir):
         time.sleep(0.1)
     process.send_signal(signal.SIGTERM)
     finish(process, 128 + signal.SIGTERM)
     [first] = stored(cache_dir)
-    cli(*arguments)
+    as_worker(*arguments)
     assert len(stored(cache_dir)) == 2 and first in stored(cache_dir)
 
 
@@ -127,7 +139,9 @@ def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
     assert outcome(decision, "exp_ln2").reason == "it hung, and was stopped after 10 s"
 
 
-def test_frozen_records_misses_and_each_way_of_warming_clears_its_own(tmp_path, cache_dir):
+def test_frozen_records_misses_and_each_way_of_warming_clears_its_own(
+    tmp_path, cache_dir, as_worker
+):
     x = torch.randn(40, 60)
     with configure(mode="frozen", tolerance="loose"):
         assert torch.equal(ops.div(x[:, :30], x[0, :30]), x[:, :30] / x[0, :30])
@@ -135,10 +149,9 @@ def test_frozen_records_misses_and_each_way_of_warming_clears_its_own(tmp_path, 
         autoselect(lambda x: x.tanh() * 2)(x)
     assert decisions() == [] and len(DiskCache(cache_dir).all(Miss)) == 2
 
-    assert "autoselect warm -- COMMAND" in cli("warm", "--misses", "--device", "cpu").stderr
-    program = script(
-        tmp_path, "autoselect(lambda x: x.tanh() * 2)(torch.randn(40, 60)); print(sys.argv[1:])"
-    )
+    assert "autoselect warm -- COMMAND" in as_worker("--misses", "--device", "cpu").stderr
+    call = "autoselect(lambda x: x.tanh() * 2)(torch.randn(40, 60))"
+    program = script(tmp_path, f"scripted.install(); {call}; print(sys.argv[1:])")
     done = cli(
         "warm", "--", sys.executable, program, "--ops", "$HOME;", env={"AUTOSELECT_MODE": "frozen"}
     )
@@ -149,10 +162,8 @@ def test_frozen_records_misses_and_each_way_of_warming_clears_its_own(tmp_path, 
     assert [d.subject for d in decisions()] == ["div"]
 
 
-def test_failing_program_and_unwritable_cache_are_failed_jobs(tmp_path):
+def test_failing_program_and_unwritable_cache_are_failed_jobs(tmp_path, monkeypatch, as_worker):
     assert "status 3" in cli("warm", "--", "sh", "-c", "exit 3", status=1).stderr
     (tmp_path / "file").touch()
-    assert (
-        "cannot be used"
-        in cli("warm", status=1, env={"AUTOSELECT_CACHE_DIR": tmp_path / "file"}).stderr
-    )
+    monkeypatch.setenv("AUTOSELECT_CACHE_DIR", str(tmp_path / "file"))
+    assert "cannot be used" in as_worker(status=1).stderr

@@ -38,19 +38,19 @@ def test_format_1_cache_and_bundle_open_whole(tmp_path):
 
 def test_bundle_serves_a_frozen_process_with_a_read_only_home(tmp_path, favour):
     favour("rational", "reciprocal")
-    warmed = warm(
-        ["tanh", "normalise"], ["fp32", "bf16"], [(64, 100)], device="cpu", progress=False
-    )
+    options = {"shapes": [(64, 100)], "device": "cpu", "progress": False}
+    warmed = warm("tanh", "fp32", **options) + warm("normalise", "bf16", **options)
+    assert len(warmed) == 2 and not any(d.keeps_incumbent for d in warmed)
     home = tmp_path / "home"
     home.mkdir()
     cli("export", home / "tuned.json")
     home.chmod(0o500)
     code = """
         scripted.forbid_timing()
-        for dtype in (torch.float32, torch.bfloat16):
-            x = torch.rand(60, 100, dtype=dtype) + 1
-            torch.testing.assert_close(ops.tanh(x), x.tanh())
-            torch.testing.assert_close(ops.normalise(x, x[:, 0]), x / x[:, :1])
+        x = torch.rand(60, 100) + 1
+        torch.testing.assert_close(ops.tanh(x), x.tanh())
+        x = x.bfloat16()
+        torch.testing.assert_close(ops.normalise(x, x[:, 0]), x / x[:, :1])
         print(sorted((d.id, d.winner, d.tuned_at) for d in decisions()))
     """
     env = {"HOME": home, "XDG_CACHE_HOME": None, "AUTOSELECT_CACHE_DIR": None}

@@ -51,6 +51,7 @@ def test_sixteen_processes_on_a_new_cache_agree_without_a_warning(tmp_path, cach
     code = """
         import multiprocessing, warnings
         warnings.simplefilter("error")
+        scripted.install()
         with configure(cache_dir=sys.argv[1]):  # Spares each child the imports and the compiler.
             ops.exp2(torch.randn(3000))
 

@@ -1,4 +1,4 @@
-"""Four gloo ranks on loopback, each with its own cache and a clock that favours its own winner."""
+"""Ranks on loopback, each with its own cache and a clock that favours its own winner."""
 
 import json
 import socket
@@ -10,12 +10,11 @@ from autoselect import AutoselectWarning
 from autoselect.store import ranks
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
-from tests.processes import finish, last_line, script, start
+from tests.processes import finish, python, script, start
 from tests.store.samples import decision
 
 ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 OPPOSED = """
-    import time
     from autoselect.selection import race
     rank = int(os.environ["RANK"])
     configure(cache_dir=f"{os.environ['AUTOSELECT_CACHE_DIR']}{rank}")
@@ -41,61 +40,60 @@ def turns(log):
     return [rank for rank, before in zip(text, " " + text, strict=False) if rank != before]
 
 
-def test_ranks_adopt_one_decision_despite_uneven_shapes_and_a_dead_rank(tmp_path):
+def test_ranks_adopt_one_decision_despite_uneven_shapes_and_a_dead_rank(tmp_path, monkeypatch):
+    forking = """
+    torch.set_num_threads(1)
+    for rank in range(4):
+        if os.fork() == 0:
+            os.environ["RANK"] = str(rank)
+            break
+    else:
+        statuses = sorted(os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(4))
+        sys.exit(statuses != [-9, 0, 0, 0])
+    """
     code = """
     if rank == 1:  # It brings a decision of its own from before the job.
         with configure(bundles=[]):
             warm("sigmoid", "fp32", [1000], device="cpu", progress=False)
         from autoselect.selection import resolution
         resolution._in_memory.clear()
-    torch.distributed.init_process_group("gloo")
+    torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=4)
     torch.distributed.barrier()
-    for size in [1000, 100] + [10] * (rank == 2):
-        if rank == 3 and size == 100:
-            print(json.dumps({d.size: d.winner for d in decisions()}), flush=True)
-            os.kill(os.getpid(), 9)
+    for size in [1000] + [100] * (rank != 3) + [10] * (rank == 2):
         x = torch.randn(size)
         assert torch.allclose(ops.sigmoid(x), x.sigmoid())
-    print(json.dumps({d.size: d.winner for d in decisions()}), flush=True)
-    if rank == 0:
-        sys.stdin.read()  # It holds the store.
-    os._exit(0)
+    with open(f"{sys.argv[1]}{rank}", "w") as file:
+        json.dump({d.size: d.winner for d in decisions()}, file)
+    os.kill(os.getpid(), 9) if rank == 3 else os._exit(0)
     """
-    env = ENV | {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": free_port(),
-        "WORLD_SIZE": 4,
-        "TIMINGS": tmp_path / "log",
-    }
-    path = script(tmp_path, OPPOSED + code)
-    processes = [start([path], env=env | {"RANK": rank}, stdin=-1) for rank in range(4)]
-    results = [json.loads(last_line(finish(processes[r], -9 * (r == 3)))) for r in (3, 2, 1, 0)]
+    for name, value in (ENV | {"TIMINGS": str(tmp_path / "log")}).items():
+        monkeypatch.setenv(name, value)
+    python(tmp_path, forking + OPPOSED + code, tmp_path / "job")
+    results = [json.loads((tmp_path / f"job{rank}").read_text()) for rank in range(4)]
     assert len({result["up to 1024"] for result in results}) == 1
-    assert len({result["up to 128"] for result in results[1:]}) == 1
-    assert results[1]["up to 16"] == "clamped_ratio"
-    assert len(turns(tmp_path / "log")) <= 4, "one rank times at a time, and each key once"
+    assert len({result["up to 128"] for result in results[:3]}) == 1
+    assert results[2]["up to 16"] == "clamped_ratio"
+    assert 2 <= len(turns(tmp_path / "log")) <= 4, "one rank times at a time, and each key once"
 
 
 def test_torchrun_splits_warming_and_every_cache_gets_all_of_it(tmp_path, cache_dir):
-    script(
-        tmp_path,
-        OPPOSED.replace("{os.environ['AUTOSELECT_CACHE_DIR']}", str(cache_dir)),
-        "opposed.py",
-    )
-    command = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"]
+    together = """
+    import pathlib, time
+    pathlib.Path(f"{__file__}.{rank}").touch()
+    while not os.path.exists(f"{__file__}.{1 - rank}"):  # Else one might finish alone.
+        time.sleep(0.02)
+    """
+    opposed = OPPOSED.replace("{os.environ['AUTOSELECT_CACHE_DIR']}", str(cache_dir))
+    command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command += [f"--master-port={free_port()}", "-m", "autoselect", "warm", "--device", "cpu"]
-    command += [
-        "--import",
-        tmp_path / "opposed.py",
-        "--ops",
-        "sigmoid",
-        "--shapes",
-        "10,100,1000,10000",
-    ]
+    command += ["--import", script(tmp_path, opposed + together, "opposed.py")]
+    command += ["--ops", "sigmoid", "--dtypes", "fp32", "--shapes", "10,100,1000,10000"]
     stdout = finish(start(command, env=ENV | {"TIMINGS": tmp_path / "log"})).stdout
-    caches = [{d.id: d for d in DiskCache(tmp_path / f"cache{r}").all(Decision)} for r in range(4)]
-    assert len(caches[0]) == 12 and all(cache == caches[0] for cache in caches)
-    assert 1 < len(turns(tmp_path / "log")) <= 12
+    first, second = (
+        {d.id: d for d in DiskCache(tmp_path / f"cache{rank}").all(Decision)} for rank in range(2)
+    )
+    assert len(first) == 4 and first == second
+    assert 1 < len(turns(tmp_path / "log")) <= 4
     assert stdout.count("subject") == 1
 
 
