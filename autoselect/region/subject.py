@@ -18,7 +18,7 @@ from autoselect.pointwise.built import UNWRITTEN, Built
 from autoselect.pointwise.recognition import Function
 from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import LOOKUP, PointwiseSubject
-from autoselect.region import cases, lowering, refusals
+from autoselect.region import cases, lowering, periodic, refusals
 from autoselect.region.cases import Case
 from autoselect.region.expectation import Expectation, Site
 from autoselect.region.region import Region
@@ -131,6 +131,9 @@ class RegionSubject(PointwiseSubject):
         ]
 
         def judge() -> Verdict:
+            for step in periodic.verdicts(self.region.computed, self.backend, self.tolerance):
+                if not step.passed:
+                    return step
             expectations = self._expect_once("ours", self._on_our_inputs())
             verdict = self._attempt_all(built, expectations, launch_settings)
             return without_values(verdict) if scalars else verdict

@@ -12,7 +12,7 @@ GATE_FILES = (
     *("pointwise/trial_data.py", "catalogue/definition.py", "catalogue/subject.py"),
     *("region/cases.py", "region/expectation.py", "region/site_code.py", "region/subject.py"),
     *("region/training.py", "kernel/sandbox.py", "kernel/site_gate.py", "formula/evaluation.py"),
-    "kernel/compounds.py",
+    *("region/periodic.py", "kernel/compounds.py"),
 )
 
 

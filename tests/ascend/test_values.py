@@ -105,15 +105,41 @@ def test_every_variant_of_a_row_op_goes_through_the_gate_as_compiled(npu, op, dt
         )
 
 
-@pytest.mark.parametrize("name", ["masked", "leaky", "waves", "powers", "written softmax"])
+FURTHER_STEPS = {
+    **{name: ONE_KERNEL[name] for name in ("masked", "leaky", "written softmax")},
+    "wave": (lambda x: x.abs().sin() * x.cos(), lambda: [torch.randn(99).half()]),
+    "power": (lambda x, y: (x.abs() + 0.1) ** 1.5 * y, lambda: list(torch.randn(2, 99))),
+}
+
+
+@pytest.mark.parametrize("name", FURTHER_STEPS)
 def test_further_steps_pass_the_gate_as_compiled(only_device, kernels_win, name):
-    function, make = ONE_KERNEL[name]
-    given = [x / 5000 if name == "waves" else x for x in make()]
+    function, make = FURTHER_STEPS[name]
+    given = make()
+    rtol = 2e-3 if given[0].dtype == torch.float16 else 1e-4
     with configure(budget_s=1e-3):
-        torch.testing.assert_close(
-            autoselect(function)(*given), function(*given), rtol=1e-4, atol=1e-4
-        )
+        result = autoselect(function)(*given)
+    torch.testing.assert_close(result, function(*given), rtol=rtol, atol=1e-4)
     assert decisions()[0].winner != "torch", decisions()[0].candidates
+
+
+@pytest.mark.parametrize(
+    ("function", "fault"),
+    [
+        (lambda x: 10.0 ** x.relu(), "100.000008 at x0=2, expected 100"),
+        (lambda x: x.abs().cos() * 3, ", in sin"),
+    ],
+    ids=["whole power", "cosine of a huge value"],
+)
+def test_region_stays_with_torch_where_huaweis_library_is_off(
+    only_device, kernels_win, function, fault
+):
+    x = torch.arange(5.0)
+    with configure(budget_s=1e-3):
+        assert torch.equal(autoselect(function)(x), function(x))
+    [decision] = decisions()
+    assert decision.winner == "torch"
+    assert any(fault in str(candidate.reason) for candidate in decision.candidates)
 
 
 def test_region_with_two_results_passes_the_gate_as_compiled(only_device, kernels_win):
