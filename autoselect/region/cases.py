@@ -58,9 +58,9 @@ def _rows_of_every_size(dtype: str, access: str, columns: int, seed: int) -> tor
     if access == "column":
         return probes.as_tensor(random.standard_normal((1, columns)), dtype)
     top = 10 if dtype == "float16" else 100
-    # At 2^61 a sum of squares overflows, and their mean does not.
-    exponents = np.append(np.linspace(-top, top, 23), min(61, top))
-    scales = np.roll([0.0, *2.0**exponents, *[1.0] * 8], 5 * seed)
+    spread = np.roll([0.0, *2.0 ** np.linspace(-top, top, 23), *[1.0] * 8], 5 * seed)
+    # At 2^61 a sum of squares overflows, and their mean does not. The operands take turns.
+    scales = np.append(np.where(np.arange(3) == seed % 3, 2.0 ** min(61, top), 1.0), spread)
     firsts = np.array([*scales[:-8], 0, np.inf, -np.inf, np.nan, 100, -100, 3000, -3000])
     rows = np.arange(0, len(scales), min(max(len(scales) * columns // _MOST_SUMMED, 1), 9))
     values = random.uniform(0.5, 2, (len(rows), columns)) * scales[rows, None]

@@ -61,6 +61,16 @@ def as_module(
     return fx.GraphModule(torch.nn.Module(), own)
 
 
+def _widened_call(args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """A `dtype` argument, as softmax has, only casts the input. The step itself is in float64."""
+    for asked in (*args, *keywords.values()):
+        if isinstance(asked, torch.dtype) and asked.is_floating_point:
+            first = args[0] if args else keywords["input"]
+            swaps = {id(asked): torch.float64, id(first): first.to(asked).double()}
+            return fx.node.map_aggregate((args, keywords), lambda x: swaps.get(id(x), x))  # type: ignore[return-value]
+    return args, keywords
+
+
 class SiteCode:
     def __init__(self, module: fx.GraphModule) -> None:
         """`module` is one that `as_module` made, and is ours from now on."""
@@ -71,6 +81,7 @@ class SiteCode:
         self._operands = [node for node in nodes if node.op == "placeholder"]
         steps = nodes[len(self._operands) :]
         self._steps = [(step, dtype_name(graph.value(step).dtype)) for step in steps]
+        self._casts = {step for step in steps if graph.is_float_cast(step)}
         for node in nodes:  # It would keep Dynamo's fake tensors alive.
             node.meta = {}
 
@@ -87,6 +98,8 @@ class SiteCode:
             function: Any = step.target
             if step.op == "call_method":
                 function = getattr(torch.Tensor, function)
+            if step not in self._casts:
+                args, keywords = _widened_call(args, keywords)
             result = function(*args, **keywords)
             values[step] = after(number, result.double(), dtype) if dtype in FLOATS else result
         return fx.map_arg(self._output.args[0], values.__getitem__)
