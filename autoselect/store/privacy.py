@@ -80,4 +80,4 @@ def shareable(record: Record) -> Record:
     if isinstance(record, Decision):
         changes["candidates"] = tuple(_outcome(record, outcome) for outcome in record.candidates)
     is_clean = all(getattr(record, name) == value for name, value in changes.items())
-    return record if is_clean else replace(record, **changes)  # type: ignore[arg-type,return-value]
+    return record if is_clean else replace(record, **changes)  # type: ignore[arg-type]
