@@ -3,11 +3,13 @@
 Each raises if Triton has changed. That fails one candidate or one selection, and the original runs.
 """
 
+import functools
 import inspect
+import os
 import re
 import textwrap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 
@@ -49,15 +51,35 @@ def as_builtin(function: Callable[..., Any]) -> Callable[..., Any]:
     return builtin
 
 
-@contextmanager
-def interpreting_int_to_pointer_as(action: Callable[..., object]) -> Iterator[None]:
-    from triton.runtime.interpreter import interpreter_builder
+def fuses_floats(requested: bool | None) -> bool:
+    """`requested` is a launch's `enable_fp_fusion`. Older Tritons have no knob for its default."""
+    import triton
 
-    interpreter_builder.create_int_to_ptr = action
-    try:
-        yield
-    finally:
-        del interpreter_builder.create_int_to_ptr
+    knobs = getattr(getattr(triton, "knobs", None), "language", None)
+    default = getattr(knobs, "default_fp_fusion", os.getenv("TRITON_DEFAULT_FP_FUSION") != "0")
+    is_forbidden = getattr(knobs, "force_disable_fp_fusion", False)
+    return bool(default if requested is None else requested) and not is_forbidden
+
+
+@functools.cache
+def give_torch_kernels_through(unwrap: Callable[[Any], Any]) -> None:
+    """Dynamo and `wrap_triton` both take a kernel in through this one method."""
+    from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
+
+    torchs_own = TritonHOPifier.init_variable
+
+    @functools.wraps(torchs_own)
+    def init_variable(self: Any, variable: Any, kernel: Any, *args: Any, **keywords: Any) -> None:
+        torchs_own(self, variable, unwrap(kernel), *args, **keywords)
+
+    TritonHOPifier.init_variable = init_variable  # type: ignore[method-assign]
+
+
+def is_wrap_triton(frame: FrameType) -> bool:
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
+        "torch._library.triton",
+        "wrap_triton",
+    )
 
 
 def has_ascend_backend() -> bool:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.jit
-def add_window_bias(scores, slope_pointer, window, length, BLOCK: tl.constexpr):
+def add_window_bias(scores, slope_pointer, window: tl.int32, length, BLOCK: tl.constexpr):
     lanes = tl.arange(0, BLOCK)
     head = tl.program_id(0)
     row = scores + head * length + lanes

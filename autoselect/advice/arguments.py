@@ -86,7 +86,7 @@ def complete(usage: Usage, stated: Stated, guess: Guess) -> Arguments:
         elif name not in stated and name in usage.unit_strides:
             arguments.constants[name] = 1
         elif isinstance(value, Type):
-            is_pointer = name in usage.pointers and not value.name.startswith("*")
+            is_pointer = name in usage.pointers and not value.is_pointer
             arguments.types[name] = Type(f"*{value}") if is_pointer else value
         elif isinstance(value, int | float) and name not in usage.pointers:
             integer = "i1" if isinstance(value, bool) else "i32" if abs(value) < 2**31 else "i64"

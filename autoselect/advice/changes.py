@@ -7,6 +7,7 @@ from typing import NamedTuple
 from autoselect.advice.arguments import Guess, complete
 from autoselect.advice.findings import Address, Request
 from autoselect.advice.trials import Trial, Trials
+from autoselect.advice.uses import find_uses
 from autoselect.errors import CompileError
 from autoselect.kernel.functions import Function, reachable
 from autoselect.kernel.integers import find_integer_sites
@@ -71,9 +72,10 @@ class Changes:
         self.kernel, self.request, self.functions = kernel, request, reachable(kernel)
         self.compiler = Trials(kernel, request)
         self.types = complete(self.compiler.usage, request.given, Guess(0, request.dtype)).types
-        of_integers = [name for name, each in self.types.items() if each.name[:2] in ("*i", "*u")]
-        self.sites = find_sites(self.functions, of_integers)
+        self.sites = find_sites(self.functions)
         self.integer_sites = find_integer_sites(self.functions)
+        spots = [*self.sites, *self.integer_sites]
+        self.uses = find_uses(kernel, spots, self.compiler.usage, request)
         #: Empty if the kernel was not compiled.
         self.trials: list[Trial] = []
         self.vetoes: set[tuple[Address, str | None]] = set()

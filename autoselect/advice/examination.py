@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autoselect.advice import buffer, faster, replacements, scalar, unsafe
 from autoselect.advice.changes import Changes
-from autoselect.advice.findings import Advice, Finding, KernelReport, Request
+from autoselect.advice.findings import Address, Advice, Finding, KernelReport, Request
 from autoselect.kernel.functions import Function
 from autoselect.kernel.sites import Spot
 from autoselect.targets import a3
@@ -50,6 +50,9 @@ def examine(function: Function, request: Request, is_kernel: bool, why_not: str 
     return Advice(
         kernels=[_report(changes, why_not)] if is_kernel else [],
         findings=[replace(finding, kernel=function.definition.name) for finding in found],
-        sites=[replacements.site_report(site, dtypes, request) for site, dtypes in listed],
+        sites=[
+            replacements.site_report(s, changes.uses[s], dtypes, request) for s, dtypes in listed
+        ],
         vetoes=changes.vetoes,
+        uses={Address.of(site): use for site, use in changes.uses.items()},
     )

@@ -26,7 +26,7 @@ def float_sites(changes: Changes) -> Iterator[tuple[Site, Dtypes]]:
 def _by_compiling(changes: Changes, site: Site, dtypes: Dtypes) -> Finding | None:
     variants = [v for v in replacements.others(site) if replacements.may_gain(site, dtypes, v)]
     gains = []
-    for found in replacements.safe(site, variants, changes.request.tolerance):
+    for found in replacements.safe(site, changes.uses[site], variants, changes.request.tolerance):
         if (effect := changes.effect({site: found.pick})) and effect.is_a_gain:
             gains.append((found, effect))
         else:
@@ -45,6 +45,7 @@ def _by_compiling(changes: Changes, site: Site, dtypes: Dtypes) -> Finding | Non
         size=effect.share,
         picks=addressed({site: found.pick}),
         condition=found.condition,
+        is_exact=found.is_exact,
         is_proven=True,
         is_minor=is_minor,
     )
@@ -56,7 +57,7 @@ def _by_published_gains(changes: Changes, site: Site, dtypes: Dtypes) -> Finding
     gains = {v: row.gain_percent for v, row in rows.items() if row and not row.is_one_program}
     if request.has_compiler:
         gains = {v: gain for v, gain in gains.items() if replacements.may_gain(site, dtypes, v)}
-    safe = replacements.safe(site, list(gains), request.tolerance)
+    safe = replacements.safe(site, changes.uses[site], list(gains), request.tolerance)
     found = min(safe, key=lambda each: bool(each.condition), default=None)
     if found is None or changes.is_taken(site):
         return None
@@ -70,12 +71,12 @@ def _by_published_gains(changes: Changes, site: Site, dtypes: Dtypes) -> Finding
         size=int(gain.partition("-")[0]) / 100 - 2,  # After those that were compiled.
         picks=addressed({site: found.pick}),
         condition=found.condition,
+        is_exact=found.is_exact,
         is_proven=not request.has_compiler,
     )
 
 
 def findings(changes: Changes) -> Iterator[Finding]:
-    changes.vetoes |= {(Address.of(site), None) for site in changes.sites if site.feeds_rounding}
     for site, dtypes in float_sites(changes):
         find = _by_compiling if changes.signatures(site) else _by_published_gains
         if finding := find(changes, site, dtypes):

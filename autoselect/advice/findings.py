@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from autoselect.advice.stated import Stated
+from autoselect.kernel.demands import Demand
 from autoselect.kernel.document import Span
 from autoselect.kernel.replacement import Pick
 from autoselect.kernel.sites import Spot
@@ -22,6 +23,8 @@ class Request:
     given: Stated
     has_compiler: bool
     lists_all: bool
+    #: Whether the user gave `dtype`. Otherwise it is a guess.
+    states_dtype: bool = False
 
 
 class Address(NamedTuple):
@@ -34,6 +37,17 @@ class Address(NamedTuple):
     @classmethod
     def of(cls, site: Spot) -> "Address":
         return cls(site.document.path, site.span, site.name)
+
+
+class Use(NamedTuple):
+    """Of a site, by one kernel."""
+
+    rules: Demand
+    #: Whether its operands are of the types that its other forms are for.
+    suits_other_forms: bool
+    #: The flags that would confirm the guesses at its operands, and at where its value goes.
+    operand_flags: frozenset[str]
+    destination_flags: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,14 @@ class Finding:
     is_proven: bool = False
     is_minor: bool = False
     kernel: str | None = None
+    #: Whether the picks give the very same bits, wherever those go.
+    is_exact: bool = False
+    #: The flags that must confirm guessed types before the picks may be applied.
+    needs: tuple[str, ...] = ()
+
+    @property
+    def has_patch(self) -> bool:
+        return self.is_proven and not self.condition and not self.needs
 
 
 @dataclass(frozen=True)
@@ -74,7 +96,8 @@ class SiteReport:
     text: str
     dtype: str
     dtype_is_assumed: bool
-    feeds_rounding: bool
+    #: A step that only an exact form may feed.
+    feeds: str | None
     instructions: str | None
     alternatives: list[Alternative]
 
@@ -97,4 +120,5 @@ class Advice:
     sites: list[SiteReport] = field(default_factory=list)
     #: Variants that some kernel gains nothing by, or with None, sites that it must keep.
     vetoes: set[tuple[Address, str | None]] = field(default_factory=set)
+    uses: dict[Address, Use] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)

@@ -61,14 +61,13 @@ class Patches:
         return before, after if edits else None
 
     def of(self, finding: Finding) -> str | None:
-        is_earned = finding.is_proven and not finding.condition
-        return self._text(finding.file, finding.picks) if is_earned else None
+        return self._text(finding.file, finding.picks) if finding.has_patch else None
 
     def whole(self, findings: Iterable[Finding]) -> bytes:
         """For the files that were asked for. A helper elsewhere may have other callers."""
         picks: dict[str, dict[Address, Pick]] = {file: {} for file in self._survey.folders}
         for finding in findings:
-            if finding.is_proven and not finding.condition and finding.file in picks:
+            if finding.has_patch and finding.file in picks:
                 taken, new = picks[finding.file], list(map(self._site, finding.picks))
                 if not any(site.excludes(self._site(other)) for site in new for other in taken):
                     taken.update(finding.picks)

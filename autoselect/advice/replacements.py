@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from autoselect.advice.findings import Alternative, Request, SiteReport
+from autoselect.advice.findings import Alternative, Request, SiteReport, Use
 from autoselect.catalogue import published
 from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.subject import IN_HALF, variant_formula
@@ -18,8 +18,9 @@ from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
 from autoselect.kernel import promises
 from autoselect.kernel.compounds import COMPOUNDS
+from autoselect.kernel.demands import Demand
 from autoselect.kernel.replacement import Pick, pick_for
-from autoselect.kernel.site_gate import SiteGate, arguments, retyped
+from autoselect.kernel.site_gate import SiteGate, arguments, is_exact, retyped
 from autoselect.kernel.sites import Site
 from autoselect.kernel.values import INTEGER, NUMBER
 from autoselect.selection import probes
@@ -34,6 +35,7 @@ class Replacement(NamedTuple):
     pick: Pick
     #: The promise that it needs, and that the line does not make.
     condition: str | None
+    is_exact: bool
 
 
 class _Judged(NamedTuple):
@@ -43,14 +45,15 @@ class _Judged(NamedTuple):
     written: Node
     dtypes: Dtypes
     tolerance: str | Tolerance
-    may_get_nan: bool
+    rules: Demand
+    promised: frozenset[str]
 
 
 @functools.lru_cache(maxsize=6)
 def _gate(judged: _Judged) -> SiteGate:
-    op, written, dtypes, tolerance, may_get_nan = judged
+    op, written, dtypes, tolerance, rules, promised = judged
     result = retyped(written, dtypes).dtype
-    return SiteGate(op, written, dtypes, result, tolerance, may_get_nan=may_get_nan)
+    return SiteGate(op, written, dtypes, result, tolerance, rules, promised)
 
 
 @functools.cache
@@ -114,24 +117,43 @@ def _can_be_written(site: Site, variant: str) -> bool:
     return not (ops & {"library", "call"} or needs_known_operands or has_integers)
 
 
-def _replacement(site: Site, variant: str, tolerance: str | Tolerance) -> Replacement | None:
-    """Where the site's dtype is not known, it must be safe in every one."""
-    if site.feeds_rounding or site.document.has_comment_inside(site.syntax):
+def _cases(site: Site, name: str) -> list[Dtypes]:
+    """The dtypes that the source allows. Mixed ones matter where operands are not widened."""
+    cases = [dtypes_of(site, dtype) for dtype in (*HALVES, "float32")]
+    for narrow in cases[:2] if name.endswith(IN_HALF) else ():
+        for k, kind in enumerate(site.kinds):
+            if kind not in (NUMBER, INTEGER):
+                cases.append((*cases[2][:k], narrow[k], *cases[2][k + 1 :]))
+    return list(dict.fromkeys(cases))
+
+
+def _replacement(
+    site: Site, use: Use, variant: str, tolerance: str | Tolerance
+) -> Replacement | None:
+    """Where the source does not show the site's dtype, it must be safe in every one."""
+    if not use.suits_other_forms or site.document.has_comment_inside(site.syntax):
         return None
     if not _can_be_written(site, variant):
         return None
-    cases = dict.fromkeys(dtypes_of(site, dtype) for dtype in (*HALVES, "float32"))
-    is_promised = promises.NO_NAN in site.promises
-    for may_get_nan in [False] if is_promised else [True, False]:
+    has_factors = site.op.arity > 1 and (site.is_quotient or site.op in COMPOUNDS)
+    further = promises.MODERATE if has_factors else promises.NO_NAN
+    for condition in [None] if further in site.promises else [None, further]:
+        promised = site.promises | ({condition} if condition else set())
         for pick, name in _picks(site, variant):
-            judged = (_Judged(site.op, site.written, d, tolerance, may_get_nan) for d in cases)
+            cases = _cases(site, name)
+            judged = (
+                _Judged(site.op, site.written, d, tolerance, use.rules, promised) for d in cases
+            )
             if all(_verdict(each, name).passed for each in judged):
-                return Replacement(pick, None if may_get_nan or is_promised else promises.NO_NAN)
+                exact = all(is_exact(site.op, site.written, dtypes, name) for dtypes in cases)
+                return Replacement(pick, condition, exact)
     return None
 
 
-def safe(site: Site, variants: Sequence[str], tolerance: str | Tolerance) -> Iterator[Replacement]:
-    return filter(None, (_replacement(site, variant, tolerance) for variant in variants))
+def safe(
+    site: Site, use: Use, variants: Sequence[str], tolerance: str | Tolerance
+) -> Iterator[Replacement]:
+    return filter(None, (_replacement(site, use, variant, tolerance) for variant in variants))
 
 
 def others(site: Site) -> list[str]:
@@ -189,10 +211,10 @@ def _instructions(site: Site, dtypes: Dtypes, variant: str | None) -> str:
     return f"A3 instructions, {a3.counted(compiled.instructions)}"
 
 
-def _alternative(site: Site, dtypes: Dtypes, variant: str, request: Request) -> Alternative:
-    judged = _Judged(
-        site.op, site.written, dtypes, request.tolerance, promises.NO_NAN not in site.promises
-    )
+def _alternative(
+    site: Site, use: Use, dtypes: Dtypes, variant: str, request: Request
+) -> Alternative:
+    judged = _Judged(site.op, site.written, dtypes, request.tolerance, use.rules, site.promises)
     verdict = _verdict(judged, variant)
     profiles: Sequence[str] = () if verdict.passed else ("default", "loose")
     wider = (p for p in profiles if _verdict(judged._replace(tolerance=p), variant).passed)
@@ -208,9 +230,10 @@ def _alternative(site: Site, dtypes: Dtypes, variant: str, request: Request) -> 
     )
 
 
-def site_report(site: Site, dtypes: Dtypes, request: Request) -> SiteReport:
-    variants = [] if site.feeds_rounding else others(site)
-    found = [_alternative(site, dtypes, variant, request) for variant in variants]
+def site_report(site: Site, use: Use, dtypes: Dtypes, request: Request) -> SiteReport:
+    step = use.rules.discontinuity
+    variants = [v for v in others(site) if not step or is_exact(site.op, site.written, dtypes, v)]
+    found = [_alternative(site, use, dtypes, variant, request) for variant in variants]
     return SiteReport(
         file=site.document.path,
         line=site.syntax.lineno,
@@ -218,7 +241,7 @@ def site_report(site: Site, dtypes: Dtypes, request: Request) -> SiteReport:
         text=site.text,
         dtype="/".join(dict.fromkeys(map(short_name, dtypes))),
         dtype_is_assumed=not is_known(site),
-        feeds_rounding=site.feeds_rounding,
+        feeds=step,
         instructions=_instructions(site, dtypes, None) if request.has_compiler else None,
         alternatives=sorted(found, key=lambda a: (not a.is_safe, not a.published_gain)),
     )

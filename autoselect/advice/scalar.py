@@ -104,6 +104,7 @@ def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Findi
                 picks=addressed(picks),
                 condition=condition,
                 is_proven=True,
+                is_exact=True,
             )
         else:
             remedies = [_REMEDIES[operation] for operation in operations if operation in _REMEDIES]

@@ -12,8 +12,16 @@ from autoselect.formula.scope import UNKNOWN, TritonName
 from autoselect.kernel.functions import Function, assigned_value, parameters_of
 
 _SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
-_SHORT |= {"float": "fp32", "half": "fp16", "long": "i64", "int": "i32", "bool": "i1", "int1": "i1"}
 _SHORT |= {f"{k}int{bits}": f"{k or 'i'}{bits}" for k in ("", "u") for bits in (8, 16, 32, 64)}
+_SHORT |= {"int1": "i1", "float8e4nv": "fp8e4nv", "float8e5": "fp8e5"}
+_SHORT |= {"float8e4b8": "fp8e4b8", "float8e5b16": "fp8e5b16"}
+# torch's own names come last, since `Type.dtype` takes the first.
+_SHORT |= {"float": "fp32", "half": "fp16", "double": "fp64", "bool": "i1"}
+_SHORT |= {"long": "i64", "int": "i32", "short": "i16"}
+_SHORT |= {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
+_SHORT |= {"float8_e4m3fnuz": "fp8e4b8", "float8_e5m2fnuz": "fp8e5b16"}
+# Another function's `dtype` need not be that of its result.
+_MAKES_A_TENSOR = re.compile(r"torch\.\w+|.*\.(to|new_\w+)", re.DOTALL)
 _MAX_CONFIGURATIONS = 16
 
 
@@ -25,6 +33,10 @@ class Type:
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.name.startswith("*")
 
     @property
     def dtype(self) -> str:
@@ -69,7 +81,7 @@ def _value(expression: ast.expr, kernel: Function, inside: ast.FunctionDef | Non
         if not own and (is_local or any(getattr(n, "id", 0) == expression.id for n in stores)):
             return UNKNOWN
         expression = own or expression
-    if isinstance(expression, ast.Call):
+    if isinstance(expression, ast.Call) and _MAKES_A_TENSOR.fullmatch(ast.unparse(expression.func)):
         named = [keyword.value for keyword in expression.keywords if keyword.arg == "dtype"]
         named += expression.args if getattr(expression.func, "attr", "") == "to" else []
         for spelled in map(ast.unparse, named):
@@ -146,7 +158,12 @@ def from_signature(kernel: Function) -> Stated:
     parameters = [*definition.args.posonlyargs, *definition.args.args]
     pairs = zip(reversed(parameters), reversed(definition.args.defaults), strict=False)
     stated = _known((parameter.arg, _value(value, kernel, None)) for parameter, value in pairs)
-    for parameter in parameters_of(definition):
+    return stated | from_annotations(kernel)
+
+
+def from_annotations(kernel: Function) -> Stated:
+    stated: Stated = {}
+    for parameter in parameters_of(kernel.definition):
         spelled = ast.unparse(parameter.annotation or ast.Name("")).strip("'\"")
         pointee = re.fullmatch(r".*pointer_type\((.*)\)|\*(.*)", spelled)
         if found := _type(pointee[1] or pointee[2] if pointee else spelled, bool(pointee)):

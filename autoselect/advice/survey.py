@@ -1,14 +1,14 @@
 """The advice on several files and folders, as one list."""
 
 import ast
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from autoselect.advice import stated
 from autoselect.advice.files import MAX_BYTES, Files, python_files, shown
-from autoselect.advice.findings import KINDS, Advice, Finding
+from autoselect.advice.findings import KINDS, Address, Advice, Finding, Use
 from autoselect.advice.workers import Task
 from autoselect.errors import InputError
 from autoselect.kernel import promises
@@ -82,15 +82,32 @@ class Survey:
 
 def _order(finding: Finding) -> tuple[object, ...]:
     place = (finding.file, finding.line, finding.message, finding.kernel)
-    return KINDS.index(finding.kind), -finding.size, *place
+    return KINDS.index(finding.kind), -finding.size, not finding.is_proven, *place
 
 
-def merged(parts: Iterable[Advice], lists_all: bool) -> Advice:
+def _for_every_use(
+    finding: Finding, own: Mapping[Address, Use], uses: Mapping[Address, list[Use]]
+) -> Finding | None:
+    """A helper's line serves other kernels too, which may ask more of it, or guess more."""
+    flags: set[str] = set()
+    for address in finding.picks:
+        for use in uses[address]:
+            meets_rules = finding.is_exact or own[address].rules.covers(use.rules)
+            if not (use.suits_other_forms and meets_rules):
+                return None if finding.kind == "faster" else replace(finding, is_proven=False)
+            flags |= use.operand_flags | (set() if finding.is_exact else use.destination_flags)
+    return replace(finding, needs=tuple(sorted(flags, reverse=True)))
+
+
+def merged(parts: Sequence[Advice], lists_all: bool) -> Advice:
     """A helper's line is told once, and is changed only if no kernel objects."""
-    whole = Advice()
+    whole, uses = Advice(), defaultdict(list)
+    for part in parts:
+        for address, use in part.uses.items():
+            uses[address].append(use)
     for part in parts:
         whole.kernels += part.kernels
-        whole.findings += part.findings
+        whole.findings += filter(None, (_for_every_use(f, part.uses, uses) for f in part.findings))
         whole.sites += part.sites
         whole.vetoes |= part.vetoes
         whole.errors += part.errors
@@ -105,7 +122,9 @@ def merged(parts: Iterable[Advice], lists_all: bool) -> Advice:
             continue
         what = {"buffer": finding.message, "faster": min(finding.picks, default=[0, 0])[1]}
         identity = (finding.kind, finding.file, finding.line, what.get(finding.kind))
-        kept.setdefault(identity, replace(finding, is_proven=False) if is_vetoed else finding)
+        kept.setdefault(
+            identity, replace(finding, is_proven=False, needs=()) if is_vetoed else finding
+        )
     sites = {(site.file, site.line, site.op, site.text): site for site in whole.sites}
     return Advice(
         kernels=sorted(whole.kernels, key=lambda kernel: (kernel.file, kernel.line)),

@@ -39,7 +39,8 @@ def _stays_finite(hazard: Hazard, site: Site, pick: Pick) -> bool:
 
 def _mend(changes: Changes, hazard: Hazard) -> Picks:
     for site in (site for site in changes.sites if site.syntax is hazard.syntax):
-        for found in replacements.safe(site, replacements.others(site), changes.request.tolerance):
+        use, tolerance = changes.uses[site], changes.request.tolerance
+        for found in replacements.safe(site, use, replacements.others(site), tolerance):
             picks: Picks = {site: found.pick}
             if found.condition or not _stays_finite(hazard, site, found.pick):
                 continue

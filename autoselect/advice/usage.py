@@ -167,6 +167,12 @@ class Usage:
         return (names | names_in(v for name in names for v in self._values[name])) & self.constexprs
 
     @functools.cached_property
+    def lane_counts(self) -> set[str]:
+        """The bounds of a `tl.arange`, which can only be integers."""
+        given = [*self._arguments(["arange"]), *self._passed_as("lane_counts")]
+        return {bound.id for bound in given if isinstance(bound, ast.Name)}
+
+    @functools.cached_property
     def unrolled(self) -> set[str]:
         return names_in([*self._arguments(["static_range"]), *self._passed_as("unrolled")])
 

@@ -22,12 +22,16 @@ _WIDTH = 100
 
 
 def message(finding: Finding) -> str:
-    if not finding.condition:
-        return finding.message
-    return (
-        f"{finding.message}. That holds only if {CONDITIONS[finding.condition]}: "
-        f"if so, end the line with `# autoselect: {finding.condition}`"
-    )
+    sentences = [finding.message]
+    if finding.condition:
+        sentences.append(
+            f"That holds only if {CONDITIONS[finding.condition]}: "
+            f"if so, end the line with `# autoselect: {finding.condition}`"
+        )
+    if finding.needs:
+        flags = " ".join(finding.needs)
+        sentences.append(f"Its patch rests on guessed types: if they are right, add `{flags}`")
+    return ". ".join(sentences)
 
 
 def _finding(finding: Finding, patches: Patches) -> Iterator[str]:
@@ -54,9 +58,9 @@ def _alternative(other: Alternative) -> str:
 def _site(site: SiteReport) -> Iterator[str]:
     dtype = site.dtype + (", assumed" if site.dtype_is_assumed else "")
     yield f"{shown(site.file)}:{site.line}: {site.op} ({dtype}): {site.text}"
-    if site.feeds_rounding:
-        yield "  stays as it is: it feeds an integer cast or a rounding"
-    elif site.instructions:
+    if site.feeds:
+        yield f"  only an exact form may replace it: it feeds {site.feeds}"
+    if site.instructions:
         yield f"  as written: {site.instructions}"
     yield from map(_alternative, site.alternatives)
 
@@ -96,6 +100,7 @@ def _record(finding: Finding, patches: Patches) -> dict[str, object]:
         **{"kind": finding.kind, "file": shown(finding.file), "line": finding.line},
         **{"message": message(finding), "patch": patches.of(finding), "kernel": finding.kernel},
         **{"before": before, "after": after, "condition": finding.condition},
+        "needs": list(finding.needs),
     }
 
 

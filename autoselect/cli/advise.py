@@ -66,7 +66,10 @@ def command(
         list[Path], typer.Argument(help="Python files or folders with kernels. They are not run.")
     ],
     target: Annotated[Target, typer.Option(case_sensitive=False)] = Target.a3,
-    dtype: Annotated[str, typer.Option(help="For floats whose dtype nothing states.")] = "fp32",
+    dtype: Annotated[
+        str | None,
+        typer.Option(help="States that tensors of no known type hold this. fp32 is the guess."),
+    ] = None,
     arg: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="Such as BLOCK=128, n=i64, or 'x_ptr=*bf16'."),
@@ -83,7 +86,7 @@ def command(
     imports: Imports = None,
 ) -> None:
     """Find the lines of kernels that are unsafe, go scalar, or have a cheaper form."""
-    assumed = parse_dtype(dtype)
+    assumed = parse_dtype("fp32" if dtype is None else dtype)
     profile = parse_tolerance(tolerance) if tolerance else settings.current().tolerance
     if diff and format == Format.json:
         raise InputError("give --diff or --format json, whose findings each hold their patch")
@@ -96,7 +99,9 @@ def command(
     from autoselect.targets import a3
 
     given = stated.from_flags(arg or [])
-    request = findings.Request(assumed, profile, given, a3.is_installed(), lists_all)
+    request = findings.Request(
+        assumed, profile, given, a3.is_installed(), lists_all, dtype is not None
+    )
     import_modules(imports)
     survey = Survey(paths)
     _refuse_unknown_names(survey, list(given))
@@ -106,6 +111,8 @@ def command(
     advice, patches = merged(parts, lists_all), Patches(survey)
     if diff:
         sys.stdout.buffer.write(patches.whole(advice.findings))
+        if flags := sorted({flag for found in advice.findings for flag in found.needs}):
+            tell(f"Some changes are left out until their types are stated: {' '.join(flags)}")
         tell(f"{wording.summary(advice, request.has_compiler)} {wording.NOTE}")
     elif format == Format.json:
         print(wording.as_json(advice, patches, lists_all), end="")

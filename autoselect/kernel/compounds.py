@@ -4,11 +4,9 @@ The source does not show which factor is the scale, so there is a variant for ea
 the compiler tells them apart.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -18,22 +16,14 @@ from autoselect.catalogue.definition import Definition
 LN2 = tl.constexpr(0.6931471805599453)
 
 
-def _has_extreme_factor(*factors: Any) -> Any:
-    """Bracketed another way, these could overflow or underflow. No scale is so far from 1."""
-    sizes = [np.abs(factor) for factor in factors]
-    extreme = [(s > 0) & (s < np.inf) & ((s < 2.0**-40) | (s > 2.0**40)) for s in sizes]
-    return functools.reduce(np.logical_or, extreme)
-
-
 def _op(
     name: str,
     reference: Callable[..., torch.Tensor],
     written: list[Any],
     others: list[Any],
-    is_exempt: Callable[..., Any] | None = None,
 ) -> Definition:
     spellings = tuple(jit.fn.__name__ for jit in written)
-    op = Definition(name, reference, reference, written_out=spellings, is_exempt=is_exempt)
+    op = Definition(name, reference, reference, written_out=spellings)
     for jit in (*written, *others):
         op.register(jit)
     return op
@@ -120,16 +110,13 @@ def _softplus(x: torch.Tensor) -> torch.Tensor:
 
 
 #: Only for a divisor that stays the same through the loop around it.
-LOOP_DIVISION = _op(
-    "loop_div", torch.div, [in_each_pass], [hoisted], lambda x, y: _has_extreme_factor(y)
-)
+LOOP_DIVISION = _op("loop_div", torch.div, [in_each_pass], [hoisted])
 COMPOUNDS = (
     _op(
         "scaled_exp2",
         lambda x, y: torch.exp2(x * y),
         [product],
         [ln2_in_second, ln2_in_first],
-        _has_extreme_factor,
     ),
     _op(
         "decay", lambda x, y: torch.exp(-x * y), [minus_outside, minus_in_first], [minus_in_second]
@@ -139,7 +126,6 @@ COMPOUNDS = (
         lambda x, y, z: torch.exp(x * y * z),
         [left_to_right],
         [first_apart, second_apart],
-        _has_extreme_factor,
     ),
     _op("softplus", _softplus, [plain], [without_overflow, compensated]),
     LOOP_DIVISION,

@@ -8,12 +8,27 @@ from autoselect.kernel import libentry, packages
 from autoselect.kernel.selected import SelectedKernel
 from autoselect.notices import warn_once
 from autoselect.tolerance import Tolerance
-from autoselect.triton_internals import is_jit
+from autoselect.triton_internals import give_torch_kernels_through, is_jit
+
+
+def _as_written(kernel: Any) -> Any:
+    """For torch's tracers, which would take us for `heuristics` and drop `restore_value`."""
+    if isinstance(kernel, SelectedKernel):
+        return kernel.fn
+    if is_jit(kernel) or not hasattr(kernel, "fn"):
+        return kernel
+    if (inner := _as_written(kernel.fn)) is kernel.fn:
+        return kernel
+    if "_as_written" not in vars(kernel):  # torch numbers kernels by their identity.
+        wrapper = copy.copy(kernel)
+        wrapper.fn, kernel._as_written = inner, wrapper
+    return kernel._as_written
 
 
 def select_kernel(kernel: Any, tolerance: str | Tolerance | None) -> Any:
     """Selection goes innermost, under copies of any `autotune`, `libentry` and other wrappers."""
     libentry.intercept_launches()
+    give_torch_kernels_through(_as_written)
     if isinstance(kernel, SelectedKernel):
         return SelectedKernel(kernel.fn, tolerance)
     if is_jit(kernel):

@@ -1,12 +1,11 @@
 """Where a user's kernel runs: on a device, or in Triton's interpreter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from autoselect import budget, triton_internals
+from autoselect import budget
 from autoselect.backends import backend_for
 from autoselect.backends.cpu import host
 from autoselect.backends.layout import analyse
@@ -15,15 +14,14 @@ from autoselect.backends.triton_backend import TritonBackend, triton_release
 from autoselect.digest import digest
 from autoselect.dtypes import dtype_name
 from autoselect.errors import CompileError, UnsupportedError
+from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
-from autoselect.triton_internals import is_interpreted
+from autoselect.triton_internals import fuses_floats, is_interpreted
 
 # Called as launch(kernel, warmup), on the sandbox's copies.
 Launch = Callable[[Any, bool], Any]
-
-_POINTER_TABLE = "it makes pointers from integers, so a trial could write to the user's own memory"
 
 
 class Device:
@@ -43,11 +41,13 @@ class Device:
         self.kept = backend.kept
 
     def trace(self, kernel: Any, launch: Launch) -> None:
-        """Show a kernel its dtypes, refusing one that reaches memory beyond its arguments."""
+        """Show a kernel its dtypes."""
         with budget.compiling():
-            compiled = launch(kernel, True)
-        if "tt.int_to_ptr" in compiled.asm["ttir"]:
-            raise UnsupportedError(_POINTER_TABLE)
+            launch(kernel, True)
+
+    def fuses(self, options: Mapping[str, Any]) -> bool:
+        """Whether a launch with these options lets a product be contracted into an addition."""
+        return not self._backend.unfused or fuses_floats(options.get("enable_fp_fusion"))
 
     def machine_code(self, kernel: Any, launch: Launch, source: str) -> str:
         try:
@@ -56,7 +56,9 @@ class Device:
         except Exception as error:
             raise CompileError(self._backend.explain(error)) from error
 
-    def compute(self, formula: Node, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    def compute(self, formula: Node, operands: Sequence[torch.Tensor], fuses: bool) -> torch.Tensor:
+        if not fuses:  # One fence forbids it in the whole kernel.
+            formula = tree.node("fence", formula.dtype, [formula])
         placed = [operand.to(self._backend.device) for operand in operands]
         layout = analyse(placed)
         inputs = tuple(Input(dtype_name(operand.dtype)) for operand in placed)
@@ -75,8 +77,13 @@ class Interpreter:
     type = identity = "cpu"
     model = "Triton interpreter"
     free_bytes = staticmethod(host.free_bytes)
-    # The interpreter's own bfloat16 arithmetic is wrong, so sites are gated by emulation.
-    compute = staticmethod(evaluate)
+
+    def compute(self, formula: Node, operands: Sequence[torch.Tensor], fuses: bool) -> torch.Tensor:
+        """By emulation, since the interpreter's own bfloat16 arithmetic is wrong."""
+        return evaluate(formula, operands)
+
+    def fuses(self, options: Mapping[str, Any]) -> bool:
+        return False
 
     def toolchain(self) -> dict[str, str]:
         return {"torch": str(torch.__version__), "triton": triton_release()}
@@ -103,19 +110,7 @@ class Interpreter:
         return digest(source)
 
     def trace(self, kernel: Any, launch: Launch) -> None:
-        refused = []
-
-        def refuse(*_: object) -> None:
-            refused.append(True)
-            raise UnsupportedError(_POINTER_TABLE)
-
-        try:
-            with np.errstate(all="ignore"), triton_internals.interpreting_int_to_pointer_as(refuse):
-                launch(kernel, False)
-        except Exception:
-            if refused:  # The interpreter wraps what is raised inside it.
-                raise UnsupportedError(_POINTER_TABLE) from None
-            raise
+        launch(kernel, False)
 
 
 def device_for(jit: Any, tensors: Sequence[torch.Tensor]) -> Device | Interpreter | None:

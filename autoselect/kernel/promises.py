@@ -6,10 +6,12 @@ import re
 from autoselect.kernel.document import Document
 
 NO_NAN, FITS_INT32, FITS_24_BITS = "no-nan", "fits-int32", "fits-24-bits"
+MODERATE = "moderate"
 CONDITIONS = {
     NO_NAN: "no NaN comes here",
     FITS_INT32: "every integer on this line fits int32",
     FITS_24_BITS: "every integer on this line is below 2^24 in size, as the A3 divides in float32",
+    MODERATE: "no factor or divisor here is beyond 2^±40, other than 0 and inf",
 }
 _WORDS = re.compile(r"\bautoselect:\s*([\w-]+(?:\s*,\s*[\w-]+)*)", re.IGNORECASE)
 

@@ -9,7 +9,8 @@ import torch
 
 from autoselect.dtypes import FLOATS, dtype_name
 from autoselect.errors import UnsupportedError
-from autoselect.selection.gate import conclude, flat64, tensor_errors, worst_of
+from autoselect.kernel.ranges import Range
+from autoselect.selection.gate import flat64, tensor_errors, worst_of
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance, bound_for
 from autoselect.triton_internals import is_jit
@@ -19,6 +20,10 @@ MAX_BYTES = 2**33
 _COPIES = 3
 _SPREAD_RUNS = 3
 _CHUNK = 2**24
+# Padding may be this many bytes, and a multiple of the tensors' own.
+_PADDING_BYTES, _PADDING_TIMES = 2**28, 4
+_ALIGNMENT = 512
+_REACHES = "it reaches memory outside {}, which a trial must not touch"
 
 
 def _is_plain_value(value: object) -> bool:
@@ -30,7 +35,27 @@ def _is_plain_value(value: object) -> bool:
     return value is None or is_tritons or isinstance(value, int | float | str | np.generic)
 
 
-def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Its address and its size."""
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.nbytes()
+
+
+def _padding(name: str, tensor: torch.Tensor, accesses: Sequence[Range]) -> tuple[float, float]:
+    """How many bytes these may reach before the storage, and after it."""
+    before = after = 0.0
+    size, itemsize = storage_of(tensor)[1], tensor.element_size()
+    first = int(tensor.storage_offset())
+    for access in accesses:
+        start = (first + access.low) * itemsize
+        end = (first + access.high + 1) * itemsize
+        if end <= 0 or start >= size:
+            raise UnsupportedError(_REACHES.format(name))
+        before, after = max(before, -start), max(after, end - size)
+    return before, after
+
+
+def whole_storage(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """All of its storage: a kernel may address more than the view that it is given."""
     storage = tensor.untyped_storage()
     count = storage.nbytes() // dtype.itemsize
@@ -43,33 +68,38 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Buffer:
-    def __init__(self, name: str, tensor: torch.Tensor) -> None:
-        self.name = name
+    def __init__(self, name: str, tensor: torch.Tensor, before: int, after: int) -> None:
+        """The working copy has that many bytes of zeros around it."""
+        self.name, self._start = name, before + -before % _ALIGNMENT
         dtype = (
             tensor.dtype if tensor.dtype.itemsize > 1 and not tensor.is_complex() else torch.uint8
         )
-        self.pristine = _whole(tensor.detach(), dtype)
-        self.working = _whole(_whole(tensor.detach(), torch.uint8).clone(), dtype)
+        self.pristine = whole_storage(tensor.detach(), dtype)
+        content = whole_storage(tensor.detach(), torch.uint8)
+        end = self._start + len(content)
+        padded = content.new_zeros(end + after)
+        padded[self._start : end] = content
+        self.padding = padded[: self._start], padded[end:]
+        self.working = whole_storage(padded, dtype)[self._start // dtype.itemsize :][
+            : len(self.pristine)
+        ]
         self.expected, self.spread = self.pristine, 0.0
 
     def view_like(self, tensor: torch.Tensor) -> torch.Tensor:
         view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return view.set_(
-            self.working.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
+        offset = self._start // tensor.element_size() + tensor.storage_offset()
+        return view.set_(self.working.untyped_storage(), offset, tensor.shape, tensor.stride())
 
     def holds(self, values: torch.Tensor) -> bool:
         return torch.equal(_bits(self.working), _bits(values))
 
-    def written_parts(self) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """(index, got, expected) where either run wrote. The rest may be uninitialised."""
+    def written_parts(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """(got, expected) where either run wrote. The rest may be uninitialised."""
         parts = []
         chunks = (x.split(_CHUNK) for x in (self.pristine, self.working, self.expected))
-        for number, (before, got, expected) in enumerate(zip(*chunks, strict=True)):
-            where = ((_bits(got) != _bits(before)) | (_bits(expected) != _bits(before))).nonzero()[
-                :, 0
-            ]
-            parts.append((where.cpu() + number * _CHUNK, got[where].cpu(), expected[where].cpu()))
+        for before, got, expected in zip(*chunks, strict=True):
+            where = (_bits(got) != _bits(before)) | (_bits(expected) != _bits(before))
+            parts.append((got[where].cpu(), expected[where].cpu()))
         return parts
 
     def judge(self, tolerance: str | Tolerance) -> Verdict:
@@ -77,8 +107,8 @@ class _Buffer:
             return Verdict(0.0)
         dtype = dtype_name(self.working.dtype)
         dtype = dtype if dtype in FLOATS else "float32"
-        verdicts = []
-        for index, got_part, expected_part in self.written_parts():
+        worst = 0.0
+        for got_part, expected_part in self.written_parts():
             got, expected = flat64(got_part), flat64(expected_part)
             if self.working.is_floating_point():
                 errors = tensor_errors(got, expected, bound_for(tolerance, dtype), dtype)
@@ -87,26 +117,29 @@ class _Buffer:
             if self.spread:
                 with np.errstate(invalid="ignore"):
                     errors = np.fmin(errors, np.abs(got - expected) / (2 * self.spread))
-            verdicts.append(
-                conclude(errors, got, expected, [flat64(index)], [f"element of {self.name}"])
-            )
-        return worst_of(verdicts)
+            worst = max(worst, float(errors.max(initial=0.0)))
+        # A verdict is stored and shared, so it quotes none of the caller's values.
+        reason = f"an element of {self.name} differs from the original's" if worst > 1 else None
+        return Verdict(float(f"{worst:.3g}") if worst < np.inf else None, reason)
 
 
 class Sandbox:
     """Raises UnsupportedError where a trial could reach the user's own memory."""
 
-    def __init__(self, arguments: Mapping[str, Any], free_bytes: int) -> None:
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        free_bytes: int,
+        find_reach: Callable[[], Mapping[str, Sequence[Range]]],
+    ) -> None:
+        """`find_reach` gives the offsets that the kernel may use from each tensor."""
         tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
         for name in arguments.keys() - tensors.keys():
             if not _is_plain_value(arguments[name]):
                 raise UnsupportedError(
                     f"{name} is a {type(arguments[name]).__name__}, which cannot be copied"
                 )
-        extents = {
-            name: (x.untyped_storage().data_ptr(), x.untyped_storage().nbytes())
-            for name, x in tensors.items()
-        }
+        extents = {name: storage_of(x) for name, x in tensors.items()}
         distinct = sorted({extent for extent in extents.values() if extent[1]})
         if any(start + size > after for (start, size), (after, _) in pairwise(distinct)):
             raise UnsupportedError("two arguments overlap without sharing a storage")
@@ -115,12 +148,19 @@ class Sandbox:
         total = sum(size for _, size in distinct)
         if total > MAX_BYTES or _COPIES * total > free_bytes:
             raise UnsupportedError(f"copies of its tensors ({total / 2**20:.0f} MiB) do not fit")
+        room = min(_PADDING_BYTES + _PADDING_TIMES * total, free_bytes - _COPIES * total)
+        pads = dict.fromkeys(extents.values(), (0.0, 0.0))
+        for name, accesses in find_reach().items():
+            before, after = map(max, pads[extents[name]], _padding(name, tensors[name], accesses))
+            pads[extents[name]] = before, after
+            if sum(map(sum, pads.values())) > room:
+                raise UnsupportedError(f"its addresses in {name} could not be bounded for a trial")
         buffers: dict[tuple[int, int], _Buffer] = {}
         self.arguments = dict(arguments)
         for name, tensor in tensors.items():
             if extents[name][1]:
                 if extents[name] not in buffers:
-                    buffers[extents[name]] = _Buffer(name, tensor)
+                    buffers[extents[name]] = _Buffer(name, tensor, *map(int, pads[extents[name]]))
                 self.arguments[name] = buffers[extents[name]].view_like(tensor)
         self._buffers = list(buffers.values())
         self._reset_each_call: list[_Buffer] = []
@@ -133,6 +173,9 @@ class Sandbox:
         """What the original writes, how much that varies, and whether it builds on its last run."""
         self.reset()
         original()
+        for buffer in self._buffers:
+            if any(part.any() for part in buffer.padding):
+                raise UnsupportedError(_REACHES.format(buffer.name))
         written = [buffer for buffer in self._buffers if not buffer.holds(buffer.pristine)]
         for buffer in written:
             buffer.expected = buffer.working.clone()
@@ -140,7 +183,7 @@ class Sandbox:
             self.reset(written)
             original()
             for buffer in (buffer for buffer in written if not buffer.holds(buffer.expected)):
-                for _, got, expected in buffer.written_parts():
+                for got, expected in buffer.written_parts():
                     gaps = (got.double() - expected.double()).abs().nan_to_num(0, 0, 0)
                     buffer.spread = max(buffer.spread, float(gaps.max()) if len(gaps) else 0.0)
         # A counter that kept counting could send a later run out of bounds, so it is never tried.

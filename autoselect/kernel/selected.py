@@ -23,6 +23,7 @@ from autoselect.selection.dispatch import Dispatch, NotNow, plan_holders
 from autoselect.selection.subject import Choice
 from autoselect.selection.tally import Account, Place
 from autoselect.tolerance import Tolerance
+from autoselect.triton_internals import is_jit, is_wrap_triton
 
 _UNKNOWN = (None, Account())
 
@@ -75,6 +76,18 @@ def size_trait(tensor: torch.Tensor, exact: bool) -> object:
     return tuple(tensor.shape) if exact else (tensor.numel() - 1).bit_length()
 
 
+def _specialisation(value: object) -> object:
+    """What Triton compiles in of a run-time argument: its type, and an integer that is 1."""
+    if type(value) is int:
+        if value == 1:
+            return "1"
+        return "int" if -(2**31) <= value < 2**31 else "int64" if value < 2**63 else "uint64"
+    if isinstance(value, tuple):
+        return tuple(map(_specialisation, value))
+    kind = type(value).__name__
+    return repr(value) if kind in ("str", "dtype", "constexpr") or is_jit(value) else kind
+
+
 def _rewritten_kernel(subject: KernelSubject, choice: Choice) -> Any:
     assert isinstance(choice.formulation, Rewritten)
     return choice.formulation.kernel
@@ -106,6 +119,11 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
             raise AttributeError(name)
         return getattr(self.fn, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`torch.library.wrap_triton` takes a jit function, and refuses a Heuristics."""
+        return type(self.fn if is_wrap_triton(sys._getframe(1)) else self)
+
     def __getitem__(self, grid: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # The user's compiler takes the kernel as written.
             return self.fn[grid]
@@ -125,8 +143,8 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
             if isinstance(value, torch.Tensor):
                 trait = (value.dtype, size_trait(value, exact))
             elif name in self._at_run_time:
-                trait = type(value).__name__
-            elif not isinstance(value, int | str):
+                trait = _specialisation(value)
+            elif type(value) not in (int, str):
                 trait = repr(value)
             traits[name] = trait
         return traits

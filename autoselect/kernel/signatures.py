@@ -35,9 +35,8 @@ class Signature:
         return [tensor if dtype == NUMBER else dtype for dtype in self.operands]
 
     def __str__(self) -> str:
-        if set(self.operands) == {self.result}:
-            return _SHORT_NAMES[self.result]
-        return f"{'/'.join(_SHORT_NAMES[x] for x in self.operands)}>{_SHORT_NAMES[self.result]}"
+        *operands, result = (_SHORT_NAMES.get(x, x) for x in (*self.operands, self.result))
+        return result if set(operands) == {result} else f"{'/'.join(operands)}>{result}"
 
     @classmethod
     def parse(cls, text: str, arity: int) -> "Signature":

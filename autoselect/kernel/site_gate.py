@@ -1,18 +1,22 @@
 """Whether a variant may stand in for a site. The site is its own reference."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.subject import variant_formula
-from autoselect.formula import tree
+from autoselect.dtypes import FLOATS
+from autoselect.formula import primitives, tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.tree import Node
+from autoselect.kernel.demands import Demand
+from autoselect.kernel.promises import MODERATE, NO_NAN
 from autoselect.selection import probes
-from autoselect.selection.gate import Standard
+from autoselect.selection.gate import Array, Mask, Standard
 from autoselect.store.decision import Verdict
 from autoselect.tolerance import Tolerance
 
@@ -20,6 +24,16 @@ from autoselect.tolerance import Tolerance
 Compute = Callable[[Node, Sequence[torch.Tensor]], torch.Tensor]
 # What even float64 loses of a small number, in such as log(1 + small).
 _CANCELLED = 2.0**-51
+_MODERATE = 2.0**40
+_NEVER_ROUND = (
+    *primitives.PASSING_ON,
+    *primitives.COMPARISONS,
+    "and",
+    "or",
+    "not",
+    "input",
+    "const",
+)
 
 
 def arguments(dtypes: Sequence[str]) -> list[Node]:
@@ -41,6 +55,22 @@ def retyped(written: Node, dtypes: Sequence[str]) -> Node:
     return result
 
 
+def _rounding_steps(formula: Node) -> set[Node]:
+    """Without their signs, which change no rounding."""
+    nodes = tree.walk(tree.without("neg", formula))
+    widenings = {node for node in nodes if node.op == "cast" and node.dtype == "float32"}
+    return {node for node in nodes if node.op not in _NEVER_ROUND} - widenings
+
+
+def is_exact(op: Definition, written: Node, dtypes: Sequence[str], variant: str) -> bool:
+    """Whether a variant that passes the gate also gives the site's very bits.
+
+    It does if the two round in the same steps. Probes that agree could not show it.
+    """
+    formulas = retyped(written, dtypes), variant_formula(op, variant, arguments(dtypes))
+    return _rounding_steps(formulas[0]) == _rounding_steps(formulas[1])
+
+
 class SiteGate:
     def __init__(
         self,
@@ -49,13 +79,15 @@ class SiteGate:
         dtypes: Sequence[str],
         result: str,
         tolerance: str | Tolerance,
+        demand: Demand,
+        promises: Collection[str],
         compute: Compute = evaluate,
-        may_get_nan: bool = True,
     ) -> None:
         self._op, self._written, self._compute = op, written, compute
         self._dtypes, self._result = dtypes, result
+        self._demand, self._promises = demand, promises
         bound = op.bound(tolerance, result)
-        self._bound = replace(bound, probes_nan=bound.probes_nan and may_get_nan)
+        self._bound = replace(bound, probes_nan=bound.probes_nan and NO_NAN not in promises)
 
     @functools.cached_property
     def _probes(self) -> list[torch.Tensor]:
@@ -73,15 +105,19 @@ class SiteGate:
         is_sound = own.isfinite() & ~((own - true).abs() < _CANCELLED)
         return torch.where(is_sound | given_nan, own, true)
 
-    def _against(self, reference: Callable[..., torch.Tensor]) -> Standard:
-        op = self._op
-        return Standard(
-            self._probes, reference, self._own_results, self._result, self._bound, op.is_exempt
-        )
+    def _cannot_occur(self, *operands: Array) -> Mask:
+        """By the line's promise, or by what the kernel divides by."""
+        sizes = np.nan_to_num(np.abs(operands), nan=0, posinf=0)
+        is_extreme = (sizes > 0) & ((sizes < 1 / _MODERATE) | (sizes > _MODERATE))
+        found = np.asarray(is_extreme.any(0) & (MODERATE in self._promises))
+        if not self._demand.may_divide_by_subnormal:
+            found |= (sizes[1] > 0) & (sizes[1] < FLOATS["float32"].smallest_normal)
+        return found
 
     @functools.cached_property
     def _standard(self) -> Standard:
-        return self._against(self._reference)
+        basis = (self._probes, self._reference, self._own_results, self._result, self._bound)
+        return Standard(*basis, self._cannot_occur)
 
     def formula(self, variant: str) -> Node:
         return tree.convert(
@@ -89,9 +125,8 @@ class SiteGate:
         )
 
     def judge(self, variant: str) -> Verdict:
+        step = self._demand.discontinuity
+        if step and not is_exact(self._op, self._written, self._dtypes, variant):
+            return Verdict(None, f"it is not exact, and feeds {step}")
         results = self._compute(self.formula(variant), self._probes)
         return self._standard.judge(results, may_share_faults=True)
-
-    def judge_as_written(self) -> Verdict:
-        """The site itself, against the op that it spells."""
-        return self._against(self._op.reference).judge(None)

@@ -1,8 +1,8 @@
 """Finds the sites of a jit function: expressions that are some op's variant."""
 
 import ast
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from autoselect.catalogue.definition import Definition
 from autoselect.formula import tree
@@ -13,7 +13,6 @@ from autoselect.kernel.compounds import COMPOUNDS, LOOP_DIVISION
 from autoselect.kernel.document import Document, Span
 from autoselect.kernel.functions import Function, Walker, assigned
 from autoselect.kernel.patterns import Pattern
-from autoselect.kernel.roundings import feeding_roundings
 from autoselect.kernel.values import INTEGER, NUMBER, Values
 
 # An operand is a stretch of the source, or text that names it at that point.
@@ -42,10 +41,6 @@ class Spot:
     @property
     def span(self) -> Span:
         return self.document.span(self.syntax)
-
-    @property
-    def location(self) -> str:
-        return f"{self.document.path}:{self.syntax.lineno}"
 
     @property
     def text(self) -> str:
@@ -78,15 +73,18 @@ class Site(Spot):
     variant: str
     written: Node
     kinds: list[str | None]
-    feeds_rounding: bool = False
 
     @property
     def name(self) -> str:
         return self.op.name
 
     @property
+    def is_quotient(self) -> bool:
+        return self.op.primitive == "div" or self.op is LOOP_DIVISION
+
+    @property
     def identity(self) -> list[object]:
-        return [self.text, self.feeds_rounding, self.op.source_digest, *sorted(self.promises)]
+        return [self.text, self.op.source_digest, *sorted(self.promises)]
 
 
 class _Finder(Walker):
@@ -171,36 +169,6 @@ class _Finder(Walker):
         return next((name for name, value in self.values.variables.items() if value is node), None)
 
 
-def _rounded(functions: Sequence[Function], integer_parameters: Collection[str]) -> set[ast.AST]:
-    """Followed into helpers whose results are rounded, and out of those that round an argument."""
-    feeding: set[ast.AST] = set()
-    while True:
-        size = len(feeding)
-        for function in functions:
-            own = [node for node in ast.walk(function.definition) if node in feeding]
-            integers = integer_parameters if function is functions[0] else ()
-            feeding |= feeding_roundings(function.definition, function.scope, integers, own)
-            for call, helper in function.calls.items():
-                inside = list(ast.walk(helper.definition))
-                if call in feeding:
-                    feeding.update(node for node in inside if isinstance(node, ast.Return))
-                names = {
-                    node.id for node in inside if isinstance(node, ast.Name) and node in feeding
-                }
-                given = dict(
-                    zip((a.arg for a in helper.definition.args.args), call.args, strict=False)
-                )
-                given |= {str(keyword.arg): keyword.value for keyword in call.keywords}
-                feeding.update(argument for name, argument in given.items() if name in names)
-        if len(feeding) == size:
-            return feeding
-
-
-def find_sites(
-    functions: Sequence[Function],
-    integer_parameters: Collection[str] = (),
-) -> list[Site]:
-    """`integer_parameters` belong to the first function."""
-    known, rounded = patterns.all_patterns(), _rounded(functions, integer_parameters)
-    found = [site for function in functions for site in _Finder(function, known).sites]
-    return [replace(site, feeds_rounding=site.syntax in rounded) for site in found]
+def find_sites(functions: Sequence[Function]) -> list[Site]:
+    known = patterns.all_patterns()
+    return [site for function in functions for site in _Finder(function, known).sites]

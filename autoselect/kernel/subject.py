@@ -23,15 +23,20 @@ from autoselect.errors import UnsupportedError
 from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Program
+from autoselect.formula.scope import TritonName, meaning
 from autoselect.kernel import integers, live, promises, replacement, signatures
+from autoselect.kernel.demands import ABSENT, Typed
 from autoselect.kernel.devices import Device, Interpreter
+from autoselect.kernel.flow import find_demands
 from autoselect.kernel.functions import Function
 from autoselect.kernel.integers import IntegerSite
+from autoselect.kernel.reach import find_reach
 from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.signatures import Signature
-from autoselect.kernel.site_gate import SiteGate
+from autoselect.kernel.site_gate import SiteGate, is_exact
 from autoselect.kernel.sites import Site, Spot, find_sites
+from autoselect.kernel.values import NUMBER
 from autoselect.selection import storage
 from autoselect.selection.candidates import Field
 from autoselect.selection.subject import Formulations, Runner, picks_of
@@ -43,10 +48,14 @@ from autoselect.triton_internals import compiler_flags, is_jit
 AS_WRITTEN = "as_written"
 
 
-def _holds_integers(value: object) -> bool:
+def _typed(value: object) -> Typed:
+    """An argument's. That of a dtype is the dtype itself."""
     if isinstance(value, torch.Tensor):
-        return not value.is_floating_point()
-    return type(value).__name__ == "dtype" and "int" in str(value)
+        return Typed(dtype_name(value.dtype))
+    if value is None:
+        return Typed(ABSENT)
+    found = meaning(value)
+    return Typed(found.leaf if isinstance(found, TritonName) else NUMBER, is_scalar=True)
 
 
 def _admitted_integer_sites(functions: Sequence[Function]) -> list[IntegerSite]:
@@ -70,9 +79,7 @@ def _labelled(sites: Sequence[Site | IntegerSite]) -> dict[str, Site | IntegerSi
     return labels
 
 
-def _admits(site: Site | IntegerSite, signature: Signature) -> bool:
-    if isinstance(site, Site):
-        return signature.is_float and not site.feeds_rounding
+def _has_integer_form(site: IntegerSite, signature: Signature) -> bool:
     operands = signature.operands
     return site.has_another_form(operands, signature.result) and not site.unpromised(operands)
 
@@ -100,7 +107,10 @@ class KernelSubject:
         )
         self.stopwatch = device.stopwatch
         self.location: str | None = f"{functions[0].document.path}:{functions[0].definition.lineno}"
-        of_ops = find_sites(functions, [n for n, v in given.items() if _holds_integers(v)])
+        of_ops = find_sites(functions)
+        types = {name: _typed(value) for name, value in given.items()}
+        self._demands = find_demands(functions[0], of_ops, types)
+        self._fuses = device.fuses(given)
         self.sites = _labelled([*of_ops, *_admitted_integer_sites(functions)])
         self.sandbox: Sandbox | None = None
         self._formulations = Formulations({})
@@ -118,6 +128,8 @@ class KernelSubject:
                 name: jit_digest(given[name]) if is_jit(given[name]) else repr(trait)
                 for name, trait in traits.items()
             },
+            [repr(demand.rules) for demand in self._demands.values()],
+            self._fuses,
             *map(repr, compiler_flags(jit).values()),
         )
         dtype = dtype_name(largest.dtype)
@@ -153,7 +165,8 @@ class KernelSubject:
                 self.device.can_read(x) for x in self.given.values() if isinstance(x, torch.Tensor)
             ):
                 raise UnsupportedError("a tensor is stored in a private format")
-            self.sandbox = Sandbox(self.given, self.device.free_bytes())
+            reach = functools.partial(find_reach, self.functions[0], self.given, self.grid)
+            self.sandbox = Sandbox(self.given, self.device.free_bytes(), reach)
             self._formulations = self._choices(self.observe())
             if self._formulations.axes:
                 self.sandbox.learn(functools.partial(self.launch, self.jit))
@@ -172,10 +185,20 @@ class KernelSubject:
             self.key.toolchain,
             self.key.tolerance,
             site.op.source_digest,
+            repr(self._demands[site].rules),
+            self._fuses,
             *sorted(site.promises),
         ]
         return storage.verdict(
             digest(circumstances, written, str(signature), variant), lambda: gate.judge(variant)
+        )
+
+    def _admits(self, site: Site | IntegerSite, signature: Signature, variant: str) -> bool:
+        if isinstance(site, IntegerSite):
+            return _has_integer_form(site, signature)
+        return signature.is_float and (
+            not self._demands[site].discontinuity
+            or is_exact(site.op, site.written, signature.probed, variant)
         )
 
     def _alternatives(
@@ -187,8 +210,9 @@ class KernelSubject:
             signature.probed,
             signature.result,
             self.tolerance,
-            self.device.compute,
-            may_get_nan=promises.NO_NAN not in site.promises,
+            self._demands[site],
+            site.promises,
+            functools.partial(self.device.compute, fuses=self._fuses),
         )
         names = [name for name in site.op.variants if name != site.variant]
         if set(signature.probed) <= set(HALVES):
@@ -196,6 +220,7 @@ class KernelSubject:
             names += [
                 n for n in in_half if self.device.computes_in_half(Program(gate.formula(n), ()))
             ]
+        names = [name for name in names if self._admits(site, signature, name)]
         gains = published.gains(site.op.name, signature.probed[0])
         field, admitted = Field(self), []
         for name in sorted(names, key=lambda name: name.removesuffix(IN_HALF) not in gains):
@@ -214,7 +239,8 @@ class KernelSubject:
         for name, site in self.sites.items():
             if isinstance(site, IntegerSite) and len(seen.get(site, ())) == 1:
                 [signature] = seen[site]
-                if _admits(site, signature) and not any(map(site.excludes, taken.values())):
+                is_free = not any(map(site.excludes, taken.values()))
+                if is_free and _has_integer_form(site, signature):
                     taken[f"{name}:{signature}"] = site
         return {axis: [AS_WRITTEN, integers.VARIANT] for axis in taken}
 
@@ -225,15 +251,12 @@ class KernelSubject:
             found = seen.get(site, set())
             if not isinstance(site, Site) or not any(signature.is_float for signature in found):
                 continue
-            if site.feeds_rounding or len(found) > 1:
-                why = (
-                    "it feeds an integer cast or a rounding"
-                    if site.feeds_rounding
-                    else "it is reached with several dtypes"
-                )
-                excluded.append(
-                    Outcome(name, "unsupported", reason=f"line {site.syntax.lineno}: {why}")
-                )
+            step = self._demands[site].discontinuity
+            if step or len(found) > 1:
+                why = f"it feeds {step}" if step else "it is reached with several dtypes"
+                reason = f"line {site.syntax.lineno}: {why}"
+                excluded.append(Outcome(name, "unsupported", reason=reason))
+            if len(found) > 1:
                 continue
             [signature] = found
             admitted, refused = self._alternatives(f"{name}:{signature}", site, signature)
@@ -254,7 +277,7 @@ class KernelSubject:
             if site is None or variant.removesuffix(IN_HALF) not in variants:
                 raise UnsupportedError(f"{label}={variant} is not a site and one of its variants")
             signature = Signature.parse(dtypes, len(site.operands))
-            if not _admits(site, signature):
+            if not self._admits(site, signature, variant):
                 raise UnsupportedError(f"{label} may not be changed")
             picks[site] = replacement.pick_for(variant, signature.operands, signature.result)
         if any(one.excludes(other) for one, other in itertools.combinations(picks, 2)):

@@ -34,5 +34,10 @@ def report(*arguments, status=0):
     return json.loads(advise(*arguments, "--format", "json", status=status).stdout)
 
 
+def diff(*arguments):
+    """With every tensor stated to hold float32."""
+    return advise(*arguments, "--diff", "--dtype", "fp32").stdout_bytes
+
+
 def apply(patch, folder):
     subprocess.run(["git", "apply", "-"], input=patch, cwd=folder, check=True)

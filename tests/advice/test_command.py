@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from autoselect.errors import InputError
-from tests.advice.kernels import FIRST, IMPORTS, LOAD, advise, apply, kernel, report
+from tests.advice.kernels import FIRST, IMPORTS, LOAD, advise, apply, diff, kernel, report
 from tests.processes import cli
 
 RATIO = "tl.store(O + c, tl.exp(x) / (1 + tl.exp(x)))"
@@ -53,7 +53,7 @@ def test_diff_applies_keeps_layout_and_holds_only_what_has_earned_it(tmp_path, n
     ]
     path.write_bytes(kernel(*lines).rstrip().replace("\n", newline).encode(encoding))
     before = path.read_bytes().splitlines(keepends=True)
-    apply(advise(path.name, "--diff").stdout_bytes, tmp_path)
+    apply(diff(path.name), tmp_path)
     after = path.read_bytes().splitlines(keepends=True)
     assert len([line for line in before if line not in after]) == 3
     assert [line.decode().strip() for line in after if line not in before] == [
@@ -67,7 +67,7 @@ def test_diff_applies_keeps_layout_and_holds_only_what_has_earned_it(tmp_path, n
 def test_mend_of_an_assumed_dtype_leaves_float64_alone():
     ratio = "(tl.exp(x) - tl.exp(-x)) / (tl.exp(x) + tl.exp(-x))"
     Path("k.py").write_text(kernel("x = tl.load(X + c)", f"tl.store(O + c, {ratio})"))
-    added = [line for line in advise("k.py", "--diff").stdout.splitlines() if line[0] == "+"]
+    added = [line for line in diff("k.py").decode().splitlines() if line[0] == "+"]
     widening = [line for line in added if "float32" in line]
     assert widening == ["+    wide0 = x0 * tl.full((), 1, tl.float32)  # At least float32."]
 
@@ -80,7 +80,7 @@ def test_change_that_comes_after_the_overflow_is_no_mend():
     [finding] = report("k.py")["findings"]
     assert (finding["kind"], finding["patch"]) == ("unsafe", None)
     Path("k.py").write_text(kernel(*SOFTPLUS))
-    assert "+    tl.store(O + c, softplus_compensated(x))" in advise("k.py", "--diff").stdout
+    assert "+    tl.store(O + c, softplus_compensated(x))" in diff("k.py").decode()
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_change_that_comes_after_the_overflow_is_no_mend():
 def test_new_helper_comes_after_the_imports_that_it_needs(tmp_path, start, end):
     source = kernel(*SOFTPLUS).replace("raise SystemExit", "")
     Path("k.py").write_text(f"{start}\n{textwrap.indent(source, '    ')}{end}\n")
-    apply(advise("k.py", "--diff").stdout_bytes, tmp_path)
+    apply(diff("k.py"), tmp_path)
     assert "softplus_compensated" in runpy.run_path("k.py")
     assert Path("k.py").read_text().startswith(start) == (start != "def make():")
 
@@ -102,25 +102,8 @@ def test_patch_applies_to_files_outside_the_folder_whatever_their_encoding(tmp_p
         path.write_text(f"# coding: gbk\n{kernel(LOAD, RATIO + '  # 门')}", encoding="gbk")
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
-    apply(advise(*paths, "--diff").stdout_bytes, tmp_path)
+    apply(diff(*paths), tmp_path)
     assert all("tl.sigmoid(x))  # 门" in path.read_text("gbk") for path in paths)
-
-
-@pytest.mark.parametrize(
-    ("use", "is_changed"),
-    [
-        ("q - q % 1.0", False),
-        ("q == 1.0", False),
-        ("q == 0.0", True),
-        ('q.cast(tl.int8, overflow_mode="saturate")', False),
-        ("tl.cast(dtype=tl.int8, input=q)", False),
-        ("q.cast(tl.float16, bitcast=False)", True),
-    ],
-)
-def test_quotient_whose_last_bit_decides_a_result_is_left_alone(use, is_changed):
-    lines = [LOAD, "q = x / tl.sum(x, 0, keep_dims=True)", f"tl.store(O + c, {use})"]
-    Path("k.py").write_text(kernel(*lines))
-    assert bool(advise("k.py", "--diff").stdout) == is_changed
 
 
 def test_helper_is_followed_across_files_and_told_once_under_its_own(tmp_path):
@@ -134,8 +117,8 @@ def test_helper_is_followed_across_files_and_told_once_under_its_own(tmp_path):
         found = [(f["kind"], f["file"], f["line"]) for f in report(path)["findings"]]
         assert found == [("unsafe", "lib/maths.py", 5)]
     assert [each["file"] for each in report("lib")["kernels"]] == ["lib/ops/a.py", "lib/ops/b.py"]
-    assert "+++ b/lib/maths.py" in advise("lib", "--diff").stdout
-    assert not advise("lib/ops", "--diff").stdout, "it may have callers that were not seen"
+    assert "+++ b/lib/maths.py" in diff("lib").decode()
+    assert not diff("lib/ops"), "it may have callers that were not seen"
 
 
 def test_bad_file_loses_nothing_and_check_tells_of_unsafe_lines():
@@ -172,7 +155,7 @@ def test_liger_is_advised_as_a_folder_and_still_parses_when_patched(tmp_path):
         pytest.skip("it needs liger-kernel, and no A3 compiler")
     package = Path(spec.submodule_search_locations[0]) / "ops"
     shutil.copytree(package, "ops", ignore=shutil.ignore_patterns("backends", "__pycache__"))
-    done = cli("advise", "ops", "--diff", cwd=tmp_path)
+    done = cli("advise", "ops", "--diff", "--dtype", "bf16", cwd=tmp_path)
     assert "examined 20 of" in done.stderr
     apply(done.stdout.encode(), tmp_path)
     files = [path.relative_to("ops") for path in Path("ops").rglob("*.py")]

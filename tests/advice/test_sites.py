@@ -21,11 +21,6 @@ def wrapped(v):
 
 
 @triton.jit
-def rounds(v):
-    return tl.floor(v)
-
-
-@triton.jit
 def kernel(p, N: tl.constexpr):
     i = tl.arange(0, N)
     x, y = tl.load(p + i), tl.load(p + N + i)
@@ -41,11 +36,7 @@ def write(tmp_path, body):
 
 def sites(tmp_path, body):
     found = find_sites(Files().functions(write(tmp_path, body)))
-    return [
-        f"{s.op.name}.{s.variant}{'!' * s.feeds_rounding}"
-        for s in found
-        if s.syntax.lineno >= FIRST_LINE
-    ]
+    return [f"{s.op.name}.{s.variant}" for s in found if s.syntax.lineno >= FIRST_LINE]
 
 
 @pytest.mark.parametrize(
@@ -76,11 +67,6 @@ def sites(tmp_path, body):
         ("inverse_root = wrapped\npower = 3\nz = power * x", []),
         ("z = tl.exp2(x)  # autoselect: keep", []),
         ("s = tl.sigmoid(x)  # autoselect: keep\nz = x * s", []),
-        (
-            "z = tl.log(x) + 1\nb = (z * 8).to(tl.int32)\nw = tl.exp(y)",
-            ["log.builtin!", "exp.builtin"],
-        ),
-        ("z = rounds(tl.log2(x))", ["log2.builtin!"]),
     ],
 )
 def test_sites_are_found_through_aliases_helpers_and_split_statements(tmp_path, body, expected):

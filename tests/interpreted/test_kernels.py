@@ -112,9 +112,8 @@ def test_in_place_and_atomic_launch_takes_effect_once_with_aliasing_and_strides_
         assert_close((buffer, totals, counter.item()), (expected, running, 2 * launch))
     [decision] = decisions()
     assert decision.winner == "exp2#1:fp32=polynomial"
-    assert all(name.startswith("exp2#1") for name in names(decision)), (
-        "dead and integer sites are free"
-    )
+    sites = {name.partition(":")[0] for name in names(decision)}
+    assert sites == {"exp2#1"}, "dead and integer sites are free"
     assert "+@triton.jit" in decision.patch
 
     selected[(1,)](x, x, totals, counter, 2, N=16, WITH_LOG=True)
@@ -144,8 +143,8 @@ def test_each_site_is_its_own_reference_in_its_own_dtype(timed):
     [decision] = decisions()
     assert outcome(decision, "relu#1:fp16=propagating").reason.endswith("NaN at x=NaN, expected 0")
     assert outcome(decision, "relu#1:fp16=half_sum").status == "rejected"
-    assert outcome(decision, "log2#1").reason.endswith("it feeds an integer cast or a rounding")
-    assert not any("sigmoid" in name for name in names(decision))
+    assert outcome(decision, "log2#1").reason.endswith("it feeds a store of int32")
+    assert names(decision) and not any("sigmoid" in name for name in names(decision))
 
 
 @triton.jit
@@ -174,7 +173,8 @@ def test_replacement_that_passes_alone_but_changes_the_output_is_rejected(timed)
     timed("exp_ln2")
     autoselect(cancelling)[(1,)](20 + torch.rand(16) * 1e-4, torch.empty(16), N=16)
     found = outcome(decisions()[0], "exp2#1:fp32=exp_ln2")
-    assert found.status == "rejected" and "element of out" in found.reason
+    assert (found.status, found.example) == ("rejected", None)
+    assert found.reason == "an element of out differs from the original's", "it quotes no value"
 
 
 @triton.jit
@@ -198,7 +198,7 @@ def test_pointer_table_and_copies_that_do_not_fit_run_the_original_once_and_say_
 
 def test_runs_that_vary_by_themselves_are_allowed_their_spread():
     out, noise = torch.zeros(8), iter([0.0, 0.01, -0.01, 0.0])
-    box = sandbox.Sandbox({"out": out}, 2**20)
+    box = sandbox.Sandbox({"out": out}, 2**20, dict)
     box.learn(lambda: box.arguments["out"].fill_(1 + next(noise)))
     verdicts = [
         box.judge(lambda v=v: box.arguments["out"].fill_(v), "default") for v in (1.015, 1.1)

@@ -62,3 +62,27 @@ def test_package_with_no_kernel_says_so(tmp_path, monkeypatch):
 def test_our_own_package_is_refused():
     with pytest.raises(TypeError, match="part of autoselect"):
         autoselect(sys.modules["autoselect"])
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_wrap_triton_takes_the_kernel_as_written(is_tuned):
+    kernel = exponential
+    if is_tuned:
+        kernel = triton.autotune([triton.Config({"N": 8})], [], restore_value=["x"])(kernel)
+    taken = torch.library.wrap_triton(kernel).kernel
+    if is_tuned:
+        assert (taken.restore_value, kernel.fn) == (["x"], exponential)
+        taken = taken.fn
+    assert taken is exponential.fn and not isinstance(exponential, triton.JITFunction)
+
+
+def test_triton_op_launches_the_selected_kernel_in_eager_calls(monkeypatch):
+    launches = []
+    monkeypatch.setattr(type(exponential), "run", lambda *_, **given: launches.append(given["N"]))
+
+    @torch.library.triton_op("autoselect_tests::exponential", mutates_args={"x"})
+    def in_place(x: torch.Tensor) -> None:
+        torch.library.wrap_triton(exponential)[(1,)](x, N=8)
+
+    in_place(torch.ones(8))
+    assert launches == [8]

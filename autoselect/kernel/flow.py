@@ -1,0 +1,319 @@
+"""Follows each site's value through a kernel, to learn what is asked of its replacement.
+
+Only the steps that are listed here are known to be continuous. Any other is a discontinuity.
+"""
+
+import ast
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from autoselect.errors import UnsupportedError
+from autoselect.formula.scope import TritonName, resolve
+from autoselect.kernel.abstract import AbstractRun, Call, flattened
+from autoselect.kernel.demands import (
+    ABSENT,
+    UNKNOWN_TYPE,
+    Demand,
+    Typed,
+    Types,
+    are_halves,
+    coarse_type,
+    guesses_in,
+    promoted,
+)
+from autoselect.kernel.document import Document, Span
+from autoselect.kernel.functions import Function, parameters_of
+from autoselect.kernel.sites import Site, Spot
+from autoselect.kernel.traces import (
+    Trace,
+    Value,
+    combined,
+    of_number,
+    of_type,
+    one_of,
+    rounded_to_half,
+    summed,
+    through_a_function,
+)
+from autoselect.kernel.values import NUMBER
+
+# Their result holds values of their first argument.
+_MOVES = (
+    *("trans", "permute", "reshape", "view", "ravel", "broadcast_to", "expand_dims", "flip"),
+    *("split", "squeeze", "unsqueeze", "gather", "extract_slice", "get_element", "multiple_of"),
+    *("max_contiguous", "max_constancy", "advance", "make_block_ptr", "make_tensor_descriptor"),
+    "constexpr",
+)
+_CHOICES = ("minimum", "min", "clamp", "abs", "cat", "join", "interleave", "insert_slice")
+_EXPONENTIALS = ("exp", "exp2", "fast_expf")
+_SMOOTH = ("sigmoid", "tanh", "erf", "sin", "cos", "expm1", "atan", "sinh", "cosh", "softmax")
+_LOGS_AND_ROOTS = ("log", "log2", "log10", "log1p", "fast_logf", "sqrt", "sqrt_rn", "rsqrt", "pow")
+_DIVISIONS = ("fdiv", "div_rn", "fast_dividef")
+_STORES = ("store", "atomic_add", "atomic_max", "atomic_min", "atomic_xchg")
+_COUNTS = ("arange", "program_id", "num_programs", "cdiv", "range", "static_range")
+
+
+class _Flow(AbstractRun):
+    def __init__(self, kernel: Function, sites: Sequence[Spot], given: Mapping[str, Value]) -> None:
+        super().__init__(kernel)
+        self.demands = dict.fromkeys(sites, Demand())
+        self._given = given
+        self._sites: dict[tuple[Document, Span], list[Spot]] = {}
+        for site in sites:
+            self._sites.setdefault((site.document, site.span), []).append(site)
+        self._latest: dict[tuple[Document, Span], Any] = {}
+        #: What has been stored through each argument, and may be loaded again.
+        self._memory: dict[str, frozenset[Trace]] = {}
+
+    def _ask(self, traces: Iterable[Trace], **asked: Any) -> None:
+        for trace in traces:
+            self.demands[trace.site] |= Demand(**asked)
+
+    def pin(self, value: Any, step: str) -> None:
+        self._ask((t for each in flattened(value) for t in each.traces), discontinuity=step)
+
+    def either(self, first: Value, second: Value) -> Value:
+        return first | second
+
+    def truth(self, test: ast.expr) -> None:
+        """Every branch counts, since a patch outlives one launch's constants."""
+        self.pin(self.evaluate(test), "a branch")
+
+    def loop(self, statement: ast.For | ast.While) -> None:
+        state = None
+        while state != (self.variables, self._memory):
+            state = dict(self.variables), dict(self._memory)
+            if isinstance(statement, ast.For):
+                self.assign(statement.target, one_of(self.evaluate(statement.iter)))
+            else:
+                self.truth(statement.test)
+            self.run(statement.body)
+            self.variables = self.merged(state[0], self.variables)
+
+    def evaluate(self, expression: ast.expr) -> Any:
+        value = super().evaluate(expression)
+        if isinstance(value, Value) and not value.origins:
+            value = replace(value, origins=frozenset([expression]))
+        if hasattr(expression, "lineno"):
+            place = (self.function.document, self.function.document.span(expression))
+            for site in self._sites.get(place, ()):
+                value = self._leaving(site, one_of(value))
+            self._latest[place] = value
+        return value
+
+    def _operand(self, site: Spot, operand: Span | str) -> Value:
+        if not isinstance(operand, str):
+            return one_of(self._latest[site.document, operand])
+        names = (n.id for n in ast.walk(ast.parse(operand)) if isinstance(n, ast.Name))
+        return one_of(tuple(self.variables[name] for name in names if name in self.variables))
+
+    def _leaving(self, site: Spot, value: Value) -> Value:
+        operands = [self._operand(site, operand) for operand in site.operands]
+        divides = isinstance(site, Site) and site.is_quotient
+        self.demands[site] |= Demand(
+            operands=tuple(operand.types for operand in operands),
+            may_divide_by_subnormal=not (divides and operands[1].is_never_subnormal),
+        )
+        if not isinstance(site, Site):
+            return value
+        tiny: Any = "weight" if value.role == "weights" else "alone"
+        trace = Trace(site, tiny, "quotient" if divides else "shows")
+        return replace(value, traces=value.traces | {trace})
+
+    def describe(self, expression: ast.expr) -> Any:
+        match expression:
+            case ast.Constant(value=constant):
+                return self._constant(constant)
+            case ast.Name(id=name):
+                return self._constant(self.function.scope.lookup(name), name)
+            case ast.Attribute(value=owner, attr=attribute):
+                return self._attribute(expression, one_of(self.evaluate(owner)), attribute)
+            case ast.Subscript(value=inner):
+                return one_of(self.evaluate(inner))
+            case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=inner):
+                return combined([one_of(self.evaluate(inner))])
+            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() as op, right):
+                sides = [one_of(self.evaluate(side)) for side in (left, right)]
+                return self._arithmetic(type(op), *sides)
+            case ast.Call():
+                call = self.read_call(expression)
+                if helper := self.function.calls.get(expression):
+                    return self.enter(helper, call.args, call.keywords)
+                return self._called(call)
+        inner_ones = (n for n in ast.iter_child_nodes(expression) if isinstance(n, ast.expr))
+        parts = [one_of(self.evaluate(part)) for part in inner_ones]
+        is_test = isinstance(expression, ast.Compare)
+        self.pin(tuple(parts), "a comparison" if is_test else "a remainder or a bitwise step")
+        return Value(of_type("int1") if is_test else combined(parts).types)
+
+    def _constant(self, meaning: object, name: str = "") -> Value:
+        if isinstance(meaning, int | float):
+            return of_number(meaning)
+        if isinstance(meaning, TritonName):
+            is_dtype = meaning.leaf.startswith(("float", "bfloat", "fp", "int", "uint"))
+            return Value(of_type(meaning.leaf) if is_dtype else frozenset())
+        if meaning is None or isinstance(meaning, str):
+            return Value(of_type(ABSENT) if meaning is None else frozenset())
+        return self._given.get(name, Value(of_type(UNKNOWN_TYPE)))
+
+    def _attribute(self, expression: ast.expr, owner: Value, attribute: str) -> Value:
+        if attribute in ("dtype", "type", "element_ty", "scalar"):
+            return Value(owner.types)
+        if attribute in ("T", "value"):
+            return owner
+        is_size = attribute in ("shape", "numel")
+        return Value() if is_size else self._constant(resolve(expression, self.function.scope))
+
+    def _arithmetic(self, op: type, left: Value, right: Value) -> Value:
+        result = combined([left, right])
+        roles = {left.role, right.role}
+        if op is ast.Sub and left.origins <= right.peak_of:
+            return replace(result, role="shifted")
+        if op in (ast.Add, ast.Sub):
+            if "total" in roles:
+                sums = {"alone": "lost", "weight": "lost", "summed": "lost"}
+                traces = summed(result.traces, sums)
+                return replace(result, traces=traces, is_never_subnormal=True)
+            if any(trace.tiny == "summed" for trace in result.traces):
+                return replace(result, traces=summed(result.traces, {"weight": "summed"}))
+            return result
+        # A large factor would bring a tiny value back.
+        self._ask((trace for trace in result.traces if trace.tiny == "alone"), keeps_small=True)
+        if op is ast.Div:
+            self._is_whole_operand(right)
+            return replace(result, types=promoted(result.types, of_type("float32")))
+        return replace(result, role="shifted" if "shifted" in roles else None)
+
+    def _is_whole_operand(self, value: Value) -> None:
+        """Of a log, a root or a divisor, where 0 and a value just below it are far apart."""
+        self._ask((trace for trace in value.traces if trace.tiny != "lost"), keeps_small=True)
+        self._ask((trace for trace in value.traces if trace.exact != "lost"), keeps_exact=True)
+
+    def _converted(self, value: Value, types: Types, step: str) -> Value:
+        if coarse := coarse_type(types):
+            self.pin(value, f"{step} {coarse}")
+        self._ask(value.traces, guessed_destinations=guesses_in(types))
+        traces = rounded_to_half(value.traces) if are_halves(types) else value.traces
+        is_normal = value.is_never_subnormal or (bool(types) and all(t.is_integer for t in types))
+        return replace(value, types=types, traces=traces, is_never_subnormal=is_normal)
+
+    def _loaded(self, address: Value) -> Value:
+        stored = (trace for name in address.pointers for trace in self._memory.get(name, ()))
+        types = address.types if address.pointers else of_type(UNKNOWN_TYPE)
+        return Value(types, traces=frozenset(stored))
+
+    def _store(self, address: Value, value: Value) -> Value:
+        earlier = self._loaded(address)
+        traces = self._converted(value, earlier.types, "a store of").traces
+        self._ask((t for t in traces if t.tiny in ("alone", "weight")), keeps_small=True)
+        self._ask((t for t in traces if t.exact == "shows"), keeps_exact=True)
+        self._memory |= dict.fromkeys(address.pointers, earlier.traces | traces)
+        return earlier
+
+    def _called(self, call: Call) -> Value:
+        name, everything = call.name, combined(call.values)
+        first = one_of(call.args[0] if call.args else next(iter(call.keywords.values()), ()))
+        if name == "load" or name in _STORES:
+            address = one_of(call.given(0, "pointer", first))
+            if name in _STORES:
+                return self._store(address, everything)
+            loaded = self._loaded(address)
+            other = self._converted(everything, loaded.types, "a cast to")
+            return replace(loaded, traces=loaded.traces | other.traces)
+        if name in ("to", "cast", "full"):
+            value = call.given(1, "value") if name == "full" else call.given(0, "input")
+            dtype = call.given(2 if name == "full" else 1, "dtype")
+            if call.given(3, "bitcast") or (
+                call.given(2, "fp_downcast_rounding") and name != "full"
+            ):
+                self.pin(everything, "a cast with options")
+            return self._converted(one_of(value or ()), one_of(dtype or ()).types, "a cast to")
+        if name in ("zeros", "zeros_like"):
+            like = call.given(1, "dtype", first)
+            return Value(one_of(like).types, is_never_subnormal=True)
+        if name in _MOVES:
+            return first
+        if name == "where":
+            self.pin(call.given(0, "condition", ()), "a mask")
+            choices = [one_of(call.given(k, key, ())) for k, key in ((1, "x"), (2, "y"))]
+            is_normal = all(choice.is_never_subnormal for choice in choices)
+            return replace(combined(choices), is_never_subnormal=is_normal)
+        if name in ("max", "min") and (len(call.args) > 2 or "return_indices" in call.keywords):
+            return self._not_continuous(f"arg{name}", everything)
+        if name in ("max", "maximum"):
+            parts = (value.origins | value.peak_of for value in call.values)
+            return replace(everything, peak_of=frozenset().union(*parts))
+        if name in _CHOICES:
+            return everything
+        return self._computed(call, first, everything)
+
+    def _computed(self, call: Call, first: Value, everything: Value) -> Value:
+        name = call.name
+        if "dtype" in call.keywords:
+            everything = self._converted(everything, call.keywords["dtype"].types, "a cast to")
+        if name == "sum" and first.role == "weights":
+            traces = summed(everything.traces, {"weight": "lost"})
+            return replace(everything, traces=traces, role="total", is_never_subnormal=True)
+        if name == "cumsum":
+            return everything
+        if name in ("sum", "dot", "fma"):
+            if name != "sum":
+                self._ask((t for t in everything.traces if t.tiny == "alone"), keeps_small=True)
+            if name == "fma":
+                return everything
+            sums = {"weight": "summed"}
+            return replace(everything, traces=summed(everything.traces, sums))
+        if name in _DIVISIONS and len(call.args) >= 2:
+            return self._arithmetic(ast.Div, first, one_of(call.args[1]))
+        if name in (*_EXPONENTIALS, *_SMOOTH, *_LOGS_AND_ROOTS):
+            if name in _LOGS_AND_ROOTS:
+                self._is_whole_operand(everything)
+            is_weight = name in _EXPONENTIALS and first.role == "shifted"
+            return Value(
+                everything.types,
+                traces=through_a_function(everything.traces),
+                role="weights" if is_weight else None,
+                is_never_subnormal=name in ("sqrt", "sqrt_rn"),
+            )
+        return self._not_continuous(name, everything)
+
+    def _not_continuous(self, name: str, everything: Value) -> Value:
+        self.pin(everything, f"`{name}`" if name else "a function that could not be read")
+        if name == "float":
+            return Value()
+        if name in _COUNTS:
+            counted = frozenset(typed for typed in everything.types if typed.dtype != NUMBER)
+            return Value(counted | of_type("int32"), is_never_subnormal=True)
+        return Value(of_type(UNKNOWN_TYPE))
+
+
+def find_demands(
+    kernel: Function, sites: Sequence[Spot], types: Mapping[str, Typed]
+) -> dict[Spot, Demand]:
+    """`types` are those of its arguments and unread globals. Only a pointer's is not a scalar."""
+    given = {
+        name: Value(
+            frozenset([typed]),
+            frozenset([] if typed.is_scalar else [name]),
+            origins=frozenset([ast.Name(name)]),
+            is_never_subnormal=typed.is_integer,
+        )
+        for name, typed in types.items()
+    }
+    flow, obstacle = _Flow(kernel, sites, given), None
+    try:
+        arguments = {
+            p.arg: given[p.arg] for p in parameters_of(kernel.definition) if p.arg in given
+        }
+        flow.pin(flow.enter(kernel, [], arguments), "a caller that is not known")
+    except UnsupportedError as error:
+        obstacle = f", since {error}"
+    strictest = Demand(f"code that was not followed{obstacle or ''}", True, True, True)
+    unknown = (of_type(UNKNOWN_TYPE),)
+    return {
+        site: demand
+        if demand.operands and not obstacle
+        else replace(strictest, operands=unknown * len(site.operands))
+        for site, demand in flow.demands.items()
+    }

@@ -1,0 +1,76 @@
+"""What Triton's own compiler makes of a launch. The GPU is stood in for, and computes nothing."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from autoselect import autoselect, decisions
+from autoselect.formula import tree
+from autoselect.kernel import selected
+from autoselect.kernel.devices import Device
+from autoselect.kernel.site_gate import SiteGate, arguments
+from autoselect.store.decision import Verdict
+from autoselect.targets import a3
+
+pytestmark = pytest.mark.skipif(a3.is_installed(), reason="triton-ascend has no NVIDIA compiler")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    from tests.stand_ins.cuda import cuda_backend
+
+    backend = cuda_backend(monkeypatch, "cpu:0")
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
+    monkeypatch.setattr(selected, "device_for", lambda *_: Device(backend))
+    return backend
+
+
+def mean(x, n):
+    lanes = x + tl.arange(0, 64)
+    tl.store(lanes, tl.load(lanes) / n)
+
+
+def test_winner_for_an_argument_of_1_is_not_launched_with_another(cuda, favour, monkeypatch):
+    favour("rounded")
+    monkeypatch.setattr(
+        SiteGate, "judge", lambda _, v: Verdict(0.0, None if v == "rounded" else "no")
+    )
+    kernel = autoselect(triton.jit(mean))
+    for n in (1, 7, 9, 2**40):
+        kernel[(1,)](torch.ones(64), n)
+    assert [decision.winner for decision in decisions()] == [
+        *("div#1:fp32/number>fp32=rounded", "original", "original")
+    ]
+
+
+def test_site_is_gated_with_the_launchs_own_fusion_and_keyed_by_it(cuda, monkeypatch):
+    asked = []
+
+    def judge(gate, variant):
+        asked.append(gate._compute.keywords["fuses"])
+        return Verdict(None, "no")
+
+    monkeypatch.setattr(SiteGate, "judge", judge)
+    gated = []
+    for default, options in [("1", {}), ("0", {}), ("0", {"enable_fp_fusion": True})]:
+        monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", default)
+        autoselect(triton.jit(mean))[(1,)](torch.ones(64), 0.5, **options)
+        gated.append(set(asked))
+        asked.clear()
+    assert gated == [{True}, {False}, set()], "the third has the verdicts of the first"
+    assert len(decisions()) == 3
+
+
+@pytest.mark.parametrize("fuses", [True, False])
+def test_gates_own_kernel_contracts_only_if_the_users_does(cuda, fuses, monkeypatch):
+    codes = []
+    load = triton.compiler.CompiledKernel._init_handles
+    monkeypatch.setattr(
+        triton.compiler.CompiledKernel,
+        "_init_handles",
+        lambda compiled: codes.append(compiled.asm["ptx"]) or load(compiled),
+    )
+    [x] = arguments(["float32"])
+    Device(cuda).compute(tree.apply("add", tree.apply("mul", x, x), 3.0), [torch.ones(64)], fuses)
+    assert codes and ("fma.rn" in codes[-1]) == fuses
