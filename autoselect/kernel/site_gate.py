@@ -18,7 +18,7 @@ from autoselect.kernel.promises import MODERATE, NO_NAN
 from autoselect.selection import probes
 from autoselect.selection.gate import Array, Mask, Standard
 from autoselect.store.decision import Verdict
-from autoselect.tolerance import Tolerance
+from autoselect.tolerance import Bound, Tolerance
 
 # Computes a formula on CPU tensors: through a device's compiler, or else by emulation.
 Compute = Callable[[Node, Sequence[torch.Tensor]], torch.Tensor]
@@ -71,6 +71,19 @@ def is_exact(op: Definition, written: Node, dtypes: Sequence[str], variant: str)
     return _rounding_steps(formulas[0]) == _rounding_steps(formulas[1])
 
 
+def _bound_at_a_site(
+    op: Definition, tolerance: str | Tolerance, dtype: str, demand: Demand
+) -> Bound:
+    """An op's result may go anywhere. Here we see where it goes, and may ask less."""
+    bound = replace(op, may_be_inexact=False).bound(tolerance, dtype)
+    if tolerance != "default":
+        return bound
+    if not demand.keeps_small and dtype != "float16":  # Its subnormals are not that small.
+        # Only the result may be flushed: the log of a flushed input is far from tiny.
+        bound = replace(bound.with_flushing(), may_flush_subnormals=False)
+    return replace(bound, keeps_exact=bound.keeps_exact and demand.keeps_exact)
+
+
 class SiteGate:
     def __init__(
         self,
@@ -86,7 +99,7 @@ class SiteGate:
         self._op, self._written, self._compute = op, written, compute
         self._dtypes, self._result = dtypes, result
         self._demand, self._promises = demand, promises
-        bound = op.bound(tolerance, result)
+        bound = _bound_at_a_site(op, tolerance, result, demand)
         self._bound = replace(bound, probes_nan=bound.probes_nan and NO_NAN not in promises)
 
     @functools.cached_property
