@@ -14,6 +14,7 @@ from tests.advice.kernels import FIRST, IMPORTS, LOAD, advise, apply, diff, kern
 from tests.processes import cli
 
 RATIO = "tl.store(O + c, tl.exp(x) / (1 + tl.exp(x)))"
+SOFTPLUS = ("x = tl.load(X + c)", "tl.store(O + c, tl.log(1 + tl.exp(x)))")
 
 
 def test_all_lists_safe_and_unsafe_forms_with_inputs_profiles_and_published_gains():
@@ -47,8 +48,8 @@ def test_form_that_needs_a_promise_is_advice_until_the_line_makes_it():
 def test_diff_applies_keeps_layout_and_holds_only_what_has_earned_it(tmp_path, newline, encoding):
     path = tmp_path / "my kernel.py"
     lines = [
-        *(LOAD, "a = tl.exp2(x) + x * tl.sigmoid(x)", "b = 2 * (tl.exp(x) / (1 + tl.exp(x)))"),
-        "d = x / tl.sum(x, 0, keep_dims=True)   # Déjà vu: this stays.",
+        *(LOAD, "a = tl.exp2(x) + x * tl.sigmoid(x)", "b = 1 + (tl.exp(x) / (1 + tl.exp(x)))"),
+        "d = x / tl.sqrt(b)[None]   # Déjà vu: this stays.",
         "e = tl.log(1 + tl.exp(x))",
     ]
     path.write_bytes(kernel(*lines).rstrip().replace("\n", newline).encode(encoding))
@@ -57,22 +58,18 @@ def test_diff_applies_keeps_layout_and_holds_only_what_has_earned_it(tmp_path, n
     after = path.read_bytes().splitlines(keepends=True)
     assert len([line for line in before if line not in after]) == 3
     assert [line.decode().strip() for line in after if line not in before] == [
-        "b = 2 * (tl.sigmoid(x))",
-        "d = x * (1.0 / tl.sum(x, 0, keep_dims=True))   # Déjà vu: this stays.",
+        "b = 1 + (tl.sigmoid(x))",
+        "d = x * (1.0 / (tl.sqrt(b)[None]))   # Déjà vu: this stays.",
         "e = tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))",
     ]
     assert not report(path.name)["findings"]
 
 
 def test_mend_of_an_assumed_dtype_leaves_float64_alone():
-    ratio = "(tl.exp(x) - tl.exp(-x)) / (tl.exp(x) + tl.exp(-x))"
-    Path("k.py").write_text(kernel("x = tl.load(X + c)", f"tl.store(O + c, {ratio})"))
+    Path("k.py").write_text(kernel(*SOFTPLUS))
     added = [line for line in diff("k.py").decode().splitlines() if line[0] == "+"]
     widening = [line for line in added if "float32" in line]
     assert widening == ["+    wide0 = x0 * tl.full((), 1, tl.float32)  # At least float32."]
-
-
-SOFTPLUS = ("x = tl.load(X + c)", "tl.store(O + c, tl.log(1 + tl.exp(x)))")
 
 
 def test_change_that_comes_after_the_overflow_is_no_mend():
@@ -80,7 +77,7 @@ def test_change_that_comes_after_the_overflow_is_no_mend():
     [finding] = report("k.py")["findings"]
     assert (finding["kind"], finding["patch"]) == ("unsafe", None)
     Path("k.py").write_text(kernel(*SOFTPLUS))
-    assert "+    tl.store(O + c, softplus_compensated(x))" in diff("k.py").decode()
+    assert "+    tl.store(O + c, softplus_without_overflow(x))" in diff("k.py").decode()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +88,7 @@ def test_new_helper_comes_after_the_imports_that_it_needs(tmp_path, start, end):
     source = kernel(*SOFTPLUS).replace("raise SystemExit", "")
     Path("k.py").write_text(f"{start}\n{textwrap.indent(source, '    ')}{end}\n")
     apply(diff("k.py"), tmp_path)
-    assert "softplus_compensated" in runpy.run_path("k.py")
+    assert "softplus_without_overflow" in runpy.run_path("k.py")
     assert Path("k.py").read_text().startswith(start) == (start != "def make():")
 
 
@@ -103,7 +100,7 @@ def test_patch_applies_to_files_outside_the_folder_whatever_their_encoding(tmp_p
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     apply(diff(*paths), tmp_path)
-    assert all("tl.sigmoid(x))  # 门" in path.read_text("gbk") for path in paths)
+    assert all("sigmoid_clamped_ratio(x))  # 门" in path.read_text("gbk") for path in paths)
 
 
 def test_helper_is_followed_across_files_and_told_once_under_its_own(tmp_path):
@@ -153,8 +150,8 @@ def test_liger_is_advised_as_a_folder_and_still_parses_when_patched(tmp_path):
     spec = importlib.util.find_spec("liger_kernel")
     if spec is None or importlib.util.find_spec("ascendnpuir"):
         pytest.skip("it needs liger-kernel, and no A3 compiler")
-    package = Path(spec.submodule_search_locations[0]) / "ops"
-    shutil.copytree(package, "ops", ignore=shutil.ignore_patterns("backends", "__pycache__"))
+    package = Path(spec.submodule_search_locations[0]) / "ops/backends/_ascend/ops"
+    shutil.copytree(package, "ops", ignore=shutil.ignore_patterns("__pycache__"))
     done = cli("advise", "ops", "--diff", "--dtype", "bf16", cwd=tmp_path)
     assert "examined 20 of" in done.stderr
     apply(done.stdout.encode(), tmp_path)

@@ -51,7 +51,9 @@ def test_overflow_is_found_at_its_line_with_an_input(tmp_path, lines, line, exam
     ],
 )
 def test_safe_line_gets_no_warning(tmp_path, lines):
-    assert hazards(tmp_path, [LOAD, *lines, "tl.store(O + c, y)"]) == []
+    unsafe = "tl.store(O + c, tl.log(tl.sigmoid(tl.load(O))))"
+    found = hazards(tmp_path, [unsafe, LOAD, *lines, "tl.store(O + c, y)"])
+    assert [line for line, _ in found] == [0], "only the line that shows the judge at work"
 
 
 @pytest.mark.parametrize(

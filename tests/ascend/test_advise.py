@@ -17,6 +17,7 @@ from tests.processes import ROOT, cli
 
 pytestmark = pytest.mark.ascend_compiler
 
+STATED = ["--dtype", "fp32", "--arg", "n=i32"]
 WIDE = "p = tl.load(X + c).to(tl.int64)"
 ROWS = ["i = tl.arange(0, 32)[:, None] * 64 + tl.arange(0, 64)[None, :]", LOAD.replace("c)", "i)")]
 TILED = """
@@ -35,6 +36,12 @@ def add(a, b):
 def of_floats(A):
     tl.store(A + tl.arange(0, 64), add(tl.load(A + tl.arange(0, 64)), 0.75))
 """
+
+
+def launch(dtype):
+    return f"def run(out, n, s):\n    k[(1,)](torch.empty(9, dtype=torch.{dtype}), out, n, s)\n"
+
+
 FILES = {
     "shared": kernel(WIDE, "tl.store(O + c, add(p, n))") + SHARED,
     "kept": kernel("tl.store(O + c, c % n)  # autoselect: keep"),
@@ -42,16 +49,24 @@ FILES = {
     "compare": kernel(WIDE, "tl.store(O + c, tl.where(p < n, 1, 0))"),
     "promised": kernel(WIDE, "p += n  # autoselect: fits-int32", "tl.store(O + c, p)"),
     "remainder": kernel("i = tl.load(X + c)", "tl.store(O + c, i % n)"),
-    "negative": kernel("i = tl.load(X + c)", "tl.store(O + c, i % n)  # autoselect: fits-24-bits"),
+    "negative": kernel("i = tl.load(X + c)", "tl.store(O + c, i % n)  # autoselect: fits-24-bits")
+    + launch("int32"),
+    "period": kernel("tl.store(O + c, c % s)"),
+    "aged": kernel(LOAD, "tl.store(O + c, tl.exp(-tl.load(O + c) * tl.load(X)))") + launch("uint8"),
     "gather": kernel("tl.store(O + c, tl.load(O + tl.load(X + c)))"),
     "scatter": kernel("tl.atomic_add(O + tl.load(X + c), 1.0)"),
     "by_row": kernel(*ROWS, "tl.store(O + i, x / tl.sum(x, 1, keep_dims=True))"),
-    "by_column": kernel(*ROWS, "tl.store(O + i, x / tl.sum(x, 0)[None, :])"),
+    "by_length": kernel(*ROWS, "tl.store(O + i, x / tl.sqrt(tl.sum(x * x, 1))[:, None])"),
+    "by_column": kernel(
+        *ROWS, "tl.store(O + i, x / tl.sum(x, 0)[None, :])  # autoselect: moderate"
+    ),
     "in_a_loop": kernel(
         *(LOAD, "y = tl.load(O + c).to(tl.float32)", "for j in range(n):", "    x = x / y + 1"),
         "tl.store(O + c, x)",
     ),
-    "scaled": kernel(LOAD, "tl.store(O + c, tl.exp2(x * tl.load(O).to(tl.float32)))"),
+    "scaled": kernel(
+        LOAD, "tl.store(O + c, tl.exp2(x * tl.load(O).to(tl.float32)).to(tl.bfloat16))"
+    ),
     "peak": kernel(LOAD, "tl.store(O + c, tl.maximum(x, x * x))"),
     "peak_promised": kernel(LOAD, "tl.store(O + c, tl.maximum(x, x * x))  # autoselect: no-nan"),
     "same": kernel(LOAD, "tl.store(O + c, tl.exp2(x) + x * tl.sigmoid(x))  # autoselect: no-nan"),
@@ -86,7 +101,7 @@ def compiled(path):
 def test_folder_of_kernels(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
     report = json.loads(
-        cli("advise", ".", "--format", "json", "--check", status=1, cwd=folder).stdout
+        cli("advise", ".", "--format", "json", "--check", *STATED, status=1, cwd=folder).stdout
     )
     told = {
         name: [(f["kind"], f["line"] - FIRST, f["condition"], bool(f["patch"])) for f in found]
@@ -102,14 +117,17 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
         "negative": [("scalar", 1, None, True)],
         "gather": [("scalar", 0, None, False)],
         "scatter": [("scalar", 0, None, False)],
-        "by_row": [("faster", 2, None, True)],
+        "period": [("scalar", 0, None, False)],
+        "by_row": [("faster", 2, "moderate", False)],
+        "by_length": [("faster", 2, None, True)],
         "by_column": [("faster", 2, None, True)],
-        "in_a_loop": [("faster", 3, None, True)],
+        "in_a_loop": [("faster", 3, "moderate", False)],
         "scaled": [("faster", 1, None, True)],
         "peak": [("faster", 1, "no-nan", False)],
         "peak_promised": [("faster", 1, None, True)],
-        "refused": [("unsafe", 1, None, True)],
+        "refused": [("unsafe", 1, None, False)],
     }
+    assert findings(report, "period")[0]["needs"] == ["--arg s=i32"]
     kinds = [finding["kind"] for finding in report["findings"]]
     assert kinds == sorted(kinds, key=["unsafe", "buffer", "scalar", "faster"].index)
 
@@ -120,10 +138,12 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
     kernels = {Path(each["file"]).stem: each for each in report["kernels"]}
     assert [name for name, each in kernels.items() if not each["compiled"]] == ["refused"]
     assert "nonsense" in kernels["refused"]["reason"]
-    assert kernels["guessed"]["assumed"] == {"X": "*fp32", "O": "*fp32", "n": "i32", "B": "1024"}
+    assert kernels["guessed"]["assumed"] == {"X": "*fp32", "O": "*fp32", "B": "1024"}
 
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    for finding in (f for f in report["findings"] if f["patch"] and f["kind"] != "unsafe"):
+    patched = [f for f in report["findings"] if f["patch"] and f["kind"] != "unsafe"]
+    assert "positions.py" in [finding["file"] for finding in patched]
+    for finding in patched:
         apply(finding["patch"].encode(), tmp_path)
         before, after = (compiled(place / finding["file"]).work for place in (folder, tmp_path))
         assert (after.scalar_steps, after.vector) < (before.scalar_steps, before.vector)
@@ -142,7 +162,10 @@ def test_helper_for_an_unknown_dtype_compiles_when_an_argument_is_the_number_1(t
     path = tmp_path / "k.py"
     path.write_text(kernel("tl.store(O + c, tl.exp2(tl.load(X + c) * s))"))
     apply(
-        cli("advise", "k.py", "--diff", "--arg", "s=fp32", cwd=tmp_path).stdout.encode(), tmp_path
+        cli(
+            "advise", "k.py", "--diff", "--dtype", "bf16", "--arg", "s=fp32", cwd=tmp_path
+        ).stdout.encode(),
+        tmp_path,
     )
     assert "wide1" in path.read_text()
     assert "1 compiled" in cli("advise", "k.py", "--arg", "s=1", cwd=tmp_path).stdout

@@ -47,10 +47,11 @@ def test_attention_sites_are_found_and_gated_but_untimed_and_the_original_runs()
         "exp2#1:fp32=exp_ln2",
         "exp2#2:fp32=exp_ln2",
         "normalise#1:fp32=reciprocal",
-        "log2#1:fp32=log_log2e",
     ):
         found = outcome(decision, name)
         assert (found.status, found.time_us) == ("untimed", None) and found.error < 1
+    # The logarithm is stored as it is, so that of a power of two must stay whole.
+    assert outcome(decision, "log2#1:fp32=log_log2e").reason.endswith("the original is exact")
 
 
 def test_attention_example_runs():
@@ -170,9 +171,9 @@ def cancelling(x_pointer, out, N: tl.constexpr):
 
 
 def test_replacement_that_passes_alone_but_changes_the_output_is_rejected(timed):
-    timed("exp_ln2")
-    autoselect(cancelling)[(1,)](20 + torch.rand(16) * 1e-4, torch.empty(16), N=16)
-    found = outcome(decisions()[0], "exp2#1:fp32=exp_ln2")
+    timed("polynomial")
+    autoselect(cancelling)[(1,)](20 + torch.arange(16) * 2e-4, torch.empty(16), N=16)
+    found = outcome(decisions()[0], "exp2#1:fp32=polynomial")
     assert (found.status, found.example) == ("rejected", None)
     assert found.reason == "an element of out differs from the original's", "it quotes no value"
 
@@ -291,7 +292,7 @@ def test_integer_forms_folded_scales_and_promises_are_candidates(timed):
     x, wide, scale = torch.randn(16), torch.arange(-8, 8), torch.tensor([0.3])
     results = []
     for kernel in (promising, autoselect(promising)):
-        results.append((torch.empty(16), torch.empty(16, dtype=torch.int64)))
+        results.append((torch.empty(16).half(), torch.empty(16, dtype=torch.int64)))
         with configure(budget_s=30):
             kernel[(1,)](x, wide, *results[-1], 5, scale, N=16)
     assert_close(*results)

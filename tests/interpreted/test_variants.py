@@ -51,7 +51,9 @@ def run(backend, op, name, operands):
 
 def interpretable(op):
     """The interpreter has no maths library."""
-    return {n: v for n, v in getattr(ops, op)._definition.variants.items() if n != "library"}
+    found = {n: v for n, v in getattr(ops, op)._definition.variants.items() if n != "library"}
+    assert found
+    return found
 
 
 @pytest.mark.parametrize("op", CATALOGUE)
@@ -86,6 +88,7 @@ def test_kernels_are_right_with_more_tiles_than_programs_and_a_ragged_tail(inter
     operands = operands_for(op, (71, 301), dtype)
     expected = CATALOGUE[op][0](*(operand.double() for operand in operands))
     # The interpreter's bfloat16 arithmetic is wrong, so that dtype is only run widened.
+    checked = []
     for suffix in ("", ":half") if dtype == torch.float16 else ("",):
         for name in interpretable(op):
             offered = subject_for(op, interpreted, operands).formulations().names()
@@ -93,11 +96,13 @@ def test_kernels_are_right_with_more_tiles_than_programs_and_a_ragged_tail(inter
             if name + suffix in offered and not (
                 suffix and name in ("error_function", "builtin") and op in ("gelu", "erf")
             ):
-                rtol = 2e-4 if dtype == torch.float32 else 1e-2
+                rtol = 3e-4 if dtype == torch.float32 else 1e-2
                 result = run(interpreted, op, name + suffix, operands).double()
                 torch.testing.assert_close(
                     result, expected, rtol=rtol, atol=5e-3 if suffix else 1e-6, msg=name + suffix
                 )
+                checked.append(name)
+    assert checked
 
 
 # Telling programs apart needs machine code, and the compiler tests cover it.

@@ -68,7 +68,8 @@ def test_our_own_package_is_refused():
 def test_wrap_triton_takes_the_kernel_as_written(is_tuned):
     kernel = exponential
     if is_tuned:
-        kernel = triton.autotune([triton.Config({"N": 8})], [], restore_value=["x"])(kernel)
+        configs = [triton.Config({"N": 8})]
+        kernel = triton.autotune(configs, [], restore_value=["x"], do_bench=print)(kernel)
     taken = torch.library.wrap_triton(kernel).kernel
     if is_tuned:
         assert (taken.restore_value, kernel.fn) == (["x"], exponential)
