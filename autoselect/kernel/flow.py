@@ -28,26 +28,28 @@ from autoselect.kernel.sites import Site, Spot
 from autoselect.kernel.traces import (
     Trace,
     Value,
+    axis_of,
     combined,
     of_number,
     of_type,
     one_of,
     rounded_to_half,
     summed,
+    sums_the_peak,
     through_a_function,
 )
 from autoselect.kernel.values import NUMBER
 
-# Their result holds values of their first argument.
+# Their result holds values of their first argument. The first kind leaves each in its row.
+_KEEPS_ROWS = ("broadcast_to", "expand_dims", "multiple_of", "max_contiguous", "max_constancy")
 _MOVES = (
-    *("trans", "permute", "reshape", "view", "ravel", "broadcast_to", "expand_dims", "flip"),
-    *("split", "squeeze", "unsqueeze", "gather", "extract_slice", "get_element", "multiple_of"),
-    *("max_contiguous", "max_constancy", "advance", "make_block_ptr", "make_tensor_descriptor"),
-    "constexpr",
+    *("trans", "permute", "reshape", "view", "ravel", "flip", "split", "squeeze", "unsqueeze"),
+    *("gather", "extract_slice", "get_element", "advance", "make_block_ptr"),
+    *("make_tensor_descriptor", "constexpr"),
 )
 _CHOICES = ("minimum", "min", "clamp", "abs", "cat", "join", "interleave", "insert_slice")
 _EXPONENTIALS = ("exp", "exp2", "fast_expf")
-_SMOOTH = ("sigmoid", "tanh", "erf", "sin", "cos", "expm1", "atan", "sinh", "cosh", "softmax")
+_SMOOTH = ("sigmoid", "tanh", "erf", "expm1", "atan", "sinh", "cosh", "softmax")
 _LOGS_AND_ROOTS = ("log", "log2", "log10", "log1p", "fast_logf", "sqrt", "sqrt_rn", "rsqrt", "pow")
 _DIVISIONS = ("fdiv", "div_rn", "fast_dividef")
 _STORES = ("store", "atomic_add", "atomic_max", "atomic_min", "atomic_xchg")
@@ -161,17 +163,16 @@ class _Flow(AbstractRun):
         if attribute in ("dtype", "type", "element_ty", "scalar"):
             return Value(owner.types)
         if attribute in ("T", "value"):
-            return owner
+            return replace(owner, axis=None)
         is_size = attribute in ("shape", "numel")
         return Value() if is_size else self._constant(resolve(expression, self.function.scope))
 
     def _arithmetic(self, op: type, left: Value, right: Value) -> Value:
         result = combined([left, right])
-        roles = {left.role, right.role}
         if op is ast.Sub and left.origins <= right.peak_of:
-            return replace(result, role="shifted")
+            return replace(result, role="shifted", axis=right.axis)
         if op in (ast.Add, ast.Sub):
-            if "total" in roles:
+            if "total" in (left.role, right.role):
                 sums = {"alone": "lost", "weight": "lost", "summed": "lost"}
                 traces = summed(result.traces, sums)
                 return replace(result, traces=traces, is_never_subnormal=True)
@@ -183,7 +184,8 @@ class _Flow(AbstractRun):
         if op is ast.Div:
             self._is_whole_operand(right)
             return replace(result, types=promoted(result.types, of_type("float32")))
-        return replace(result, role="shifted" if "shifted" in roles else None)
+        shifted = next((side for side in (left, right) if side.role == "shifted"), Value())
+        return replace(result, role=shifted.role, axis=shifted.axis)
 
     def _is_whole_operand(self, value: Value) -> None:
         """Of a log, a root or a divisor, where 0 and a value just below it are far apart."""
@@ -232,8 +234,8 @@ class _Flow(AbstractRun):
         if name in ("zeros", "zeros_like"):
             like = call.given(1, "dtype", first)
             return Value(one_of(like).types, is_never_subnormal=True)
-        if name in _MOVES:
-            return first
+        if name in (*_KEEPS_ROWS, *_MOVES):
+            return first if name in _KEEPS_ROWS else replace(first, axis=None)
         if name == "where":
             self.pin(call.given(0, "condition", ()), "a mask")
             choices = [one_of(call.given(k, key, ())) for k, key in ((1, "x"), (2, "y"))]
@@ -243,16 +245,21 @@ class _Flow(AbstractRun):
             return self._not_continuous(f"arg{name}", everything)
         if name in ("max", "maximum"):
             parts = (value.origins | value.peak_of for value in call.values)
-            return replace(everything, peak_of=frozenset().union(*parts))
+            axes = (value.axis for value in call.values if value.axis)
+            axis = axis_of(call) if name == "max" and not call.is_pythons else next(axes, None)
+            return replace(everything, peak_of=frozenset().union(*parts), axis=axis)
         if name in _CHOICES:
             return everything
         return self._computed(call, first, everything)
 
     def _computed(self, call: Call, first: Value, everything: Value) -> Value:
         name = call.name
-        if "dtype" in call.keywords:
-            everything = self._converted(everything, call.keywords["dtype"].types, "a cast to")
-        if name == "sum" and first.role == "weights":
+        if name in ("sum", "cumsum") and (dtype := call.given(3, "dtype")):
+            everything = self._converted(everything, dtype.types, "a cast to")
+        if name in ("sin", "cos"):
+            self.pin(everything, f"`{name}`, where a large angle's last bit decides the result")
+            return Value(everything.types)
+        if name == "sum" and first.role == "weights" and sums_the_peak(call, first):
             traces = summed(everything.traces, {"weight": "lost"})
             return replace(everything, traces=traces, role="total", is_never_subnormal=True)
         if name == "cumsum":
@@ -275,6 +282,7 @@ class _Flow(AbstractRun):
                 traces=through_a_function(everything.traces),
                 role="weights" if is_weight else None,
                 is_never_subnormal=name in ("sqrt", "sqrt_rn"),
+                axis=first.axis,
             )
         return self._not_continuous(name, everything)
 

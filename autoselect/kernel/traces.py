@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from autoselect.kernel.abstract import flattened
+from autoselect.kernel.abstract import Call, flattened
 from autoselect.kernel.demands import Typed, Types, promoted
 from autoselect.kernel.sites import Spot
 
 # Beside a constant of this size, what a flush to zero loses is below any tolerance.
 _ABSORBS = 1e-20
+_ALL_AXES = "None"
 
 
 def of_type(dtype: str) -> Types:
@@ -42,6 +43,8 @@ class Value:
     #: `s - max(s)`, its exponential, and the sum of those or a constant that absorbs as well.
     role: Literal["shifted", "weights", "total", None] = None
     is_never_subnormal: bool = False
+    #: The axis of that maximum, as it is written. A sum along another need not hold the 1.
+    axis: str | None = None
 
     def __or__(self, other: "Value") -> "Value":
         return Value(
@@ -52,6 +55,7 @@ class Value:
             self.peak_of & other.peak_of,
             self.role if self.role == other.role else None,
             self.is_never_subnormal and other.is_never_subnormal,
+            self.axis if self.axis == other.axis else None,
         )
 
 
@@ -64,6 +68,15 @@ def one_of(values: Any) -> Value:
     """A value, or any in a tuple of them."""
     found: Value = functools.reduce(operator.or_, list(flattened(values)) or [Value()])
     return found
+
+
+def axis_of(reduction: Call) -> str:
+    given = one_of(reduction.given(1, "axis", ()))
+    return " ".join(sorted(map(ast.unparse, given.origins))) or _ALL_AXES
+
+
+def sums_the_peak(total: Call, weights: Value) -> bool:
+    return weights.axis is not None and axis_of(total) in (weights.axis, _ALL_AXES)
 
 
 def combined(values: Sequence[Value]) -> Value:

@@ -50,6 +50,20 @@ def test_peak_is_quantised_to_127(later):
     assert "it feeds a store of int8" in reasons()
 
 
+def test_unsigned_factor_is_not_negated_in_its_own_type(later):
+    got = later("tl.exp(-x * (c % 5).to(tl.uint8)))", RAMP / 256, "minus_in_second")
+    assert_close(got, torch.exp(-RAMP / 256 * ((RAMP - 1) % 5)))
+
+
+def test_row_far_below_the_tiles_maximum_is_divided_by_its_own_tiny_sum(later):
+    x = torch.full((16, 16), -95.0)
+    x[0] = 0
+    weights = "tl.exp(x - tl.max(x))"
+    got = later(f"{weights} / tl.sum({weights}, 1)[:, None])", x, "reciprocal")
+    assert_close(got, torch.full((16, 16), 1 / 16))
+    assert "normalise#1:fp32=reciprocal: line 4: " in reasons()
+
+
 def test_row_divided_by_a_subnormal_is_finite(later):
     x = RAMP * 1e-42
     assert_close(later(f"x / {PEAK})", x, "reciprocal"), x / x[:, -1:])
