@@ -1,21 +1,24 @@
-"""Every private name of torch that the package uses. A missing one costs speed, never an import."""
+"""The private names of torch that the package uses. A missing one costs speed, never an import.
+
+Those that only tracing needs are in model/dynamo_internals.py.
+"""
 
 import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from autoselect.callers import LIBRARIES
 from autoselect.notices import warn_once
 
 
-def _find(*paths: str, otherwise: Any) -> Any:
+def find(*paths: str, otherwise: Any) -> Any:
     for path in paths:
         try:
             return pkgutil.resolve_name(path)
@@ -36,7 +39,7 @@ def _reason_to_step_aside(*paths: str) -> Callable[[], Any]:
         _warn_of(paths[0])
         return True
 
-    return _find(*paths, otherwise=unknown)  # type: ignore[no-any-return]
+    return find(*paths, otherwise=unknown)  # type: ignore[no-any-return]
 
 
 dispatch_modes = _reason_to_step_aside("torch:_C._len_torch_dispatch_stack")
@@ -57,26 +60,32 @@ def _autocast_on_any_device() -> bool:
     return any(map(torch.is_autocast_enabled, kinds))
 
 
-is_autocast_on: Callable[[], bool] = _find(
+is_autocast_on: Callable[[], bool] = find(
     "torch:_C._is_any_autocast_enabled", otherwise=_autocast_on_any_device
 )
-is_deterministic: Callable[[], bool] = _find(
+is_deterministic: Callable[[], bool] = find(
     "torch:_C._get_deterministic_algorithms", otherwise=torch.are_deterministic_algorithms_enabled
 )
-without_function_modes: Callable[[], AbstractContextManager[object]] = _find(
+without_function_modes: Callable[[], AbstractContextManager[object]] = find(
     "torch:_C.DisableTorchFunction", otherwise=nullcontext
 )
-with_function_modes: Callable[[], AbstractContextManager[object]] = _find(
+with_function_modes: Callable[[], AbstractContextManager[object]] = find(
     "torch:_C._EnableTorchFunction", otherwise=nullcontext
 )
-hidden_from_dynamo: Callable[[Any], Any] = _find(
+hidden_from_dynamo: Callable[[Any], Any] = find(
     "torch._compile:_disable_dynamo", otherwise=torch.compiler.disable
 )
-leaves_of: Callable[[Any], list[Any]] = _find(
+_tracing_context = _reason_to_step_aside("torch._guards:TracingContext.try_get")
+InferenceMode: Any = find("torch:_C._InferenceMode", otherwise=torch.inference_mode)
+leaves_of: Callable[[Any], list[Any]] = find(
     "torch.utils._pytree:tree_leaves",
     otherwise=lambda tree: pkgutil.resolve_name("torch.utils.pytree:tree_leaves")(tree),
 )
-_top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", otherwise=lambda _: True)
+_top_hooks = find("torch:_C._autograd._top_saved_tensors_default_hooks", otherwise=lambda _: True)
+#: The hooks that pack and unpack saved tensors here, or None. Torch 2.7 cannot say.
+saved_tensor_hooks: Callable[[], Any] = functools.partial(
+    find("torch:_C._autograd._top_saved_tensors_default_hooks", otherwise={}.get), True
+)
 
 
 def may_be_checkpointed() -> bool:
@@ -95,29 +104,45 @@ def own_call(module: torch.nn.Module) -> Callable[..., Any]:
     return functools.partial(getattr(type(module), "_call_impl", type(module).forward), module)
 
 
+REDIRECTION, REPLICATE = "_compiled_call_impl", "_replicate_for_data_parallel"
+
+
 def redirected_call(module: torch.nn.Module) -> object:
-    return vars(module).get("_compiled_call_impl")
+    return vars(module).get(REDIRECTION)
+
+
+def set_unscripted(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
+    """TorchScript would otherwise try to give each a type, and raise."""
+    ignored = {*getattr(module, "__jit_ignored_attributes__", ()), *attributes}
+    vars(module).update(attributes, __jit_ignored_attributes__=sorted(ignored))
 
 
 def redirect_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
     """As `Module.compile` does. Dynamo looks past it, and a copy or a pickle drops it."""
     if call is None:
-        vars(module).pop("_compiled_call_impl", None)
+        vars(module).pop(REDIRECTION, None)
     else:
-        # TorchScript would otherwise try to give it a type, and raise.
-        ignored = {*getattr(module, "__jit_ignored_attributes__", ()), "_compiled_call_impl"}
-        vars(module).update(_compiled_call_impl=call, __jit_ignored_attributes__=sorted(ignored))
+        set_unscripted(module, {REDIRECTION: call})
 
 
+def module_calling(frame: FrameType) -> torch.nn.Module | None:
+    """If this is a frame of torch's own code for calling a module."""
+    return frame.f_locals.get("self") if frame.f_globals is _MODULE_GLOBALS else None
+
+
+_MODULE_GLOBALS = vars(torch.nn.modules.module)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_has_global_hooks = _find("torch.nn.modules.module:_has_any_global_hook", otherwise=lambda: True)
+_has_global_hooks = find("torch.nn.modules.module:_has_any_global_hook", otherwise=lambda: True)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return any(map(vars(module).get, _HOOKS)) or bool(_has_global_hooks())
 
 
-_set_frame_hook = _find("torch:_C._dynamo.eval_frame.set_eval_frame", otherwise=lambda _: True)
+_set_frame_hook = find("torch:_C._dynamo.eval_frame.set_eval_frame", otherwise=lambda _: True)
+_set_compartment = find(
+    "torch:_C._dynamo.eval_frame.set_eval_frame_isolate_recompiles_id", otherwise=abs
+)
 
 
 def is_dynamo_watching() -> bool:
@@ -128,33 +153,52 @@ def is_dynamo_watching() -> bool:
 
 
 def if_traced(
-    function: Callable[..., Any], module: Any, args: Any, kwargs: Any, otherwise: object
+    function: Callable[..., Any], compartment: int, module: Any, *arguments: Any, otherwise: object
 ) -> Any:
-    """Calls `function` with the other arguments, in a trace that Dynamo already has if one fits.
+    """Calls `function` with `module` and the rest, in a trace that Dynamo has if one fits.
 
     Not for a module with hooks, and not after `torch.compiler.set_stance`.
     """
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
     if getattr(stance, "stance", None) != "default" or has_hooks(module):
         return otherwise
-    hook = _set_frame_hook(False)  # As `torch._dynamo.run` does.
+    outer, hook = _set_compartment(compartment), _set_frame_hook(False)  # As `_dynamo.run` does.
     try:
-        return function(module, args, kwargs, otherwise)
+        return function(module, *arguments, otherwise)
     finally:
         _set_frame_hook(hook)
+        _set_compartment(outer)
 
 
 @functools.cache
 def inline_only(function: Callable[..., Any]) -> None:
     """Dynamo may follow a call into it, but starts no trace in it, or in `is_dynamo_watching`."""
-    skip = _find("torch._dynamo.eval_frame:skip_code", otherwise=lambda _: None)
+    skip = find("torch._dynamo.eval_frame:skip_code", otherwise=lambda _: None)
     for each in (function, is_dynamo_watching):
         skip(each.__code__)
 
 
-def try_oldest_trace_first() -> None:
-    """For the whole process. Otherwise the latest is tried first, as it always is in torch 2.7."""
-    _find("torch:_C._dynamo.eval_frame._set_lru_cache", otherwise=lambda _: None)(False)
+def is_inside_a_compiler() -> bool:
+    """On this thread. `torch.compiler.is_compiling` is true while any thread compiles."""
+    return _tracing_context() is not None
+
+
+def compile_lock() -> AbstractContextManager[object]:
+    return find("torch._dynamo.convert_frame:compile_lock", otherwise=nullcontext())  # type: ignore[no-any-return]
+
+
+def is_another_thread_tracing() -> bool:
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    if lock is not None and lock.acquire(blocking=False):
+        lock.release()
+        return False
+    return lock is not None
+
+
+def is_foreign_op(target: object) -> bool:
+    """One of `torch.ops` that is not ATen's or ours, nor holds a graph."""
+    name = getattr(getattr(target, "_overloadpacket", target), "_qualified_op_name", "aten::")
+    return not name.startswith(("aten::", "autoselect::"))
 
 
 def source_of(placeholder: torch.fx.Node) -> str:
@@ -167,35 +211,6 @@ def regenerate(module: torch.fx.GraphModule) -> None:
     """Dynamo's graphs put off writing their code until it is asked for."""
     module.recompile()
     module.code  # noqa: B018
-
-
-def _place_and_cause(ending: Any) -> tuple[str | None, str]:
-    frames = getattr(ending, "user_stack", None) or []
-    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)] or frames
-    return f"{own[-1].filename}:{own[-1].lineno}" if own else None, str(ending.reason)
-
-
-def break_that_ends(module: torch.fx.GraphModule) -> tuple[str | None, str] | None:
-    """The place and the cause, if this graph ends at a graph break."""
-    ending = getattr(module, "compile_subgraph_reason", None)
-    return _place_and_cause(ending) if getattr(ending, "graph_break", False) else None
-
-
-@contextmanager
-def dynamos_failures() -> Iterator[list[tuple[str | None, str]]]:
-    """Afterwards: the place and cause of each graph break, and of a frame that was given up."""
-    breaks = _find("torch._dynamo.utils:graph_break_reasons", otherwise=[])
-    attempts = _find("torch._dynamo.utils:get_compilation_metrics", otherwise=list)
-    found: list[tuple[str | None, str]] = []
-    count, before = len(breaks), attempts()[-1:]
-    yield found
-    found += map(_place_and_cause, breaks[count:])
-    for attempt in attempts()[-1:]:
-        if not (before and attempt is before[0]) and getattr(attempt, "fail_reason", None):
-            file = attempt.fail_user_frame_filename or attempt.co_filename
-            line = attempt.fail_user_frame_lineno or attempt.co_firstlineno
-            cause = f"the whole function runs as before: {attempt.fail_reason}"
-            found.append((f"{file}:{line}", cause))
 
 
 # What follows raises if torch has changed. Its callers catch that, and run the original.
@@ -286,7 +301,7 @@ def above_autograd() -> Iterator[None]:
 
 def dynamo() -> Any:
     """The module, or None if it lacks what the decorator needs. Importing it takes a second."""
-    if _find("torch._dynamo:optimize", otherwise=None) is None:
+    if find("torch._dynamo:optimize", otherwise=None) is None:
         _warn_of("torch._dynamo:optimize")
         return None
     return pkgutil.resolve_name("torch._dynamo")

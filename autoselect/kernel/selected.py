@@ -18,7 +18,7 @@ from autoselect.kernel.functions import Function
 from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.subject import KernelSubject
 from autoselect.pointwise.recognition import MAX_PLANS
-from autoselect.selection import reasons, tally
+from autoselect.selection import reasons, tally, usage
 from autoselect.selection.dispatch import Dispatch, NotNow, plan_holders
 from autoselect.selection.subject import Choice
 from autoselect.selection.tally import Account, Place
@@ -67,7 +67,7 @@ def steps_aside(jit: Any, warmup: bool) -> bool:
     return (
         warmup
         or this_thread.as_written is jit
-        or settings.current().mode == "off"
+        or usage.is_off()
         or _is_timed_by_autotuner(sys._getframe(1))
     )
 

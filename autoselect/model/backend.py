@@ -13,11 +13,20 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from autoselect import torch_internals
 from autoselect.backends import require_triton
 from autoselect.errors import InputError, summary
-from autoselect.model import constants, leftovers, losses, partition, pins, places, rewriting
+from autoselect.model import (
+    constants,
+    leftovers,
+    losses,
+    partition,
+    pins,
+    places,
+    raising,
+    rewriting,
+)
 from autoselect.model.options import parse_options
 from autoselect.model.places import Note
 from autoselect.model.stacking import Host, take_what_pays
-from autoselect.selection import tally
+from autoselect.selection import forks, usage
 from autoselect.selection.dispatch import report_fallback
 from autoselect.selection.tally import Account, Place
 from autoselect.tolerance import Tolerance
@@ -72,6 +81,11 @@ def _rewrite(
     return notes
 
 
+def _compiled(module: fx.GraphModule, inputs: Sequence[Any], host: Host) -> Callable[..., Any]:
+    as_traced, compiled = module.forward, host.compile(module, inputs)
+    return lambda *given: (as_traced if usage.wants_originals.get() else compiled)(*given)
+
+
 def compile_graph(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -91,7 +105,9 @@ def compile_graph(
             f"the autoselect backend has the options tolerance and compiler, not {min(others)!r}"
         )
     host = None if ours.compiler is None else Host(ours.compiler, others)
-    with tally.preparing():
+    # The graph outlives this call, so it gets its regions even while `verify` runs the original.
+    with forks.preparing(), usage.originals_only(False):
+        may_repeat = raising.is_repeatable(module)
         notes = _rewrite(module, ours.tolerance, host)
-        run = host.compile(module, example_inputs) if host else module.forward
-    return places.with_notes(run, notes)
+        run = _compiled(module, example_inputs, host) if host else module.forward
+    return places.with_notes(raising.cleaning_up(run, may_repeat), notes)

@@ -6,18 +6,21 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
-from autoselect import settings, torch_internals
+from autoselect import torch_internals
 from autoselect.callers import users_line
-from autoselect.model import blocks, pins, places, submodules
+from autoselect.model import blocks, copies, pins, places, submodules
 from autoselect.model.options import Compiler, Options
 from autoselect.model.pins import RegionLabel
+from autoselect.model.raising import RunTheOriginal
 from autoselect.model.submodules import Part
-from autoselect.selection import reasons, tally
+from autoselect.pointwise.recognition import is_autograd_watched
+from autoselect.selection import forks, reasons, tally, usage
 from autoselect.selection.tally import Account, Place
 from autoselect.tolerance import Tolerance
 
@@ -38,11 +41,20 @@ def _under_our_capture() -> bool:
 
 def _being_traced() -> bool:
     return bool(
-        torch_internals.is_jit_tracing()
+        torch_internals.is_inside_a_compiler()
+        or torch_internals.is_jit_tracing()
         or torch_internals.is_fx_tracing()
         or torch_internals.is_transformed()
         or torch_internals.dispatch_modes()
     )
+
+
+def _is_special(x: object) -> bool:
+    """A tensor whose memory is not simply its values. No kernel takes one, and few traces do."""
+    if type(x) not in (torch.Tensor, torch.nn.Parameter) or not isinstance(x, torch.Tensor):
+        return isinstance(x, torch.Tensor)
+    is_dense = x.layout is torch.strided and not (x.is_nested or x.is_quantized or x.is_meta)
+    return not is_dense or x.is_neg() or x.is_conj()
 
 
 class Captured:
@@ -60,67 +72,83 @@ class Captured:
         self.pin(pinned)
         #: The function's trace under None, and one for each class of part.
         self._traces: dict[type | None, Trace] = {}
+        #: The module, if the function is the `forward` of its class.
+        self._leading_arguments: tuple[torch.nn.Module, ...] = ()
 
     def pin(self, labels: frozenset[RegionLabel]) -> None:
         self.pinned = labels
         self._has_own_rules = bool(labels) or self.options != Options()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        # Watched but not traced, this frame is one that an outer compilation has given up.
+        if is_dynamo_compiling() or torch_internals.is_dynamo_watching():
             if self._has_own_rules and _under_our_capture():
                 return _run_apart(self, args, kwargs)
-            return self.__wrapped__(*args, **kwargs)
+            return self.original(args, kwargs)
         return self.run(args, kwargs)
 
-    def steps_aside(self) -> bool:
-        return is_compiling() or _being_traced() or settings.current().mode == "off"
+    def original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def reason_to_step_aside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if usage.is_off():
+            return reasons.OFF
+        if _being_traced():
+            return "it runs under a tracer, a transform or a dispatch mode"
+        if any(map(_is_special, (*args, *kwargs.values()))):
+            return "it is given a nested, sparse, quantised, meta or negated tensor, or a subclass"
+        # Without a compiler a graph saves what eager saves, so there each region looks at hooks.
+        is_affected = self.options.compiler is not None or torch.is_anomaly_enabled()
+        if is_affected and torch.is_grad_enabled() and is_autograd_watched():
+            return reasons.WATCHED
+        return None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.steps_aside():
+        mode: AbstractContextManager[object] = nullcontext()
+        if reason := self.reason_to_step_aside(args, kwargs):
             if tally.active:
-                self._note_stepping_aside()
-            return self.__wrapped__(*args, **kwargs)
-        return self._pinned(None, args, kwargs)
-
-    def run_part(self, part: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._pinned(type(part), (part, args, kwargs, None), {})
-
-    def _note_stepping_aside(self) -> None:
-        is_off = settings.current().mode == "off"
-        reason = reasons.OFF if is_off else "it runs under a tracer, a transform or a dispatch mode"
-        name = getattr(self.__wrapped__, "__qualname__", "a decorated function")
-        tally.record(Place(name, location=users_line()), Account(reason))
-
-    def _pinned(self, kind: type | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.pinned:
-            return self._through_dynamo(kind, args, kwargs)
-        with pins.pinning(self.pinned):
-            return self._through_dynamo(kind, args, kwargs)
-
-    def _through_dynamo(
-        self, kind: type | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if kind is None and not self.compiles:
+                tally.record(Place(self._name(), location=users_line()), Account(reason))
+        elif not self.compiles:
             if tally.active and self.options.capture == "blocks":
                 tally.record(*_OUTSIDE_BLOCKS)
-            return self.__wrapped__(*args, **kwargs)
-        trace = self.trace(kind)
+        elif trace := self.trace(None):
+            try:
+                return self.run_trace(trace, *self._leading_arguments, args, kwargs)
+            except RunTheOriginal:
+                mode = usage.originals_only()
+        with mode, pins.pinning(self.pinned) if self.pinned else nullcontext():
+            return self.original(args, kwargs)
+
+    def run_trace(self, trace: "Trace", *arguments: Any) -> Any:
         _ours.depth = getattr(_ours, "depth", 0) + 1
         try:
-            return trace.run(*args, **kwargs)
+            if not self.pinned:
+                return trace.run(*arguments)
+            with pins.pinning(self.pinned):
+                return trace.run(*arguments)
         finally:
             _ours.depth -= 1
-            for failure in trace.failures if tally.active else ():
-                tally.record(*failure)
+            for place, reason in list(trace.failures) if tally.active else ():
+                tally.record(place, Account(reason))
 
-    def trace(self, kind: type | None) -> "Trace":
-        if kind not in self._traces:
-            with tally.preparing():
-                from autoselect.model.dynamo import of_forward, of_function
+    def _name(self) -> str:
+        return str(getattr(self.__wrapped__, "__qualname__", "a decorated function"))
 
-                function, options = self.__wrapped__, self.options
-                self._traces[kind] = of_forward(options) if kind else of_function(function, options)
-        return self._traces[kind]
+    def trace(self, kind: type | None) -> "Trace | None":
+        """None in a forked child that cannot start tracing."""
+        if kind not in self._traces and not forks.is_stranded():
+            with forks.preparing():
+                self._traces.setdefault(kind, self._new_trace(kind))
+        return self._traces.get(kind)
+
+    def _new_trace(self, kind: type | None) -> "Trace":
+        from autoselect.model import dynamo
+
+        if kind is not None:
+            return dynamo.of_part(self.options, f"{kind.__qualname__}.forward")
+        if self._leading_arguments:
+            return dynamo.of_class_forward(self.options, self._name())
+        return dynamo.of_function(self.__wrapped__, self.options, self._name())
 
 
 @torch_internals.hidden_from_dynamo
@@ -129,7 +157,7 @@ def _run_apart(captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]
     return captured.run(args, kwargs)
 
 
-class CapturedForward(Captured):
+class CapturedForward(Captured, copies.Bound):
     """A module's `forward`. Unlike a closure, it follows the module into a copy or a pickle."""
 
     def __init__(
@@ -149,7 +177,27 @@ class CapturedForward(Captured):
         super().__init__(forward, Options(tolerance, compiler, dynamic, capture), compiles, pinned)
         self.__name__, self.__doc__ = "forward", forward.__doc__
         self._module, self._own_forward = module, own_forward
+        self._leading_arguments = () if own_forward else (module,)
+        copies.watch(module)
         submodules.redirect(self, parts)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (twin := copies.unnoticed_twin(self._module)) is not None:
+            return copies.separate(twin).forward(*args, **kwargs)
+        return Captured.__call__(self, *args, **kwargs)
+
+    def original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._own_forward is not None:
+            return self._own_forward(*args, **kwargs)
+        # Looked up now, since the class or its `forward` may have been replaced.
+        return type(self._module).forward(self._module, *args, **kwargs)
+
+    def move_to(self, twin: torch.nn.Module) -> None:
+        state = (self._own_forward, None, self.compiles, self.pinned)
+        vars(twin)["forward"] = moved = CapturedForward(twin, *state)
+        # `DataParallel` makes new replicas for each call, so they share the traces.
+        moved.options, moved._traces = self.options, self._traces
+        moved.pin(self.pinned)
 
     def __getattr__(self, name: str) -> Any:
         """torch.export and TorchScript read these from any `forward`."""

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import fx
 
-from autoselect import torch_internals
 from autoselect.catalogue import tracing
 from autoselect.catalogue.registry import ops_spelled
 from autoselect.dtypes import FLOATS, dtype_name
-from autoselect.model import losses, places
+from autoselect.model import dynamo_internals, losses, places
 from autoselect.model.partition import Chain
 from autoselect.model.places import Note
 from autoselect.region import graph
@@ -74,5 +73,5 @@ def notes_on(module: fx.GraphModule, chains: Sequence[Chain]) -> Iterator[Note]:
         is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
         if is_float and node not in taken and (name := _op_name(node)):
             yield places.of_node(node, name), Account(_reason(node, feeding))
-    if ending := torch_internals.break_that_ends(module):
+    if ending := dynamo_internals.break_that_ends(module):
         yield graph_break(*ending)

@@ -21,6 +21,12 @@ class Options:
     dynamic: bool | None = None
     capture: str = "whole"
 
+    @property
+    def identity(self) -> object:
+        """Equal for options that can share traces. A callable compiler may have no hash."""
+        compiler = id(self.compiler) if callable(self.compiler) else self.compiler
+        return self.tolerance, compiler, self.dynamic
+
 
 def _check_compiler(compiler: object) -> None:
     if compiler == "autoselect":

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from autoselect import settings, torch_internals
-from autoselect.model import blocks, places
+from autoselect import torch_internals
+from autoselect.model import blocks, copies, places
 from autoselect.model.options import Options
 from autoselect.model.pins import RegionLabel
-from autoselect.selection import tally
+from autoselect.model.raising import RunTheOriginal
+from autoselect.pointwise.recognition import is_autograd_watched
+from autoselect.selection import tally, usage
 from autoselect.selection.tally import Account, Place
 
 if TYPE_CHECKING:
@@ -34,9 +36,9 @@ class Owner(Protocol):
     options: Options
     pinned: frozenset[RegionLabel]
 
-    def trace(self, kind: type) -> "Trace": ...
-    def steps_aside(self) -> bool: ...
-    def run_part(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def trace(self, kind: type) -> "Trace | None": ...
+    def reason_to_step_aside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None: ...
+    def run_trace(self, trace: "Trace", *arguments: Any) -> Any: ...
 
 
 class Part(NamedTuple):
@@ -54,7 +56,7 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, _PLAIN)
 
 
-class Entry:
+class Entry(copies.Bound):
     """Called in the place of a module's hooks and `forward`."""
 
     def __init__(self, owner: Owner, part: Part) -> None:
@@ -66,27 +68,41 @@ class Entry:
         self._object_keyword = ""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (
-            is_dynamo_compiling()
-            or torch_internals.is_dynamo_watching()
-            or (self._object_keyword in kwargs and self._has_that_object(kwargs))
-        ):
+        if is_dynamo_compiling():
             return self._as_before(*args, **kwargs)
-        module, trace = self._part.module, self._trace
+        is_watched, module = torch_internals.is_dynamo_watching(), self._part.module
+        if (twin := copies.unnoticed_twin(module)) is not None:
+            return copies.separate(twin)(*args, **kwargs)
+        if is_watched or (self._object_keyword in kwargs and self._has_that_object(kwargs)):
+            return self._as_before(*args, **kwargs)
+        try:
+            result = self._traced(module, args, kwargs)
+        except RunTheOriginal:
+            result = _UNTRACED
+        return self._as_before(*args, **kwargs) if result is _UNTRACED else result
+
+    def _traced(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        trace, owner = self._trace, self._owner
         # The way below costs more than a small block gains. A trace's guards ask most of the same.
-        if trace and not (trace.failures or self._owner.pinned or settings.current().mode == "off"):
-            result = torch_internals.if_traced(trace.own, module, args, kwargs, _UNTRACED)
-            if result is not _UNTRACED:
+        if trace and not (
+            trace.failures or owner.pinned or usage.is_off() or is_autograd_watched()
+        ):
+            given = (trace.own, trace.compartment, module, args, kwargs)
+            if (result := torch_internals.if_traced(*given, otherwise=_UNTRACED)) is not _UNTRACED:
                 return result
-        if self._owner.steps_aside():
-            return self._as_before(*args, **kwargs)
-        if (reason := self._obstacle(args, kwargs)) is None:
-            self._trace = None if self._part.is_one_step else self._owner.trace(type(module))
-            return self._owner.run_part(module, args, kwargs)
-        if tally.active:
-            tally.record(Place(type(module).__name__, module=self._part.path), Account(reason))
-        self._trace = None
-        return self._as_before(*args, **kwargs)
+        if owner.reason_to_step_aside(args, kwargs):
+            return _UNTRACED
+        if reason := self._obstacle(args, kwargs):
+            if tally.active:
+                tally.record(Place(type(module).__name__, module=self._part.path), Account(reason))
+            self._trace = None
+            return _UNTRACED
+        trace = owner.trace(type(module))
+        self._trace = None if self._part.is_one_step else trace
+        return owner.run_trace(trace, module, args, kwargs, None) if trace else _UNTRACED
+
+    def move_to(self, twin: nn.Module) -> None:
+        torch_internals.redirect_call(twin, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As None, for a module whose own `__getstate__` does not drop it."""
@@ -131,6 +147,8 @@ def redirect(owner: Owner, parts: Sequence[Part]) -> None:
         torch_internals.inline_only(Entry.__call__)
     for part in parts:
         places.remember(part.module, part.path)
+        if part.is_captured:
+            copies.watch(part.module)
         torch_internals.redirect_call(part.module, Entry(owner, part) if part.is_captured else None)
 
 

@@ -17,7 +17,7 @@ from autoselect.model.pins import RegionLabel
 from autoselect.model.snapshot import Snapshot, fresh_copy, widened
 from autoselect.notices import AutoselectWarning
 from autoselect.selection import usage
-from autoselect.settings import configure
+from autoselect.selection.dispatch import forget_all_plans
 from autoselect.torch_internals import is_autocast_on, leaves_of, state_tables
 
 FLOAT32_LIMIT = 1e-5
@@ -79,8 +79,7 @@ class _Trial:
         self.module = owner if isinstance(owner, torch.nn.Module) else None
         self.model, self.inputs = model, (args, kwargs)
         self.snapshot = Snapshot(self.module)
-        # A graph that was compiled now would be left without its regions for good.
-        with configure(mode="off"), torch.compiler.set_stance("force_eager"):
+        with usage.originals_only():
             self.original = self._run()
             if not self.original:
                 raise InputError("verify needs a model that returns at least one tensor")
@@ -177,6 +176,7 @@ def verify(
     True
     """
     trial = _Trial(model, inputs, keyword_inputs)
+    forget_all_plans()  # So that each kernel is chosen again, and counted.
     kernels_before = usage.kernels_chosen
     result, regions = trial.measure(frozenset())
     if usage.kernels_chosen == kernels_before:

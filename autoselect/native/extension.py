@@ -63,7 +63,8 @@ def _library() -> _Library | str:
     except Exception as error:
         return summary(error)
     tensor = torch.Tensor
-    library.module.configure(tensor, torch.nn.Parameter, tensor.numel, tensor.data_ptr, allocate)
+    readers = (tensor.is_nested, tensor.numel, tensor.data_ptr)
+    library.module.configure(tensor, torch.nn.Parameter, *readers, allocate)
     for kind in _intercepted:
         library.module.intercept(kind)
     module = library.module

@@ -10,12 +10,12 @@
 #error "the tables rely on the global interpreter lock"
 #endif
 
-static PyObject *tensor_type, *parameter_type, *numel, *data_ptr, *allocate;
+static PyObject *tensor_type, *parameter_type, *is_nested, *numel, *data_ptr, *allocate;
 static PyObject *call_name, *shortcuts_name;
 
 static PyObject *configure(PyObject *module, PyObject *given) {
-    if (!PyArg_ParseTuple(given, "OOOOO", &tensor_type, &parameter_type, &numel, &data_ptr,
-                          &allocate))
+    if (!PyArg_ParseTuple(given, "OOO!OOO", &tensor_type, &parameter_type, &PyGetSetDescr_Type,
+                          &is_nested, &numel, &data_ptr, &allocate))
         return NULL;
     Py_INCREF(given); /* It owns them from now on. */
     Py_RETURN_NONE;
@@ -64,11 +64,23 @@ static int is_interrupted(void) {
     return 0;
 }
 
+/* A guard reads a tensor's strides unasked. A nested tensor has none, and the process would abort. */
+static int can_be_guarded(PyObject *operands) {
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(operands); k++) {
+        PyObject *x = PyTuple_GET_ITEM(operands, k), *type = (PyObject *)Py_TYPE(x);
+        if (type != tensor_type && type != parameter_type) return 0;
+        PyObject *answer = Py_TYPE(is_nested)->tp_descr_get(is_nested, x, type);
+        int is_dense = answer == Py_False;
+        Py_XDECREF(answer);
+        if (!is_dense) return 0;
+    }
+    return PyTuple_GET_SIZE(operands) > 0;
+}
+
 /* The plan, or None. `shortcuts` maps the first operand's element count to a tuple of them. */
 static PyObject *find(PyObject *shortcuts, PyObject *operands) {
-    PyObject *first = PyTuple_GET_SIZE(operands) ? PyTuple_GET_ITEM(operands, 0) : Py_None;
-    PyObject *type = (PyObject *)Py_TYPE(first), *plan = Py_None;
-    if (type != tensor_type && type != parameter_type) Py_RETURN_NONE;
+    if (!can_be_guarded(operands)) return is_interrupted() ? NULL : Py_NewRef(Py_None);
+    PyObject *first = PyTuple_GET_ITEM(operands, 0), *plan = Py_None;
     PyObject *count = PyObject_Vectorcall(numel, &first, 1, NULL);
     PyObject *bucket = count ? PyDict_GetItemWithError(shortcuts, count) : NULL;
     Py_XINCREF(bucket); /* A function mode can run Python, which can empty the table. */

@@ -15,7 +15,13 @@ from autoselect.errors import Declined
 from autoselect.native import extension
 from autoselect.pointwise import guards
 from autoselect.pointwise.built import Built
-from autoselect.pointwise.recognition import MAX_PLANS, Function, Plans, signature
+from autoselect.pointwise.recognition import (
+    MAX_PLANS,
+    Function,
+    Plans,
+    is_autograd_watched,
+    signature,
+)
 from autoselect.pointwise.rehearsal import Conduct
 from autoselect.pointwise.subject import PointwiseSubject
 from autoselect.selection import reasons
@@ -28,9 +34,10 @@ from autoselect.torch_internals import may_be_checkpointed
 # The gate checks whole rows in float64, so this bounds its memory.
 MAX_REDUCED_ROW = 2**20
 _ONLY_TORCH_KNOWS = Account(
-    "it runs under a tracer, a transform or a dispatch mode, or a tensor is empty, sparse or "
-    "a subclass"
+    "it runs under a tracer, a transform or a dispatch mode, or a tensor is empty, sparse, "
+    "nested or a subclass"
 )
+_WATCHED = Account(reasons.WATCHED)
 
 
 def elements_of(operands: Sequence[Any]) -> int:
@@ -79,7 +86,8 @@ class Dispatcher(ABC):
 
     def account(self, operands: Sequence[Any]) -> Account:
         """Of a call that `plan` has just been asked for."""
-        return self._accounts.get(signature(operands), _ONLY_TORCH_KNOWS)
+        unknown = _WATCHED if is_autograd_watched() else _ONLY_TORCH_KNOWS
+        return self._accounts.get(signature(operands), unknown)
 
     def subject_for(self, operands: Sequence[Any], training: bool = False) -> PointwiseSubject:
         """Raises Declined for a call that no kernel takes."""

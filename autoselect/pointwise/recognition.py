@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from autoselect.native import extension
-from autoselect.selection import tally
+from autoselect.selection import tally, usage
 from autoselect.torch_internals import (
     dispatch_modes,
     forward_level,
@@ -19,6 +19,7 @@ from autoselect.torch_internals import (
     is_jit_tracing,
     is_transformed,
     pre_dispatch_modes,
+    saved_tensor_hooks,
     tensor_guard,
 )
 
@@ -31,6 +32,8 @@ MAX_SHORTCUTS_IN_BUCKET = 8
 _threads = torch.get_num_threads
 _grad_enabled = torch.is_grad_enabled
 _HAS_NAMES = hasattr(Tensor, "has_names")  # Later versions of torch have no named tensors.
+# Their saved-tensor hooks give back what they were given.
+_LOSSLESS_HOOKS = ("torch.utils.checkpoint", "torch.autograd.graph", "autoselect.")
 
 
 def is_intercepted() -> bool:
@@ -40,13 +43,24 @@ def is_intercepted() -> bool:
     return bool(has_function_modes() and pre_dispatch_modes())
 
 
+def is_autograd_watched() -> bool:
+    """Whether the user looks at autograd's single steps, which a kernel does not have.
+
+    Anomaly detection names them, and a hook may round what they save. Under a checkpoint, anomaly
+    detection does not count: it may be on in only one of two passes that must run the same code.
+    """
+    if (hooks := saved_tensor_hooks()) is None:
+        return torch.is_anomaly_enabled()
+    return not str(getattr(hooks[0], "__module__", "")).startswith(_LOSSLESS_HOOKS)
+
+
 def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
     """Equal for calls that can share a plan. None where only torch knows what to do.
 
     That is where calls are intercepted, and for any tensor whose memory is not simply its values.
     The last part says whether a gradient is needed.
     """
-    if is_intercepted():
+    if is_intercepted() or usage.wants_originals.get():
         return None
     parts: list[Any] = [_threads(), is_autocast_on(), is_deterministic()]
     needs_grad = False
@@ -65,8 +79,8 @@ def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
             parts.append(kind)
         else:
             return None
-    parts.append(needs_grad and _grad_enabled())
-    return tuple(parts)
+    training = needs_grad and _grad_enabled()
+    return None if training and is_autograd_watched() else (*parts, training)
 
 
 class Shortcut(NamedTuple):
@@ -126,9 +140,11 @@ class Plans:
             return
         readers: list[Callable[[], object]] = [_threads, is_deterministic]
         if any(x.requires_grad for x in operands):
-            readers.append(_grad_enabled)
+            if saved_tensor_hooks():  # A checkpoint has new hooks for each call.
+                return
+            readers += [_grad_enabled, torch.is_anomaly_enabled, saved_tensor_hooks]
         if plan is not self._incumbent:  # Torch itself honours modes and tangents.
-            readers += [dispatch_modes, forward_level]
+            readers += [dispatch_modes, forward_level, usage.wants_originals.get]
         modes = tuple((read, read()) for read in readers)
         self.shortcuts[count] = (*bucket, Shortcut(plan, tensor_guard(*operands), modes))
 

@@ -14,10 +14,15 @@ from autoselect.pointwise.recognition import MAX_PLANS, Function
 from autoselect.torch_internals import base_of, may_be_checkpointed, writes_to
 
 
+def _detached(x: Tensor) -> Tensor:
+    """A function of ours, so that dispatch knows the hook to be lossless."""
+    return x.detach()
+
+
 @contextmanager
 def own_autograd(pack: Callable[[Tensor], Any] | None = None) -> Iterator[None]:
     """Hides our trial graphs from the caller's hooks, which activation checkpointing counts."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(pack or Tensor.detach, lambda x: x)
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack or _detached, lambda x: x)
     with torch.enable_grad(), hooks if pack or may_be_checkpointed() else nullcontext():
         yield
 

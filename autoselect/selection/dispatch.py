@@ -6,19 +6,20 @@ When anything of ours fails, the incumbent runs and one warning says why.
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 
 from autoselect import settings
 from autoselect.errors import Declined, PostponedError, ToolchainError, summary
 from autoselect.notices import AutoselectWarning, warn_once
-from autoselect.selection import reasons, resolution, storage, tally, usage
+from autoselect.selection import forks, reasons, resolution, storage, usage
 from autoselect.selection.candidates import is_out_of_memory
 from autoselect.selection.subject import Choice, Subject
 from autoselect.selection.tally import Account
-from autoselect.torch_internals import without_function_modes
+from autoselect.torch_internals import may_be_checkpointed, without_function_modes
 
 Plan = TypeVar("Plan")
 SomeSubject = TypeVar("SomeSubject", bound=Subject)
@@ -39,8 +40,13 @@ settings.change_listeners.append(forget_all_plans)
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Keeps tuning out of the caller's autograd graph, default device and function modes."""
-    with torch.no_grad(), without_function_modes():
+    """Keeps tuning out of the caller's autograd graph, default device, modes and NaN checks."""
+    with ExitStack() as stack:
+        # The switch is process-wide. Outside a checkpoint, no gradient is tuned while it is on.
+        if torch.is_anomaly_enabled() and may_be_checkpointed():
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        for context in (torch.no_grad(), without_function_modes(), np.errstate(all="ignore")):
+            stack.enter_context(context)
         yield
 
 
@@ -89,9 +95,11 @@ class Dispatch(Generic[Plan]):
         """
         if settings.current().mode == "off":
             return self._incumbent, Account(reasons.OFF)
+        if forks.is_stranded():
+            return self._incumbent, Account(reasons.STRANDED)
         subject = None
         try:
-            with undisturbed(), tally.preparing():
+            with undisturbed(), forks.preparing():
                 subject = find_subject()
                 choice = self._choice(subject)
                 plan = serve(subject, choice)

@@ -7,6 +7,8 @@ from autoselect.store.decision import Decision, Key
 
 OFF = "the mode is off"
 CAPTURING = "nothing is tuned or loaded while a graph is being captured"
+STRANDED = "this process was forked while another thread was importing or tracing"
+WATCHED = "anomaly detection is on, or a hook of yours packs the saved tensors"
 WAITING = "tuning was put off, and will be tried again"
 GIVEN_UP = "tuning was put off under a checkpoint, whose two passes must run the same code"
 

@@ -1,6 +1,5 @@
 """From a key to what runs: memory, the job's other ranks, bundles, the disk cache, then tuning."""
 
-import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -85,13 +84,9 @@ def is_worth_storing(decision: Decision) -> bool:
 
 def _tune(subject: Subject, earlier: list[Decision]) -> Choice | None:
     """`earlier` are the stored decisions that did not stand."""
-    collecting = gc.isenabled()
-    gc.disable()  # A collection inside a batch would be charged to a candidate.
     try:
         decision = select(subject, settings.current().budget_s)
     finally:
-        if collecting:
-            gc.enable()
         storage.save_verdicts()
     if not is_worth_storing(decision):
         reason = next(c.reason for c in decision.candidates if c.status == "failed")

@@ -1,6 +1,7 @@
 """Counts calls while an `explain` block is open. Outside one, a call only looks at `active`."""
 
 import math
+import os
 import threading
 import time
 from collections import Counter, defaultdict
@@ -46,6 +47,7 @@ class Tally:
 
 active: list[Tally] = []
 lock = threading.Lock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 _is_muted = ContextVar("is_muted", default=False)
 
 

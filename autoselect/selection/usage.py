@@ -1,16 +1,33 @@
-"""What `verify` needs of dispatch: that every kernel runs, and to know when there is none."""
+"""What `verify` needs of dispatch: a run with no kernel, one with all, and to know of any."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from autoselect import settings
+
 kernels_chosen = 0
+wants_originals = ContextVar("wants_originals", default=False)
 is_verifying = ContextVar("is_verifying", default=False)
 
 
 def note_kernel() -> None:
     global kernels_chosen
     kernels_chosen += 1
+
+
+def is_off() -> bool:
+    return wants_originals.get() or settings.current().mode == "off"
+
+
+@contextmanager
+def originals_only(wanted: bool = True) -> Iterator[None]:
+    """Like the mode `off`, but for this thread alone."""
+    token = wants_originals.set(wanted)
+    try:
+        yield
+    finally:
+        wants_originals.reset(token)
 
 
 @contextmanager

@@ -61,3 +61,20 @@ def calls(seen):
 
 def traces():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def graphs_of(function, *args):
+    """How many graphs a user's own `torch.compile` makes of a call."""
+    graphs = []
+    torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph.forward)(*args)
+    return len(graphs)
+
+
+def replica_of(module, moved):
+    """As `DataParallel` makes one, which needs devices. `moved` gives a weight's copy."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module.named_children():
+        setattr(replica, name, replica_of(child, moved))
+    for name, weight in module.named_parameters(recurse=False):
+        setattr(replica, name, moved(weight))
+    return replica

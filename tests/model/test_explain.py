@@ -10,7 +10,16 @@ import torch
 import triton
 from torch import nn
 
-from autoselect import Op, autoselect, configure, explain, export_report, ops
+from autoselect import (
+    AutoselectWarning,
+    Op,
+    autoselect,
+    configure,
+    explain,
+    export_report,
+    notices,
+    ops,
+)
 from autoselect.selection import tally
 from tests.cli.test_report import HOSTILE, in_browser
 from tests.model.layers import WIDTH, Mlp, Stack, calls, watched
@@ -83,8 +92,13 @@ def test_op_in_a_subgraph_and_a_compilers_error_are_told():
     branches = autoselect(lambda x: torch.cond(x.sum() > 0, lambda x: x.tanh(), lambda x: -x, [x]))
     [skipped] = watched(branches, x)[1].skipped
     assert skipped.what == "tanh" and "torch.cond" in skipped.reason
-    result, seen = watched(autoselect(lambda x: x + 1, compiler=failing), x)
-    assert torch.equal(result, x + 1) and "its library is absent" in seen.skipped[0].reason
+    selected = autoselect(lambda x: x + 1, compiler=failing)
+    with pytest.warns(AutoselectWarning, match="its library is absent") as caught:
+        for _ in range(2):
+            result, seen = watched(selected, x)
+            assert torch.equal(result, x + 1) and "its library is absent" in seen.skipped[0].reason
+    assert [each.category for each in caught].count(AutoselectWarning) == 1
+    notices.given.clear()
 
 
 def test_lost_race_rejection_miss_and_mode_off_are_told_apart(favour):

@@ -164,7 +164,7 @@ def test_abs_of_zero_is_positive(favour):
     zeros = torch.tensor([0.0, -0.0] * 50)
     assert not ops.abs(zeros).signbit().any()
     assert not autoselect(lambda x: torch.exp(-1 / x.abs()))(zeros).any()
-    assert all(decision.winner != "torch" for decision in decisions())
+    assert {decision.winner != "torch" for decision in decisions()} == {True}
 
 
 def test_nan_gradient_passes_through_abs_at_zero(either_winner):

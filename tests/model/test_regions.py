@@ -253,7 +253,7 @@ def test_number_that_changes_between_calls_is_not_baked_in():
     for rows, scale in [(3, 0.5), (5, 2.0), (7, 3.0)]:
         x = torch.randn(rows, 64)
         assert_close(selected(x, scale), torch.tanh(x * scale) / rows)
-    assert all(decision.winner != "torch" for decision in decisions())
+    assert {decision.winner != "torch" for decision in decisions()} == {True}
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])

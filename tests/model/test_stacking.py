@@ -72,7 +72,6 @@ def test_inductor_trains_with_dynamic_shapes_in_one_trace(device):
     assert traces() - before == 1
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="it always tries its latest trace first")
 def test_checkpoint_recomputes_in_its_own_trace_after_another_size_has_made_a_wider_one():
     eager, batches = Stack(1), [torch.randn(rows, WIDTH) for rows in (100, ROWS)]
 

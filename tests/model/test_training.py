@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
@@ -108,12 +109,11 @@ class Layer(nn.Module):
         return checkpoint(self.inner, x, use_reentrant=self.reentrant)
 
 
-def backward_through(model, call=lambda model, x: model(x)):
+def backward_through(model, call=lambda model, x: model(x), counts=False):
     torch.manual_seed(1)
     x, saved = torch.randn(8, 16, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: saved.append(t.shape) or t, lambda t: t
-    ):
+    hooks = saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t)
+    with hooks if counts else nullcontext():
         result = call(model, x)
     result.float().square().sum().backward()
     return [x.grad, *(weight.grad for weight in model.parameters())], saved
@@ -123,7 +123,7 @@ def backward_through(model, call=lambda model, x: model(x)):
 def test_checkpointing_inside_the_decorator_still_drops_activations(reentrant):
     eager = Layer(reentrant)
     selected = autoselect(copy.deepcopy(eager))
-    ours, saved = backward_through(selected)
+    ours, saved = backward_through(selected, counts=True)
     assert_close(ours, backward_through(eager)[0], rtol=1e-4, atol=1e-5)
     assert saved.count((8, 16)) == 1, "only the input is kept"
     assert_fused()
@@ -217,16 +217,28 @@ def test_tuning_put_off_under_a_checkpoint_is_not_taken_up_by_its_recomputation(
     assert_close(torch.autograd.grad(result.sum(), operands[0])[0], result)
 
 
-@pytest.mark.parametrize("change", ["a hook narrows it", "its data is replaced"])
-def test_saved_tensor_whose_dtype_has_changed_is_not_misread(change):
+def test_saved_tensor_whose_data_is_replaced_by_another_dtype_is_not_misread():
     x, weight = leaves()
     expected = torch.autograd.grad(gated(x, weight).sum(), x)
-    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda saved: saved)
-    with hooks if "hook" in change else nullcontext():
-        result = autoselect(gated)(x, weight)
+    result = autoselect(gated)(x, weight)
     weight.data = weight.data.bfloat16()
     assert_close(torch.autograd.grad(result.sum(), x), expected, rtol=0.05, atol=0.03)
     assert_fused()
+
+
+def test_hook_that_rounds_saved_tensors_gets_eagers_and_not_the_operands_of_a_difference():
+    def function(x, y):
+        return torch.tanh(x - y) * 2
+
+    selected, y = autoselect(function), torch.full((8, 64), 1000.0)
+    x = (y + torch.randn(8, 64)).requires_grad_()
+    for _ in range(3):
+        with save_on_cpu():
+            assert "WithGradient" in selected(x, y).grad_fn.name()
+        assert "WithGradient" in selected(x, y).grad_fn.name()
+    with saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+        results = selected(x, y), function(x, y)
+    assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))
 
 
 def test_no_gradient_coming_in_is_no_gradient_going_out():

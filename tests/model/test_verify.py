@@ -1,13 +1,15 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
-from autoselect import AutoselectWarning, autoselect, ops, verify
+from autoselect import AutoselectWarning, autoselect, configure, ops, verify
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
+from tests.model.layers import graphs_of
 
 
 class Stateful(nn.Module):
@@ -31,6 +33,13 @@ class Amplifier(nn.Module):
 @autoselect
 class DecoratedAmplifier(Amplifier):
     pass
+
+
+@pytest.fixture
+def tanh_with_slack(favour):
+    favour("one_minus_ratio")
+    with configure(tolerance="loose"):
+        yield
 
 
 def tiny_inputs():
@@ -58,8 +67,7 @@ def test_harmless_selection_passes_and_leaves_all_state_as_it_was():
     ],
     ids=["instance", "class", "child"],
 )
-def test_culprit_is_named_and_fix_mends_that_model_alone(make, favour, cache_dir):
-    favour("one_minus_ratio")
+def test_culprit_is_named_and_fix_mends_that_model_alone(make, tanh_with_slack, cache_dir):
     model, other, x = make(), make(), tiny_inputs()
     result = verify(model, x)
     assert not result.ok and result.max_error > 1e-5
@@ -80,8 +88,7 @@ def test_culprit_is_named_and_fix_mends_that_model_alone(make, favour, cache_dir
     assert DiskCache(cache_dir).all(Decision) == stored
 
 
-def test_function_and_compiled_module_can_be_fixed(favour):
-    favour("one_minus_ratio")
+def test_function_and_compiled_module_can_be_fixed(tanh_with_slack):
     x = tiny_inputs()
     for model in (
         autoselect(lambda x: Amplifier.forward(None, x)),
@@ -90,6 +97,23 @@ def test_function_and_compiled_module_can_be_fixed(favour):
         assert not verify(model, x).ok
         assert verify(model, x, fix=True).culprits
         assert verify(model, x).ok
+
+
+def test_only_the_verifying_thread_runs_originals(tanh_with_slack):
+    x, gate, seen = torch.full((99,), 1e-8), autoselect(lambda x: x.tanh() * 2), []
+
+    def runs_kernels():
+        return not ops.tanh(x).any(), not gate(x).any()
+
+    def model(x):
+        with ThreadPoolExecutor(1) as pool:
+            elsewhere = pool.submit(lambda: (*runs_kernels(), graphs_of(nn.Tanh(), x))).result()
+        seen.append((runs_kernels(), elsewhere))
+        return x
+
+    assert [runs_kernels() for _ in range(3)] == [(True, True)] * 3
+    verify(model, x)
+    assert seen == [((False, False), (True, True, 1)), ((True, True), (True, True, 1))]
 
 
 def test_half_model_is_held_to_twice_its_own_rounding():

@@ -154,7 +154,7 @@ def test_parameter_inference_mode_autocast_and_default_device():
         assert_close(ops.exp(weight), torch.exp(weight))
     with torch.device("meta"):
         assert_close(ops.silu(weight), torch.nn.functional.silu(weight))
-    assert all(decision.winner != "torch" for decision in decisions())
+    assert {decision.winner != "torch" for decision in decisions()} == {True}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

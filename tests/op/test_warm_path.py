@@ -20,7 +20,7 @@ from autoselect.pointwise import recognition
 from tests.op.test_like_torch import Subclass, assert_same, views
 from tests.processes import cli, python
 
-# At this value the favoured variant gives 0 and torch does not, which shows which of them ran.
+# Here a variant that only `loose` admits gives 0 and torch does not, which shows which of them ran.
 TINY = 1e-8
 
 
@@ -44,8 +44,9 @@ def python_calls(function, *operands):
 def x(favour):
     favour("one_minus_ratio")
     tiny = torch.full((6, 6), TINY)
-    assert not warmed(ops.tanh, tiny).any() and python_calls(ops.tanh, tiny) == []
-    return tiny
+    with configure(tolerance="loose"):
+        assert not warmed(ops.tanh, tiny).any() and python_calls(ops.tanh, tiny) == []
+        yield tiny
 
 
 @pytest.mark.parametrize("winner", ["torch", "propagating", "lookup_table"])

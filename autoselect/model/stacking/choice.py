@@ -18,6 +18,7 @@ from autoselect.model.stacking.contest import Contest
 from autoselect.model.stacking.host import Host
 from autoselect.model.stacking.opaque import Form
 from autoselect.pointwise import trial_data
+from autoselect.pointwise.rehearsal import own_autograd
 from autoselect.region import graph
 from autoselect.region.region import Region
 from autoselect.region.site_code import as_module
@@ -98,7 +99,7 @@ class _Chooser:
         with torch.no_grad():
             _TypedAsTraced(steps).run(*operands)
         dispatcher = dispatcher_for(region, self._tolerance)
-        with torch.set_grad_enabled(trains):
+        with own_autograd(), torch.set_grad_enabled(trains):
             dispatcher.plan(operands)
             eager = dispatcher.account(operands)
         if eager.reason or eager.decision is None:

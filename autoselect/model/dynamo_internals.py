@@ -1,0 +1,241 @@
+"""The private names of Dynamo that are needed while it traces a frame for us.
+
+Every change to Dynamo here is made under its compile lock and undone before that is released, so
+no other compilation sees it. A name that this torch lacks is left alone.
+"""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import pkgutil
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from autoselect import torch_internals
+from autoselect.callers import LIBRARIES
+from autoselect.torch_internals import find
+
+# How Dynamo names an argument of the traced frame, or an item of one.
+_ARGUMENT = re.compile(r"L\['\w+'\](\[[^\]]+\])*")
+_VARIABLES = "torch._dynamo.variables"
+_GLOBAL_HOOKS = [
+    find(f"torch.nn.modules.module:_global_{kind}_hooks", otherwise={})
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+_LAYERS_WITH_A_FAST_PATH = (torch.nn.modules.transformer, torch.nn.modules.activation)
+
+
+def is_never_traced(frame: Any) -> bool:
+    check = pkgutil.resolve_name("torch._dynamo.trace_rules:check")
+    try:
+        return bool(check(frame.f_code, frame=frame))
+    except TypeError:  # Older versions go by the code alone.
+        return bool(check(frame.f_code))
+
+
+def has_attempted(frame_state: dict[str, Any]) -> bool:
+    """Dynamo numbers a frame once it has found something in it to trace."""
+    return "_id" in frame_state
+
+
+def for_this_call_only(outcome: Any = None) -> Any:
+    """The frame runs untraced. Dynamo would otherwise skip its code for good, for every caller."""
+    outcome = outcome or pkgutil.resolve_name("torch._dynamo.types:ConvertFrameReturn")()
+    return dataclasses.replace(outcome, apply_to_code=False)
+
+
+def new_compartment() -> int:
+    """For traces and limits apart from those of `torch.compile`. Older versions have only -1."""
+    numbers = find("torch._dynamo.eval_frame:_next_isolate_recompiles_id", otherwise=iter(()))
+    return next(numbers, -1)
+
+
+def use_compartment(context: Any, compartment: int) -> None:
+    context._isolate_recompiles_id = compartment
+
+
+def new_size_history() -> dict[Any, Any]:
+    """Which sizes and numbers have varied so far, and so are traced as symbols."""
+    return defaultdict(find("torch._dynamo.pgo:CodeState", otherwise=None))
+
+
+def _add_guard(add: Callable[..., None], check: Callable[[Any], bool], text: str) -> None:
+    try:
+        add(check, [text], None)
+    except TypeError:  # Older versions take no stack.
+        add(check, [text])
+
+
+def guard_global_hooks(guards: Any) -> None:
+    """Dynamo traces these hooks, but does not notice one that is added later."""
+    traced = [*itertools.chain(*_GLOBAL_HOOKS)]
+
+    def are_the_same(_: object) -> bool:
+        return [*itertools.chain(*_GLOBAL_HOOKS)] == traced
+
+    _add_guard(guards.root.add_lambda_guard, are_the_same, "global module hooks are unchanged")
+
+
+def defer_to(guards: Any, older: Sequence[Any]) -> None:
+    """Makes a trace refuse each call that an older one takes."""
+
+    def none_fits(variables: dict[str, Any]) -> bool:
+        with torch_internals.with_function_modes():  # They are off while guards run.
+            return not any(each.cache_entry and each.check(variables) for each in older)
+
+    _add_guard(guards.root.add_epilogue_lambda_guard, none_fits, "no older trace fits")
+
+
+def discard(guards: Any) -> None:
+    """Dynamo forgets the trace that has these guards."""
+    deleted = pkgutil.resolve_name("torch._dynamo.guards:DeletedGuardManagerWrapper")
+    with torch_internals.compile_lock():
+        if guards.cache_entry is not None:
+            guards.extra_state.invalidate(guards.cache_entry, deleted("its call raised"))
+
+
+@contextmanager
+def _replaced(owner_path: str, name: str, replacement: Callable[[Any], Any]) -> Iterator[None]:
+    owner = find(owner_path, otherwise=None)
+    if name not in getattr(owner, "__dict__", ()):
+        yield
+        return
+    own = vars(owner)[name]
+    setattr(owner, name, replacement(own if own is None else getattr(owner, name)))
+    try:
+        yield
+    finally:
+        setattr(owner, name, own)
+
+
+def _is_not_nested(value: object) -> bool:
+    return not getattr(value, "is_nested", False)
+
+
+def _refusing_nested(add_tensor_guard: Callable[..., None]) -> Callable[..., None]:
+    """Dynamo's guard reads the strides of whatever tensor comes, and aborts if it has none."""
+
+    def add(guards: Any, example: torch.Tensor, *details: Any) -> None:
+        if not example.is_nested:
+            _add_guard(guards.add_lambda_guard, _is_not_nested, "the tensor is not nested")
+        add_tensor_guard(guards, example, *details)
+
+    return add
+
+
+def _keeping_fast_paths(call: Callable[..., Any]) -> Callable[..., Any]:
+    """If traced, torch's attention layers leave their fast path, and padding gets other values."""
+    questions = (
+        torch.compiler.is_compiling,
+        find("torch.nn.modules.activation:_is_make_fx_tracing", otherwise=None),
+    )
+
+    def answer(function: Any, tracer: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_a_layer = any(tracer.f_globals is vars(each) for each in _LAYERS_WITH_A_FAST_PATH)
+        if is_a_layer and function.value in questions:
+            return pkgutil.resolve_name(f"{_VARIABLES}:ConstantVariable").create(False)
+        return call(function, tracer, *arguments, **keywords)
+
+    return answer
+
+
+def _float_arguments_as_symbols(wrap: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo would write the first value into the graph, and from there it would reach a key."""
+    config = torch_internals.dynamo().config
+
+    def wrap_float(builder: Any, value: float) -> Any:
+        is_argument = config.automatic_dynamic_shapes and _ARGUMENT.fullmatch(builder.name)
+        with config.patch(assume_static_by_default=False) if is_argument else nullcontext():
+            return wrap(builder, value)
+
+    return wrap_float
+
+
+def _for_other_threads_only(function: Callable[..., None]) -> Callable[..., None]:
+    tracing = threading.get_ident()
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> None:
+        if threading.get_ident() != tracing:
+            function(*arguments)
+
+    return call
+
+
+@contextmanager
+def _without_torchs_warnings() -> Iterator[None]:
+    """What `TORCH_LOGS` asks for has a lower level, and still shows."""
+    tracing = threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.thread != tracing or record.levelno < logging.WARNING
+
+    loggers = list(logging.root.manager.loggerDict.items())
+    torchs = (logger for name, logger in loggers if name.partition(".")[0] == "torch")
+    with ExitStack() as stack:
+        for handler in {each for logger in torchs for each in getattr(logger, "handlers", ())}:
+            handler.addFilter(is_shown)
+            stack.callback(handler.removeFilter, is_shown)
+        yield
+
+
+@contextmanager
+def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool) -> Iterator[None]:
+    """Dynamo as our traces need it. `sizes` is a size history."""
+    changes: list[tuple[str, str, Callable[[Any], Any]]] = [
+        ("torch:_C._dynamo.guards.GuardManager", "add_tensor_match_guard", _refusing_nested),
+        (f"{_VARIABLES}:TorchInGraphFunctionVariable", "call_function", _keeping_fast_paths),
+        (f"{_VARIABLES}.builder:VariableBuilder", "wrap_symfloat", _float_arguments_as_symbols),
+        ("torch._dynamo.pgo", "_CODE_STATE", lambda _: sizes),
+        ("torch._dynamo.utils", "warn_once", _for_other_threads_only),
+    ]
+    if not has_compiler:
+        # Only a compiler needs these. They tell every thread that it is being compiled, and take
+        # back the random numbers that other threads have drawn meanwhile.
+        changes += [
+            ("torch.compiler", "_compile_session_context", lambda _: nullcontext),
+            ("torch.random", "set_rng_state", _for_other_threads_only),
+        ]
+    config = torch_internals.dynamo().config
+    known = {name: value for name, value in settings.items() if hasattr(config, name)}
+    with torch_internals.compile_lock(), config.patch(known), ExitStack() as stack:
+        stack.enter_context(_without_torchs_warnings())
+        for change in changes:
+            stack.enter_context(_replaced(*change))
+        yield
+
+
+def _place_and_cause(ending: Any) -> tuple[str | None, str]:
+    frames = getattr(ending, "user_stack", None) or []
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)] or frames
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else None, str(ending.reason)
+
+
+def break_that_ends(module: torch.fx.GraphModule) -> tuple[str | None, str] | None:
+    """The place and the cause, if this graph ends at a graph break."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    return _place_and_cause(ending) if getattr(ending, "graph_break", False) else None
+
+
+@contextmanager
+def dynamos_failures() -> Iterator[list[tuple[str | None, str]]]:
+    """Afterwards: the place and cause of each graph break, and of a frame that was given up."""
+    breaks = find("torch._dynamo.utils:graph_break_reasons", otherwise=[])
+    attempts = find("torch._dynamo.utils:get_compilation_metrics", otherwise=list)
+    found: list[tuple[str | None, str]] = []
+    count, before = len(breaks), attempts()[-1:]
+    yield found
+    found += map(_place_and_cause, breaks[count:])
+    for attempt in attempts()[-1:]:
+        if not (before and attempt is before[0]) and getattr(attempt, "fail_reason", None):
+            file = attempt.fail_user_frame_filename or attempt.co_filename
+            line = attempt.fail_user_frame_lineno or attempt.co_firstlineno
+            cause = f"the whole function runs as before: {attempt.fail_reason}"
+            found.append((f"{file}:{line}", cause))
