@@ -96,7 +96,7 @@ class Op:
         self._token = tracing.token_for(self._definition)
         self._outside = OutsideValues(reference, derivative)
         if self._outside.exist:  # The native warm path would not look at them.
-            self._shortcuts = {}
+            self._shortcuts: dict[int, Any] = {}
 
     def _adopt(self, definition: Definition) -> None:
         self.name = definition.name

@@ -1,7 +1,8 @@
 """The torch calls that the user wrote at one site. They, not our reading, say what is right."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ _LEAST_NUDGE = 2 * FLOATS["float32"].epsilon
 AfterStep = Callable[[int, torch.Tensor, str], torch.Tensor]
 
 
-class Nudge(NamedTuple):
+@dataclass(frozen=True)
+class Nudge:
     """Moves one step's result as far as rounding could. The opposite sign mirrors each move."""
 
     step: int
@@ -63,12 +65,13 @@ def as_module(
 
 def _widened_call(args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any]:
     """A `dtype` argument, as softmax has, only casts the input. The step itself is in float64."""
-    for asked in (*args, *keywords.values()):
-        if isinstance(asked, torch.dtype) and asked.is_floating_point:
-            first = args[0] if args else keywords["input"]
-            swaps = {id(asked): torch.float64, id(first): first.to(asked).double()}
-            return fx.node.map_aggregate((args, keywords), lambda x: swaps.get(id(x), x))  # type: ignore[return-value]
-    return args, keywords
+    dtypes = (x for x in (*args, *keywords.values()) if isinstance(x, torch.dtype))
+    asked = next(dtypes, None)
+    if asked is None or not asked.is_floating_point:
+        return args, keywords
+    first = args[0] if args else keywords["input"]
+    swaps = {id(asked): torch.float64, id(first): first.to(asked).double()}
+    return fx.node.map_aggregate((args, keywords), lambda x: swaps.get(id(x), x))
 
 
 class SiteCode:
