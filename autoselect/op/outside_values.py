@@ -1,5 +1,6 @@
 """What a user's reference reads besides its arguments. A kernel has those values compiled in."""
 
+import builtins
 import dis
 import functools
 import inspect
@@ -91,7 +92,7 @@ class _Walk:
         bind = functools.partial
         if isinstance(value, FunctionType):
             loads = {i.argval for i in _instructions(value.__code__) if i.opname == "LOAD_GLOBAL"}
-            unbuilt = loads - (value.__builtins__.keys() - value.__globals__.keys())
+            unbuilt = loads - (vars(builtins).keys() - value.__globals__.keys())
             yield from (bind(value.__globals__.get, name) for name in unbuilt)
             yield from (bind(_contents, cell) for cell in value.__closure__ or ())
         elif isinstance(value, torch.Tensor):
