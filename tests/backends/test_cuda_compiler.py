@@ -12,6 +12,7 @@ from autoselect.formula.tree import apply
 from autoselect.targets import a3
 from tests import launches
 from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
+from tests.kernel import attention
 
 pytestmark = pytest.mark.skipif(a3.is_installed(), reason="triton-ascend has no NVIDIA compiler")
 
@@ -82,7 +83,7 @@ def test_fused_regions_and_their_gradients_compile_and_launch(cuda, region):
 
 
 def test_rewritten_attention_kernels_compile(cuda):
-    codes = launches.compile_attention_candidates(cuda)
+    codes = attention.compile_candidates(cuda)
     assert len(set(codes)) == len(codes) == 6
 
 
