@@ -1,6 +1,6 @@
 """Follows each site's value through a kernel, to learn what is asked of its replacement.
 
-Only the steps that are listed here are known to be continuous. Any other is a discontinuity.
+Only the steps named here and in `steps` are known to be continuous. Any other is a discontinuity.
 """
 
 import ast
@@ -10,6 +10,7 @@ from typing import Any
 
 from autoselect.errors import UnsupportedError
 from autoselect.formula.scope import TritonName, resolve
+from autoselect.kernel import peaks, steps
 from autoselect.kernel.abstract import AbstractRun, Call, flattened
 from autoselect.kernel.demands import (
     ABSENT,
@@ -23,37 +24,24 @@ from autoselect.kernel.demands import (
     promoted,
 )
 from autoselect.kernel.document import Document, Span
-from autoselect.kernel.functions import Function, parameters_of
+from autoselect.kernel.functions import Function, assigned, parameters_of
 from autoselect.kernel.sites import Site, Spot
 from autoselect.kernel.traces import (
     Trace,
     Value,
-    axis_of,
     combined,
+    folded,
+    for_next_pass,
     of_number,
     of_type,
     one_of,
     rounded_to_half,
+    rounds,
     summed,
-    sums_the_peak,
     through_a_function,
+    unrelated,
 )
 from autoselect.kernel.values import NUMBER
-
-# Their result holds values of their first argument. The first kind leaves each in its row.
-_KEEPS_ROWS = ("broadcast_to", "expand_dims", "multiple_of", "max_contiguous", "max_constancy")
-_MOVES = (
-    *("trans", "permute", "reshape", "view", "ravel", "flip", "split", "squeeze", "unsqueeze"),
-    *("gather", "extract_slice", "get_element", "advance", "make_block_ptr"),
-    *("make_tensor_descriptor", "constexpr"),
-)
-_CHOICES = ("minimum", "min", "clamp", "abs", "cat", "join", "interleave", "insert_slice")
-_EXPONENTIALS = ("exp", "exp2", "fast_expf")
-_SMOOTH = ("sigmoid", "tanh", "erf", "expm1", "atan", "sinh", "cosh", "softmax")
-_LOGS_AND_ROOTS = ("log", "log2", "log10", "log1p", "fast_logf", "sqrt", "sqrt_rn", "rsqrt", "pow")
-_DIVISIONS = ("fdiv", "div_rn", "fast_dividef")
-_STORES = ("store", "atomic_add", "atomic_max", "atomic_min", "atomic_xchg")
-_COUNTS = ("arange", "program_id", "num_programs", "cdiv", "range", "static_range")
 
 
 class _Flow(AbstractRun):
@@ -83,20 +71,28 @@ class _Flow(AbstractRun):
         self.pin(self.evaluate(test), "a branch")
 
     def loop(self, statement: ast.For | ast.While) -> None:
-        state = None
-        while state != (self.variables, self._memory):
+        """The first pass stands apart, since a running maximum is reached in it."""
+        entry, changed, state = dict(self.variables), assigned([statement]), None
+        self._run_once(statement)
+        changed &= self.variables.keys()
+        while True:
+            self.variables |= {n: for_next_pass(self.variables[n]) for n in changed}
+            if state == (self.variables, self._memory):
+                break
             state = dict(self.variables), dict(self._memory)
-            if isinstance(statement, ast.For):
-                self.assign(statement.target, one_of(self.evaluate(statement.iter)))
-            else:
-                self.truth(statement.test)
-            self.run(statement.body)
+            self._run_once(statement)
             self.variables = self.merged(state[0], self.variables)
+        self.variables = self.merged(entry, self.variables)
+
+    def _run_once(self, statement: ast.For | ast.While) -> None:
+        if isinstance(statement, ast.For):
+            self.assign(statement.target, unrelated(one_of(self.evaluate(statement.iter))))
+        else:
+            self.truth(statement.test)
+        self.run(statement.body)
 
     def evaluate(self, expression: ast.expr) -> Any:
         value = super().evaluate(expression)
-        if isinstance(value, Value) and not value.origins:
-            value = replace(value, origins=frozenset([expression]))
         if hasattr(expression, "lineno"):
             place = (self.function.document, self.function.document.span(expression))
             for site in self._sites.get(place, ()):
@@ -119,7 +115,9 @@ class _Flow(AbstractRun):
         )
         if not isinstance(site, Site):
             return value
-        tiny: Any = "weight" if value.role == "weights" else "alone"
+        tiny: Any = "alone"
+        if value.role in ("weights", "decay") and value.peak:
+            tiny = "weight" if value.peak.is_reached else "part"
         trace = Trace(site, tiny, "quotient" if divides else "shows")
         return replace(value, traces=value.traces | {trace})
 
@@ -133,11 +131,17 @@ class _Flow(AbstractRun):
                 return self._attribute(expression, one_of(self.evaluate(owner)), attribute)
             case ast.Subscript(value=inner):
                 return one_of(self.evaluate(inner))
-            case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=inner):
-                return combined([one_of(self.evaluate(inner))])
+            case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=inner):
+                value, factor = one_of(self.evaluate(inner)), -1 if type(sign) is ast.USub else 1
+                negated = folded(ast.Mult, value, of_number(factor))
+                return replace(combined([value]), constant=negated)
             case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() as op, right):
                 sides = [one_of(self.evaluate(side)) for side in (left, right)]
-                return self._arithmetic(type(op), *sides)
+                return replace(
+                    self._arithmetic(type(op), *sides), constant=folded(type(op), *sides)
+                )
+            case ast.Call(ast.Name(id="float"), [ast.Constant(value="inf" | "-inf" as text)]):
+                return Value(constant=float(text))
             case ast.Call():
                 call = self.read_call(expression)
                 if helper := self.function.calls.get(expression):
@@ -147,7 +151,8 @@ class _Flow(AbstractRun):
         parts = [one_of(self.evaluate(part)) for part in inner_ones]
         is_test = isinstance(expression, ast.Compare)
         self.pin(tuple(parts), "a comparison" if is_test else "a remainder or a bitwise step")
-        return Value(of_type("int1") if is_test else combined(parts).types)
+        known = folded(type(expression.op), *parts) if isinstance(expression, ast.BinOp) else None
+        return Value(of_type("int1") if is_test else combined(parts).types, constant=known)
 
     def _constant(self, meaning: object, name: str = "") -> Value:
         if isinstance(meaning, int | float):
@@ -163,29 +168,27 @@ class _Flow(AbstractRun):
         if attribute in ("dtype", "type", "element_ty", "scalar"):
             return Value(owner.types)
         if attribute in ("T", "value"):
-            return replace(owner, axis=None)
+            return one_of(unrelated(owner))
         is_size = attribute in ("shape", "numel")
         return Value() if is_size else self._constant(resolve(expression, self.function.scope))
 
+    def _added(self, left: Value, right: Value, sign: int) -> Value:
+        if rounds(left, right, sign):
+            self.pin((left, right), "a sum that rounds it")
+        terms = left.terms | {left.term(1), right.term(sign)}
+        return replace(peaks.added(left, right, sign), terms=terms)
+
     def _arithmetic(self, op: type, left: Value, right: Value) -> Value:
-        result = combined([left, right])
-        if op is ast.Sub and left.origins <= right.peak_of:
-            return replace(result, role="shifted", axis=right.axis)
         if op in (ast.Add, ast.Sub):
-            if "total" in (left.role, right.role):
-                sums = {"alone": "lost", "weight": "lost", "summed": "lost"}
-                traces = summed(result.traces, sums)
-                return replace(result, traces=traces, is_never_subnormal=True)
-            if any(trace.tiny == "summed" for trace in result.traces):
-                return replace(result, traces=summed(result.traces, {"weight": "summed"}))
-            return result
+            return self._added(left, right, 1 if op is ast.Add else -1)
+        result = combined([left, right])
         # A large factor would bring a tiny value back.
         self._ask((trace for trace in result.traces if trace.tiny == "alone"), keeps_small=True)
         if op is ast.Div:
             self._is_whole_operand(right)
             return replace(result, types=promoted(result.types, of_type("float32")))
-        shifted = next((side for side in (left, right) if side.role == "shifted"), Value())
-        return replace(result, role=shifted.role, axis=shifted.axis)
+        role, peak = peaks.of_product(left, right)
+        return replace(result, role=role, peak=peak)
 
     def _is_whole_operand(self, value: Value) -> None:
         """Of a log, a root or a divisor, where 0 and a value just below it are far apart."""
@@ -196,6 +199,8 @@ class _Flow(AbstractRun):
         if coarse := coarse_type(types):
             self.pin(value, f"{step} {coarse}")
         self._ask(value.traces, guessed_destinations=guesses_in(types))
+        if value.role != "weights" and any(typed.dtype != "float32" for typed in types):
+            value = unrelated(value)  # Once rounded, no element need equal the maximum.
         traces = rounded_to_half(value.traces) if are_halves(types) else value.traces
         is_normal = value.is_never_subnormal or (bool(types) and all(t.is_integer for t in types))
         return replace(value, types=types, traces=traces, is_never_subnormal=is_normal)
@@ -208,7 +213,7 @@ class _Flow(AbstractRun):
     def _store(self, address: Value, value: Value) -> Value:
         earlier = self._loaded(address)
         traces = self._converted(value, earlier.types, "a store of").traces
-        self._ask((t for t in traces if t.tiny in ("alone", "weight")), keeps_small=True)
+        self._ask((t for t in traces if t.tiny not in ("summed", "lost")), keeps_small=True)
         self._ask((t for t in traces if t.exact == "shows"), keeps_exact=True)
         self._memory |= dict.fromkeys(address.pointers, earlier.traces | traces)
         return earlier
@@ -216,9 +221,9 @@ class _Flow(AbstractRun):
     def _called(self, call: Call) -> Value:
         name, everything = call.name, combined(call.values)
         first = one_of(call.args[0] if call.args else next(iter(call.keywords.values()), ()))
-        if name == "load" or name in _STORES:
+        if name == "load" or name in steps.STORES:
             address = one_of(call.given(0, "pointer", first))
-            if name in _STORES:
+            if name in steps.STORES:
                 return self._store(address, everything)
             loaded = self._loaded(address)
             other = self._converted(everything, loaded.types, "a cast to")
@@ -233,9 +238,9 @@ class _Flow(AbstractRun):
             return self._converted(one_of(value or ()), one_of(dtype or ()).types, "a cast to")
         if name in ("zeros", "zeros_like"):
             like = call.given(1, "dtype", first)
-            return Value(one_of(like).types, is_never_subnormal=True)
-        if name in (*_KEEPS_ROWS, *_MOVES):
-            return first if name in _KEEPS_ROWS else replace(first, axis=None)
+            return Value(one_of(like).types, is_never_subnormal=True, constant=0)
+        if name in (*steps.KEEPS_ROWS, *steps.MOVES):
+            return first if name in steps.KEEPS_ROWS else unrelated(first)
         if name == "where":
             self.pin(call.given(0, "condition", ()), "a mask")
             choices = [one_of(call.given(k, key, ())) for k, key in ((1, "x"), (2, "y"))]
@@ -244,11 +249,9 @@ class _Flow(AbstractRun):
         if name in ("max", "min") and (len(call.args) > 2 or "return_indices" in call.keywords):
             return self._not_continuous(f"arg{name}", everything)
         if name in ("max", "maximum"):
-            parts = (value.origins | value.peak_of for value in call.values)
-            axes = (value.axis for value in call.values if value.axis)
-            axis = axis_of(call) if name == "max" and not call.is_pythons else next(axes, None)
-            return replace(everything, peak_of=frozenset().union(*parts), axis=axis)
-        if name in _CHOICES:
+            role, peak = peaks.of_maximum(call)
+            return replace(everything, role=role, peak=peak)
+        if name in steps.CHOICES:
             return everything
         return self._computed(call, first, everything)
 
@@ -259,30 +262,32 @@ class _Flow(AbstractRun):
         if name in ("sin", "cos"):
             self.pin(everything, f"`{name}`, where a large angle's last bit decides the result")
             return Value(everything.types)
-        if name == "sum" and first.role == "weights" and sums_the_peak(call, first):
+        if name == "sum" and first.role == "weights":
+            role, peak = peaks.of_reduction(call, first)
+            if role != "total":
+                return replace(everything, role=role, peak=peak)
             traces = summed(everything.traces, {"weight": "lost"})
-            return replace(everything, traces=traces, role="total", is_never_subnormal=True)
+            return replace(everything, traces=traces, role=role, is_never_subnormal=True)
         if name == "cumsum":
             return everything
         if name in ("sum", "dot", "fma"):
             if name != "sum":
                 self._ask((t for t in everything.traces if t.tiny == "alone"), keeps_small=True)
             if name == "fma":
-                return everything
-            sums = {"weight": "summed"}
-            return replace(everything, traces=summed(everything.traces, sums))
-        if name in _DIVISIONS and len(call.args) >= 2:
+                return self._added(everything, one_of(call.given(2, "z", ())), 1)
+            return peaks.accumulated(everything, call.values)
+        if name in steps.DIVISIONS and len(call.args) >= 2:
             return self._arithmetic(ast.Div, first, one_of(call.args[1]))
-        if name in (*_EXPONENTIALS, *_SMOOTH, *_LOGS_AND_ROOTS):
-            if name in _LOGS_AND_ROOTS:
+        if name in (*steps.EXPONENTIALS, *steps.SMOOTH, *steps.LOGS_AND_ROOTS):
+            if name in steps.LOGS_AND_ROOTS:
                 self._is_whole_operand(everything)
-            is_weight = name in _EXPONENTIALS and first.role == "shifted"
+            role, peak = peaks.of_exponential(first) if name in steps.EXPONENTIALS else peaks.NONE
             return Value(
                 everything.types,
                 traces=through_a_function(everything.traces),
-                role="weights" if is_weight else None,
+                role=role,
+                peak=peak,
                 is_never_subnormal=name in ("sqrt", "sqrt_rn"),
-                axis=first.axis,
             )
         return self._not_continuous(name, everything)
 
@@ -290,7 +295,7 @@ class _Flow(AbstractRun):
         self.pin(everything, f"`{name}`" if name else "a function that could not be read")
         if name == "float":
             return Value()
-        if name in _COUNTS:
+        if name in steps.COUNTS:
             counted = frozenset(typed for typed in everything.types if typed.dtype != NUMBER)
             return Value(counted | of_type("int32"), is_never_subnormal=True)
         return Value(of_type(UNKNOWN_TYPE))
@@ -304,7 +309,6 @@ def find_demands(
         name: Value(
             frozenset([typed]),
             frozenset([] if typed.is_scalar else [name]),
-            origins=frozenset([ast.Name(name)]),
             is_never_subnormal=typed.is_integer,
         )
         for name, typed in types.items()

@@ -2,18 +2,41 @@
 
 import ast
 import functools
+import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from autoselect.kernel.abstract import Call, flattened
+from autoselect.kernel.abstract import flattened
 from autoselect.kernel.demands import Typed, Types, promoted
 from autoselect.kernel.sites import Spot
 
 # Beside a constant of this size, what a flush to zero loses is below any tolerance.
 _ABSORBS = 1e-20
-_ALL_AXES = "None"
+# From here on, a sum in float16 has no fraction.
+_ROUNDS = 2**10
+_FOLDS: dict[type, Any] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
+    **{ast.Div: operator.truediv, ast.Pow: math.pow, ast.LShift: lambda a, b: a * math.pow(2, b)},
+}
+
+#: A place in a softmax. A block's `part` of the total is added to the earlier total, `carried`
+#: by `decay = exp(fall)`. A total holds a 1, or is a constant that absorbs as well.
+Role = Literal[
+    "peak",
+    "shifted",
+    "weights",
+    "total",
+    "part",
+    "fall",
+    "decay",
+    "decayed",
+    "carried",
+    "nothing",
+    None,
+]
 
 
 def of_type(dtype: str) -> Types:
@@ -26,9 +49,20 @@ class Trace(NamedTuple):
     site: Spot
     #: How a tiny result of the site stands in it. A weight is `exp(s - max(s))`, which has a 1
     #: beside it: once summed it may be stored, and only in a plain sum is it lost beside that 1.
-    tiny: Literal["alone", "weight", "summed", "lost"]
+    #: Under a running maximum it is a `part`, until the earlier blocks are added.
+    tiny: Literal["alone", "weight", "part", "summed", "lost"]
     #: Whether missing an exact result would show. For a quotient, only after a further function.
     exact: Literal["shows", "quotient", "lost"]
+
+
+class Peak(NamedTuple):
+    """`max(s, axis)`, or `maximum(old, max(s, axis))`. `of` and `old` are identities."""
+
+    of: object
+    axis: Hashable
+    old: object = None
+    #: Whether some element of `s` equals it.
+    is_reached: bool = True
 
 
 @dataclass(frozen=True)
@@ -37,31 +71,74 @@ class Value:
     #: The arguments that it points into. Its types are then those of their elements.
     pointers: frozenset[str] = frozenset()
     traces: frozenset[Trace] = frozenset()
-    #: The expressions that made it, and those that it is the maximum of.
-    origins: frozenset[ast.AST] = frozenset()
-    peak_of: frozenset[ast.AST] = frozenset()
-    #: `s - max(s)`, its exponential, and the sum of those or a constant that absorbs as well.
-    role: Literal["shifted", "weights", "total", None] = None
+    role: Role = None
+    #: The maximum that its role refers to.
+    peak: Peak | None = None
     is_never_subnormal: bool = False
-    #: The axis of that maximum, as it is written. A sum along another need not hold the 1.
-    axis: str | None = None
+    #: The number in each of its elements, if the source tells.
+    constant: float | None = None
+    #: Shared only by values that are the same tensor.
+    identity: object = field(default_factory=object, compare=False)
+    #: What has been added to it, each as a `term`.
+    terms: frozenset[Hashable] = frozenset()
+
+    def term(self, sign: int) -> Hashable:
+        return (self.identity, sign) if self.constant is None else self.constant * sign
+
+    @property
+    def key(self) -> Hashable:
+        return self.identity if self.constant is None else self.constant
 
     def __or__(self, other: "Value") -> "Value":
+        agree = (self.role, self.peak) == (other.role, other.peak)
         return Value(
             self.types | other.types,
             self.pointers | other.pointers,
             self.traces | other.traces,
-            self.origins | other.origins,
-            self.peak_of & other.peak_of,
-            self.role if self.role == other.role else None,
+            self.role if agree else None,
+            self.peak if agree else None,
             self.is_never_subnormal and other.is_never_subnormal,
-            self.axis if self.axis == other.axis else None,
+            self.constant if self.constant == other.constant else None,
+            self.identity if self.identity is other.identity else object(),
+            self.terms | other.terms,
         )
+
+
+def unrelated(value: Any) -> Any:
+    """Without what ties it to other values, which a move or a loop's next pass would undo."""
+    if type(value) is tuple:
+        return tuple(map(unrelated, value))
+    role = None if value.peak else value.role
+    return replace(value, role=role, peak=None, identity=object())
+
+
+def for_next_pass(value: Any) -> Any:
+    """A running sum would gather terms for ever."""
+    if type(value) is tuple:
+        return tuple(map(for_next_pass, value))
+    return replace(unrelated(value), terms=frozenset())
 
 
 def of_number(value: float) -> Value:
     absorbs = abs(value) >= _ABSORBS
-    return Value(role="total" if absorbs else None, is_never_subnormal=absorbs or value == 0)
+    return Value(
+        role="total" if absorbs else None,
+        is_never_subnormal=absorbs or value == 0,
+        constant=None if value != value else value,
+    )
+
+
+def folded(op: type, left: Value, right: Value) -> float | None:
+    if op in _FOLDS and left.constant is not None and right.constant is not None:
+        with suppress(ArithmeticError, ValueError):
+            return of_number(float(_FOLDS[op](left.constant, right.constant))).constant
+    return None
+
+
+def rounds(left: Value, right: Value, sign: int) -> bool:
+    """Whether `left + sign * right` adds a large constant, or takes back what was added."""
+    is_large = any(_ROUNDS <= abs(side.constant or 0) < math.inf for side in (left, right))
+    return is_large or right.term(-sign) in left.terms or left.term(-sign) in right.terms
 
 
 def one_of(values: Any) -> Value:
@@ -70,20 +147,11 @@ def one_of(values: Any) -> Value:
     return found
 
 
-def axis_of(reduction: Call) -> str:
-    given = one_of(reduction.given(1, "axis", ()))
-    return " ".join(sorted(map(ast.unparse, given.origins))) or _ALL_AXES
-
-
-def sums_the_peak(total: Call, weights: Value) -> bool:
-    return weights.axis is not None and axis_of(total) in (weights.axis, _ALL_AXES)
-
-
 def combined(values: Sequence[Value]) -> Value:
     """The result of arithmetic on them."""
     traces = frozenset(trace for value in values for trace in value.traces)
     if addresses := tuple(value for value in values if value.pointers):
-        return replace(one_of(addresses), traces=traces, origins=frozenset())
+        return replace(one_of(addresses), traces=traces, identity=object())
     types = functools.reduce(promoted, (value.types for value in values), Types())
     return Value(types, traces=traces)
 
@@ -91,7 +159,9 @@ def combined(values: Sequence[Value]) -> Value:
 def summed(traces: Iterable[Trace], tiny: Mapping[str, Any]) -> frozenset[Trace]:
     """`tiny` says what becomes of each state. A sum of weights is not exact as written either."""
     return frozenset(
-        Trace(t.site, tiny.get(t.tiny, t.tiny), "lost" if t.tiny == "weight" else t.exact)
+        t._replace(
+            tiny=tiny.get(t.tiny, t.tiny), exact="lost" if t.tiny in ("weight", "part") else t.exact
+        )
         for t in traces
     )
 

@@ -18,6 +18,9 @@ def sign_and_half(v):
 @triton.jit
 def swapped(a, b):
     return b, a
+@triton.jit
+def fetch(where):
+    return tl.load(where + tl.arange(0, 1024))
 """
 
 
@@ -52,6 +55,12 @@ QUOTIENT, STORE = "q = x / s", "tl.store(O + c, q)"
         ("m, i = tl.max(q, 0, return_indices=True)", "`argmax`"),
         ("tl.store(O + c, tl.sort(q))", "`sort`"),
         ("y = tl.sin(n * q)", "`sin`, where a large angle's last bit decides the result"),
+        ("tl.store(O + c, (q + 12582912.0) - 12582912.0)", "a sum that rounds it"),
+        ("tl.store(O + c, 1.5 * 2**23 + q)", "a sum that rounds it"),
+        ("tl.store(O + c, tl.fma(q, 127.0, 12582912.0))", "a sum that rounds it"),
+        ("tl.store(O + c, (q.to(tl.bfloat16) + 192.0) + -192.0)", "a sum that rounds it"),
+        ("y = s + q\ntl.store(O + c, y.to(tl.float32) - s)", "a sum that rounds it"),
+        ("tl.store(O + c, (q + s + 1.0) + s + 1.0)", None),
         ("y = tl.sum(q, 0, False, tl.int32)", "a cast to int32"),
         ("tl.store(O + c, undefined(q))", "a function that could not be read"),
         ("y = (q * 8).to(tl.int32)", "a cast to int32"),
@@ -120,6 +129,8 @@ WEIGHTS = "q = tl.exp(x - tl.max(x, 0))"
         (WEIGHTS, "tl.log(tl.sum(tl.trans(q), 0))", True),
         ("q = tl.exp(x - tl.max(x))", "tl.log(tl.sum(q, 0))", True),
         ("q = tl.exp(x - tl.maximum(x, s))", "tl.log(tl.sum(q, 0))", True),
+        ("q = tl.exp(x - tl.maximum(tl.max(x, 0), s))", "tl.dot(q, x)", True),
+        (WEIGHTS, "tl.sum(q, 1)", True),
         (WEIGHTS, "tl.log(tl.sum(q, axis=0))", False),
         (WEIGHTS, "tl.log(tl.sum(q))", False),
         (WEIGHTS, "tl.dot(q, x) / tl.sum(q, 0)", False),
@@ -151,6 +162,12 @@ def test_exact_value_is_kept_where_it_would_show(demand, site, stored, out, keep
         ("tl.sum(tl.exp(x), 0)", True),
         ("tl.sum(x, 0) + s", True),
         ("tl.sum(tl.exp(x - tl.max(x, 0)), 1)", True),
+        ("tl.sum(tl.exp(x - tl.maximum(tl.max(x, 0), 0.0)), 0)", True),
+        ("tl.sum(tl.exp(x - tl.maximum(tl.max(fetch(O), 0), tl.max(x, 0))), 0)", True),
+        ("tl.sum(tl.exp(fetch(X) - tl.max(fetch(O), 0)), 0)", True),
+        ("tl.sum(tl.exp(tl.trans(x) - tl.max(x, 0)), 0)", True),
+        ("tl.sum(tl.exp(x.to(tl.bfloat16) - tl.max(x, 0)), 0)", True),
+        ("tl.sum(tl.exp(x - tl.maximum(tl.max(x, 0), -float('inf'))), 0)", False),
         ("tl.sum(x, 0) + 1e-6", False),
         ("tl.sqrt(tl.sum(x * x, 0))", False),
         ("tl.sum(tl.exp(x - tl.max(x, 0)), 0)", False),
@@ -159,3 +176,35 @@ def test_exact_value_is_kept_where_it_would_show(demand, site, stored, out, keep
 def test_divisor_that_cannot_be_subnormal_is_seen(demand, divisor, may_be_subnormal):
     found = demand(f"d = {divisor}", "q = x / d", STORE, at=2)
     assert found.may_divide_by_subnormal == may_be_subnormal
+
+
+LOWEST = "tl.full([1], float('-inf'), tl.float32)"
+
+
+@pytest.mark.parametrize(
+    ("peak", "total", "earlier", "holds_a_1"),
+    [
+        (LOWEST, "0.0", "d * decay", True),
+        ("tl.zeros([1], tl.float32) - float('inf')", "1.0", "decay * d", True),
+        ("0.0", "0.0", "d * decay", False),
+        (LOWEST, "0.0", "0.0", False),
+        (LOWEST, "0.0", "d * tl.exp(s - new)", False),
+    ],
+)
+def test_running_total_holds_a_1_only_if_it_starts_with_one_and_keeps_it(
+    demand, peak, total, earlier, holds_a_1
+):
+    lines = [
+        f"m, d, acc = {peak}, {total}, tl.zeros([1], tl.float32)",
+        "for i in range(n):",
+        "    z = fetch(X + i)",
+        "    new = tl.maximum(m, tl.max(z, 0))",
+        "    w = tl.exp(z - new)",
+        "    decay = tl.exp(m - new)",
+        f"    d = {earlier} + tl.sum(w, 0)",
+        "    acc = tl.dot(w, x, acc * decay)",
+        "    m = new",
+        "tl.store(O + c, acc / d)",
+    ]
+    assert demand(*lines, at=10).may_divide_by_subnormal != holds_a_1
+    assert demand(*lines, at=5).keeps_small != holds_a_1
