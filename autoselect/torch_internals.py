@@ -6,7 +6,7 @@ Those that only tracing needs are in model/dynamo_internals.py.
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
@@ -218,6 +218,16 @@ def regenerate(module: torch.fx.GraphModule) -> None:
 
 def writes_to(tensor: Tensor) -> int:
     return tensor._version
+
+
+def arguments_of(
+    op: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[Any]]:
+    """Of a call of an ATen op: all of them by name, and those that it writes."""
+    declared = op._schema.arguments
+    given = {each.name: keywords.get(each.name, each.default_value) for each in declared}
+    given.update(zip(list(given), args, strict=False))
+    return given, [given[x.name] for x in declared if x.alias_info and x.alias_info.is_write]
 
 
 def base_of(view: Tensor) -> Tensor | None:

@@ -49,7 +49,7 @@ def _values(x):
 def assert_same_outcome(ours, theirs):
     assert type(ours) is type(theirs), (ours, theirs)
     if isinstance(theirs, tuple):
-        assert ours == theirs
+        assert ours == theirs, (ours, theirs)
     else:
         assert ours.layout == theirs.layout
         assert_close(_values(ours), _values(theirs), equal_nan=True)

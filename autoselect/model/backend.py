@@ -110,4 +110,4 @@ def compile_graph(
         may_repeat = raising.is_repeatable(module)
         notes = _rewrite(module, ours.tolerance, host)
         run = _compiled(module, example_inputs, host) if host else module.forward
-    return places.with_notes(raising.cleaning_up(run, may_repeat), notes)
+    return places.with_notes(raising.cleaning_up(run, module, may_repeat), notes)

@@ -66,21 +66,22 @@ class _Setback(NamedTuple):
     warning: str | None
 
 
-def _kind_of(value: object, depth: int = 2) -> object:
-    """What most often decides whether code can be traced. Sizes past 1 are left out."""
+def _kind_of(value: object, largest: int, depth: int = 2) -> object:
+    """What most often decides whether code can be traced. Sizes count only up to `largest`."""
     if isinstance(value, torch.Tensor):
-        sizes = None if value.is_nested else tuple(min(size, 2) for size in value.shape)
+        sizes = None if value.is_nested else tuple(min(size, largest) for size in value.shape)
         return type(value), value.layout, value.dtype, value.device, sizes
     if isinstance(value, torch.nn.Module):
         return type(value), vars(value).get("training")
     if depth and type(value) in (tuple, list, dict):
         items: Any = value.values() if isinstance(value, dict) else value
-        return tuple(_kind_of(item, depth - 1) for item in itertools.islice(items, _MAX_ITEMS))
+        first = itertools.islice(items, _MAX_ITEMS)
+        return tuple(_kind_of(item, largest, depth - 1) for item in first)
     return value if type(value) is bool else type(value)
 
 
-def _describe(code: types.CodeType) -> str:
-    return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
+def _line_of(code: types.CodeType) -> str:
+    return f"{code.co_filename}:{code.co_firstlineno}"
 
 
 class Converter:
@@ -103,50 +104,61 @@ class Converter:
         if history is None and dynamo_internals.is_never_traced(frame):
             return self._convert(frame, cache_entry, frame_state)
         history = history or frame_state.setdefault("autoselect", _History())
-        with torch_internals.without_function_modes():
-            arguments = tuple(map(_kind_of, frame.f_locals.values()))
-        kind = (self._options.identity, torch.is_grad_enabled(), arguments)
-        if kind in history.failed:
-            return history.failed[kind]
+        for exact in (False, True):
+            if (kind := self._kind_of_call(frame, exact)) in history.failed:
+                return history.failed[kind]
         if self._is_at_limit(frame.f_code, history) or forks.is_stranded():
             return dynamo_internals.for_this_call_only()
-        return self._attempt(frame, cache_entry, history, kind)
+        return self._attempt(frame, cache_entry, history)
+
+    def _kind_of_call(self, frame: Any, exact: bool) -> object:
+        with torch_internals.without_function_modes():
+            largest = sys.maxsize if exact else 2
+            arguments = tuple(_kind_of(value, largest) for value in frame.f_locals.values())
+        return self._options.identity, torch.is_grad_enabled(), arguments, exact
 
     def _is_at_limit(self, code: types.CodeType, history: _History) -> bool:
         is_at_limit = history.attempts >= MAX_TRACES
         if code is self._entry:  # Or the function that it calls would start a count of its own.
             self._has_stopped = is_at_limit
         if is_at_limit:
-            name = self._name if code is self._entry else _describe(code)
+            name = self._name if code is self._entry else f"{code.co_name} at {_line_of(code)}"
             cause = f"it has been traced {MAX_TRACES} times; dynamic=True may help"
             warn_once(
                 f"traces {self._name}", f"new kinds of call run {name} unchanged, because {cause}"
             )
         return is_at_limit or self._has_stopped
 
-    def _attempt(self, frame: Any, cache_entry: Any, history: _History, kind: object) -> Any:
+    def _attempt(self, frame: Any, cache_entry: Any, history: _History) -> Any:
         is_entry, has_compiler = frame.f_code is self._entry, self._options.compiler is not None
-        outcome, warning = None, None
+        outcome, failure, warning = None, None, None
         with forks.preparing(), torch_internals.compile_lock():
             sizes = copy.deepcopy(history.sizes)
             with (
                 dynamo_internals.adapted(self._settings, history.sizes, has_compiler),
-                raising.tracing(is_entry),
+                raising.tracing(is_entry) as effects,
+                dynamo_internals.observing(effects.see) as classes,
                 dynamo_internals.dynamos_failures() as found,
             ):
                 try:
                     outcome = self._convert(frame, cache_entry, history.frame_state)
                 except Exception as error:
-                    cause = summary(getattr(error, "inner_exception", error))
-                    warning = f"part of {self._name} runs unchanged, because tracing gave {cause}"
+                    failure = getattr(error, "inner_exception", error)
         if outcome and not dynamo_internals.has_attempted(history.frame_state):
             return outcome
+        is_a_bad_call = dynamo_internals.is_an_ops_own_error(failure)
+        if isinstance(failure, raising.LeftToPython):
+            found = [(failure.location or _line_of(frame.f_code), str(failure))]
+        elif failure is not None and not is_a_bad_call:
+            warning = f"part of {self._name} runs unchanged, as tracing gave {summary(failure)}"
+        kind = self._kind_of_call(frame, exact=is_a_bad_call)
         history.attempts += 1
         guards = outcome.guarded_code.guard_manager if outcome and outcome.guarded_code else None
         if guards is None:
             outcome = history.failed[kind] = dynamo_internals.for_this_call_only(outcome)
         else:
-            self._strengthen(guards, history)
+            given = (x for x in frame.f_locals.values() if isinstance(x, torch.nn.Module))
+            self._strengthen(guards, history, classes.union(map(type, given)))
         notes = Counter(
             # A place apart from that of the graph's own note, so that the two do not add up.
             (place._replace(module=""), str(account.reason))
@@ -158,8 +170,9 @@ class Converter:
             self.setbacks.setdefault(threading.get_ident(), []).append(_Setback(undo, warning))
         return outcome
 
-    def _strengthen(self, guards: Any, history: _History) -> None:
+    def _strengthen(self, guards: Any, history: _History, classes: set[type]) -> None:
         dynamo_internals.guard_global_hooks(guards)
+        dynamo_internals.guard_forwards(guards, classes)
         if torch.is_grad_enabled():
             # A checkpoint must recompute in the trace that it ran in, though a later one fits too.
             older = history.training.setdefault(self._options.identity, [])

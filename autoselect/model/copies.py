@@ -1,19 +1,21 @@
 """A shallow copy of a module takes over its attributes, and ours would go on running the original.
 
-`copy.copy` and `DataParallel` look their methods up on the instance, so those are set there.
+`DataParallel` looks its method up on the instance, so that is set there. `copy` and `pickle` go by
+the class, and an instance that was not decorated passes through their hooks unchanged.
 """
 
 import copy
+import copyreg
 import functools
+import pickle
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from autoselect import torch_internals
 from autoselect.torch_internals import REDIRECTION, REPLICATE
-
-_METHODS = ("__reduce_ex__", REPLICATE)
 
 
 class Bound:
@@ -26,49 +28,74 @@ class Bound:
 
 def separate(twin: nn.Module) -> nn.Module:
     """Makes a shallow copy run its own weights and attributes."""
-    for name in _METHODS:
-        vars(twin).pop(name, None)
-    for name in (REDIRECTION, "forward"):
-        if isinstance(bound := vars(twin).get(name), Bound):
-            bound.move_to(twin)
+    if _owner(twin) not in (None, twin):
+        del vars(twin)[REPLICATE]
+        for name in (REDIRECTION, "forward"):
+            if isinstance(bound := vars(twin).get(name), Bound):
+                bound.move_to(twin)
     return twin
+
+
+def _owner(module: nn.Module) -> nn.Module | None:
+    """The module for which our attributes in this one were made."""
+    method: Any = getattr(module, "__dict__", {}).get(REPLICATE)
+    return method.args[0] if getattr(method, "func", None) is _replica else None
 
 
 def _replica(module: nn.Module) -> nn.Module:
     return separate(getattr(type(module), REPLICATE)(module))
 
 
-def _reduced(module: nn.Module, protocol: int) -> Any:
-    """Pickles may hold this function and `_replica`."""
-    if sys._getframe(1).f_code is copy.copy.__code__:
-        return separate, (copy.copy(_Recipe(module, protocol)),)
-    recipe: Any = type(module).__reduce_ex__(module, protocol)
-    if len(recipe) < 3 or type(recipe[2]) is not dict:
-        return recipe
-    state = {name: value for name, value in recipe[2].items() if name not in _METHODS}
-    return *recipe[:2], state, *recipe[3:]
+def _without(module: nn.Module, *names: str) -> nn.Module:
+    """A shallow copy that lacks these attributes."""
+    bare = object.__new__(type(module))
+    vars(bare).update({name: x for name, x in vars(module).items() if name not in names})
+    return bare
 
 
-class _Recipe:
-    """Copying it gives what copying the module would give without us."""
+def _recipe(module: nn.Module) -> Any:
+    return module.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
-    def __init__(self, module: nn.Module, protocol: int) -> None:
-        self._recipe = type(module).__reduce_ex__(module, protocol)
+
+class _Made:
+    """Copying it gives what the recipe makes."""
+
+    def __init__(self, recipe: Any) -> None:
+        self._recipe = recipe
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return self._recipe
 
 
+def _reduced(usual: Callable[[nn.Module], Any], module: nn.Module) -> Any:
+    if _owner(separate(module)) is None:
+        return usual(module)
+    if sys._getframe(1).f_code is copy.copy.__code__:
+        return separate, (copy.copy(_Made(usual(module))),)
+    recipe = usual(module)
+    if len(recipe) > 2 and type(recipe[2]) is dict:
+        return *recipe[:2], {k: x for k, x in recipe[2].items() if k != REPLICATE}, *recipe[3:]
+    ours = {k: x for k, x in vars(module).items() if k == "forward" and isinstance(x, Bound)}
+    if len(recipe) == 2:  # As for an FX graph. Among the arguments, ours would make a cycle.
+        return *usual(_without(module, REPLICATE, REDIRECTION, *ours)), ours or None
+    return recipe
+
+
+@functools.cache
+def _watch_class(kind: Any) -> None:
+    usual = copyreg.dispatch_table.get(kind, _recipe)
+    copyreg.pickle(kind, functools.partial(_reduced, usual))
+    if own := getattr(kind, "__copy__", None):
+        kind.__copy__ = functools.wraps(own)(lambda module: separate(own(module)))
+
+
 def watch(module: nn.Module) -> None:
     torch_internals.inline_only(unnoticed_twin)
-    methods = (functools.partial(each, module) for each in (_reduced, _replica))
-    torch_internals.set_unscripted(module, dict(zip(_METHODS, methods, strict=True)))
+    _watch_class(type(module))  # type: ignore[arg-type]
+    torch_internals.set_unscripted(module, {REPLICATE: functools.partial(_replica, module)})
 
 
 def unnoticed_twin(module: nn.Module) -> nn.Module | None:
     """The module that torch is calling, if it is a copy that was made from `vars(module)`."""
     called = torch_internals.module_calling(sys._getframe(2))
-    if called is None or called is module:
-        return None
-    is_a_copy = getattr(vars(called).get(REPLICATE), "args", (None,))[0] is module
-    return called if is_a_copy else None
+    return None if called is None or called is module or _owner(called) is not module else called

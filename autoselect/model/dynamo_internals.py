@@ -8,11 +8,12 @@ import dataclasses
 import functools
 import itertools
 import logging
+import operator
 import pkgutil
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -81,6 +82,23 @@ def guard_global_hooks(guards: Any) -> None:
         return [*itertools.chain(*_GLOBAL_HOOKS)] == traced
 
     _add_guard(guards.root.add_lambda_guard, are_the_same, "global module hooks are unchanged")
+
+
+def guard_forwards(guards: Any, classes: Iterable[type]) -> None:
+    """Dynamo does not notice that a class has been given another `forward`."""
+    read, kinds = operator.attrgetter("forward"), list(classes)
+    traced = [*map(read, kinds)]
+
+    def are_the_same(_: object) -> bool:
+        return [*map(read, kinds)] == traced
+
+    if kinds:
+        _add_guard(guards.root.add_lambda_guard, are_the_same, "each forward is unchanged")
+
+
+def is_an_ops_own_error(error: BaseException | None) -> bool:
+    """Whether tracing failed because an op refuses its arguments, as it will in eager."""
+    return type(error).__name__ == "TorchRuntimeError"
 
 
 def defer_to(guards: Any, older: Sequence[Any]) -> None:
@@ -156,6 +174,38 @@ def _float_arguments_as_symbols(wrap: Callable[..., Any]) -> Callable[..., Any]:
             return wrap(builder, value)
 
     return wrap_float
+
+
+def _showing_ops_to(see: Callable[..., None], dispatch: Callable[..., Any]) -> Callable[..., Any]:
+    tracing = threading.get_ident()
+
+    def show(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if threading.get_ident() == tracing and getattr(op, "namespace", None) == "aten":
+            see(op, args, kwargs or {})
+        return dispatch(mode, op, types, args, kwargs)
+
+    return show
+
+
+def _noting_classes(classes: set[type], call: Callable[..., Any]) -> Callable[..., Any]:
+    def note(module: Any, *arguments: Any, **keywords: Any) -> Any:
+        classes.add(type(module.value))
+        return call(module, *arguments, **keywords)
+
+    return note
+
+
+@contextmanager
+def observing(see_op: Callable[..., None]) -> Iterator[set[type]]:
+    """Shows each ATen op that is traced. It gives the classes of the modules that are called."""
+    classes: set[type] = set()
+    ops = functools.partial(_showing_ops_to, see_op)
+    modules = functools.partial(_noting_classes, classes)
+    with (
+        _replaced("torch._subclasses.fake_tensor:FakeTensorMode", "dispatch", ops),
+        _replaced(f"{_VARIABLES}:UnspecializedNNModuleVariable", "call_function", modules),
+    ):
+        yield classes
 
 
 def _for_other_threads_only(function: Callable[..., None]) -> Callable[..., None]:

@@ -1,6 +1,7 @@
 """A graph that raises, as for an index out of range, has skipped the Python code around its ops.
 
-That includes `except` clauses, the ends of `with` blocks, and assignments before the error.
+If nothing has changed by then, the original runs in its place. Otherwise the graph must hold no
+op that has a handler, and the blocks that it has entered are left for it.
 """
 
 import traceback
@@ -11,48 +12,57 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.backends import cuda
 
 from autoselect import torch_internals
+from autoselect.model import handlers
+from autoselect.model.effects import Effects
 from autoselect.region import graph
 
-# They write running statistics without counting it as a write.
-_NORMS_WITH_STATE = ("batch_norm", "instance_norm")
-# What torch's ops raise. A checkpoint ends its recomputation with an exception of another kind.
-_OPS_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
+# The global switches that a `with` block in a graph sets: how each is read, and how it is set.
+_GRADIENTS = [(torch.is_grad_enabled, torch.set_grad_enabled)]
+_ATTENTION = [
+    (getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp"))
+    for kernel in ("flash", "mem_efficient", "math", "cudnn")
+]
 
-_starts_the_call = ContextVar("starts_the_call", default=False)
+_traced: ContextVar[tuple[bool, Effects] | None] = ContextVar("traced", default=None)
 
 
 class RunTheOriginal(Exception):
     """A call has failed before it had any effect, so the original can show what eager does."""
 
 
+class LeftToPython(Exception):
+    """A frame must run untraced. The functions that it calls are still traced."""
+
+    def __init__(self, location: str | None, reason: str) -> None:
+        super().__init__(reason)
+        self.location = location
+
+
 @contextmanager
-def tracing(starts_the_call: bool) -> Iterator[None]:
-    token = _starts_the_call.set(starts_the_call)
+def tracing(starts_the_call: bool) -> Iterator[Effects]:
+    token = _traced.set((starts_the_call, effects := Effects()))
     try:
-        yield
+        yield effects
     finally:
-        _starts_the_call.reset(token)
-
-
-def _has_an_effect(node: fx.Node) -> bool:
-    if node.op == "placeholder":
-        value = graph.value(node)
-        is_tensor = isinstance(value, torch.Tensor)
-        return is_tensor and (value.is_inference() or torch_internals.writes_to(value) > 0)
-    if graph.name(node) in _NORMS_WITH_STATE:
-        return any(argument is True for argument in (*node.args, *node.kwargs.values()))
-    # Such as a collective or a custom op, which may do anything.
-    home = getattr(node.target, "__module__", None) or ""
-    return home.startswith("torch.distributed") or torch_internals.is_foreign_op(node.target)
+        _traced.reset(token)
 
 
 def is_repeatable(module: fx.GraphModule) -> bool:
-    """Whether nothing has changed when the graph that is being compiled raises."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    nodes = (node for each in graphs for node in each.nodes)
-    return _starts_the_call.get() and not any(map(_has_an_effect, nodes))
+    """Whether nothing has changed when this graph raises. It may raise LeftToPython."""
+    if (traced := _traced.get()) is None:  # The user's own torch.compile has traced it.
+        return False
+    starts_the_call, effects = traced
+    if effects.replace_an_input(module):
+        raise LeftToPython(None, "it assigns to a tensor's data")
+    if starts_the_call and not effects.show_outside(module):
+        return True
+    # What a `finally` undoes may have been done before this graph.
+    for location in handlers.handled_lines(module, counts_finally=not starts_the_call):
+        raise LeftToPython(location, "an op's error must reach the `try` statement around it")
+    return False
 
 
 def _leave_open_blocks(error: BaseException) -> None:
@@ -65,15 +75,21 @@ def _leave_open_blocks(error: BaseException) -> None:
                 value.__exit__(None, None, None)
 
 
-def cleaning_up(run: Callable[..., Any], may_repeat: bool) -> Callable[..., Any]:
+def cleaning_up(
+    run: Callable[..., Any], module: fx.GraphModule, may_repeat: bool
+) -> Callable[..., Any]:
+    sets_attention = any("sdpa_kernel" in node.name for node in graph.nodes_within(module))
+    switches = _GRADIENTS + (_ATTENTION if sets_attention else [])
+
     def run_and_clean_up(*inputs: Any) -> Any:
-        had_gradients = torch.is_grad_enabled()
+        before = [(write, read()) for read, write in switches]
         try:
             return run(*inputs)
         except BaseException as error:
             _leave_open_blocks(error)
-            torch.set_grad_enabled(had_gradients)
-            if may_repeat and isinstance(error, _OPS_ERRORS):
+            for write, value in before:
+                write(value)
+            if may_repeat and isinstance(error, handlers.OPS_ERRORS):
                 raise RunTheOriginal from None
             raise
 

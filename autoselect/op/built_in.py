@@ -56,7 +56,8 @@ class OpWithParameters(BuiltInOp):
     def __call__(self, *given: Any, **keywords: Any) -> Tensor:
         plan = None
         if not is_dynamo_compiling() and not is_intercepted():
-            with suppress(TypeError, AttributeError):  # torch says better what is wrong.
+            # torch says better what is wrong, as with a nested tensor, which has no shape.
+            with suppress(TypeError, AttributeError, RuntimeError):
                 plan, operands = self._plan(self._signature(*given, **keywords) or ())
         return self._incumbent(*given, **keywords) if plan is None else plan(*operands)
 

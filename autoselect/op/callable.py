@@ -14,7 +14,8 @@ from autoselect.catalogue.parameters import Constants, is_number, key_for
 from autoselect.errors import InputError
 from autoselect.native.extension import intercepted
 from autoselect.op.dispatcher import OpDispatcher
-from autoselect.op.outside_values import OutsideValues
+from autoselect.op.outside_values import LEAST_ELEMENTS, OutsideValues, may_read_elsewhere
+from autoselect.pointwise.recognition import is_intercepted
 from autoselect.pointwise.subject import LOOKUP
 from autoselect.selection import tally
 from autoselect.selection.dispatch import forget_all_plans
@@ -71,6 +72,8 @@ class Op:
     tensor([-0.1542,  1.9357])
     """
 
+    _outside: OutsideValues | None = None
+
     def __init__(
         self,
         name: str,
@@ -94,8 +97,8 @@ class Op:
             )
         )
         self._token = tracing.token_for(self._definition)
-        self._outside = OutsideValues(reference, derivative)
-        if self._outside.exist:  # The native warm path would not look at them.
+        if may_read_elsewhere(reference):  # The native warm path would not look.
+            self._outside = OutsideValues(reference)
             self._shortcuts: dict[int, Any] = {}
 
     def _adopt(self, definition: Definition) -> None:
@@ -161,15 +164,25 @@ class Op:
         if dispatcher is None:
             self._note_skip(f"it has had more than {MAX_PARAMETER_SETS} sets of parameters")
             return None, operands
+        if self._outside and (reason := self._reason_to_distrust(operands, constants)):
+            self._note_skip(reason)
+            return None, operands
         plan = dispatcher.plan(operands)
         return None if plan is dispatcher.incumbent else plan, operands
 
+    def _reason_to_distrust(self, operands: Sequence[Tensor], constants: Constants) -> str | None:
+        assert self._outside
+        if is_intercepted() or max(map(Tensor.numel, operands)) < LEAST_ELEMENTS:
+            return "its reference reads values from elsewhere, and checking them would cost more"
+        if self._outside.have_changed(constants):
+            return "a value that its reference reads from elsewhere has changed"
+        return None
+
     def __call__(self, *given: Any, **keywords: Any) -> Tensor:
         arguments = self._parameters.completed(given, keywords, self._argument_count)
-        if self._outside.exist and (is_dynamo_compiling() or self._outside.may_have_changed()):
-            # Dynamo traces the reference itself, and guards what that reads.
-            self._note_skip("a value that its reference reads from elsewhere may have changed")
-        elif arguments is not None and is_dynamo_compiling():
+        if self._outside and is_dynamo_compiling():  # It guards what the reference reads.
+            return self._incumbent(*given, **keywords)
+        if arguments is not None and is_dynamo_compiling():
             operands = [x for x in arguments if isinstance(x, Tensor)]
             numbers = [x for x in arguments[len(operands) :] if is_number(x)]
             if operands and len(operands) + len(numbers) == len(arguments):

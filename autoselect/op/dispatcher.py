@@ -10,6 +10,7 @@ from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Backend
 from autoselect.callers import users_line
 from autoselect.catalogue.definition import Definition, Function
+from autoselect.catalogue.recording import depends_on_dtype
 from autoselect.catalogue.subject import OpSubject
 from autoselect.dtypes import dtype_name
 from autoselect.errors import Declined
@@ -52,6 +53,9 @@ class OpDispatcher(Dispatcher):
         is_plain = layout.accesses[0] == "full" and not {"row", "scalar"} & set(layout.accesses)
         if self.op.reduces and not is_plain:
             raise Declined("unsupported layout: an operand of a row op is expanded")
+        tensors = (None,) * len(operands)
+        if not self.op.built_in and depends_on_dtype(self.op.reference, tensors, operands[0].dtype):
+            raise Declined("its reference computes something else in float64, as with `finfo`")
         conduct = self.op.conduct(operands, layout.shape)
         if not conduct or conduct.dtype != operands[0].dtype:
             raise Declined("torch gives it another dtype or shape, as under autocast, or raises")

@@ -19,6 +19,7 @@ from autoselect.pointwise.recognition import signature
 from autoselect.pointwise.rehearsal import Conduct
 from autoselect.region import derivatives, lowering, references
 from autoselect.region.region import Region
+from autoselect.torch_internals import without_function_modes
 
 Item = TypeVar("Item")
 
@@ -137,7 +138,8 @@ def by_kernel(
             found = [layout.empty(dtype, grad.device) for dtype in dtypes]
             launch(*found, *given)
         elif backward.reads_result:  # The original's operands were not saved.
-            found = _by_torch(backward, given)
+            with without_function_modes():  # As torch's own derivatives are.
+                found = _by_torch(backward, given)
         else:
             return None
         by_position = dict(zip(backward.wanted, found, strict=True))

@@ -43,13 +43,19 @@ def value(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
-def is_float_tensor(node: Any) -> bool:
+def nodes_within(module: fx.GraphModule) -> list[fx.Node]:
+    """Those of its inner graphs too, such as a checkpoint's."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return [node for each in graphs for node in each.nodes]
+
+
+def is_plain_tensor(node: Any) -> bool:
     fake = value(node)
-    return (
-        type(fake).__name__ == "FakeTensor"
-        and dtype_name(fake.dtype) in FLOATS
-        and fake.layout == torch.strided
-    )
+    return type(fake).__name__ == "FakeTensor" and fake.layout == torch.strided
+
+
+def is_float_tensor(node: Any) -> bool:
+    return is_plain_tensor(node) and dtype_name(value(node).dtype) in FLOATS
 
 
 def is_number(node: Any) -> bool:

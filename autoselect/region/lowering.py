@@ -56,8 +56,7 @@ def _is_narrowed(use: ScalarUse, dtype: str, device: torch.device) -> bool:
 def _only_scaled(root: Node) -> set[Node]:
     """The values that are only multiplied or divided on their way to the result.
 
-    Their extra bits change the result's last place at most. Anywhere else they could show: in a
-    difference that cancels, or on the other side of a comparison.
+    No FMA can take them in, so they need no fence, which costs a device's kernel all of its FMAs.
     """
     found: set[Node] = set()
     rounded: set[Node] = set()
@@ -96,7 +95,7 @@ def lower(
     rounds_every_step: bool = False,
 ) -> Node:
     """Each step is computed in float32, and its result is rounded as eager rounds it."""
-    unrounded = {root} if rounds_every_step else _only_scaled(root)
+    unfenced = set() if rounds_every_step else _only_scaled(root)
     wanted = tree.results(root)
     wide: dict[Node, Node] = {}
     for node in tree.walk(root):
@@ -115,10 +114,10 @@ def lower(
             result = expansion(*(Term(arg, "float32") for arg in args)).node
         else:
             result = tree.node(node.op, "float32", args, node.value)
-        if node not in unrounded and node.op != "scalar" and node.value != PART_OF_SUM:
+        if node is not root and node.op != "scalar" and node.value != PART_OF_SUM:
             if node.dtype in HALVES:
                 result = tree.convert(result, node.dtype)
-            elif node.op in ("site", "mul", "div", "sin", "cos", "pow"):
+            elif node not in unfenced and node.op in ("site", "mul", "div", "sin", "cos", "pow"):
                 result = tree.node("fence", result.dtype, [result])
         is_final = node is root or node.dtype == "bool"
         wide[node] = result if is_final else tree.convert(result, "float32")

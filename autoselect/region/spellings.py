@@ -12,6 +12,7 @@ from torch import fx
 from autoselect.catalogue import tracing
 from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.parameters import is_number, merged
+from autoselect.catalogue.recording import depends_on_dtype
 from autoselect.catalogue.registry import op_computing, ops_spelled
 from autoselect.dtypes import dtype_name
 from autoselect.formula import primitives, tree
@@ -254,6 +255,8 @@ def _users_site(op: Definition, arguments: Sequence[Value], result: Term) -> Ter
     operands = [x for x in arguments if isinstance(x, Term)]
     _require(all(x.node.dtype == result.dtype and x.scalar != "number" for x in operands))
     _require(op.argument_count in (None, len(arguments)))
+    constants = tuple(None if isinstance(x, Term) else x for x in arguments)
+    _require(not depends_on_dtype(op.reference, constants, getattr(torch, result.dtype)))
     return _site(op, arguments, result)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from autoselect import AutoselectWarning, autoselect
@@ -149,6 +150,74 @@ def test_graph_that_raises_leaves_its_blocks_and_writes_once():
     assert count == 1 and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
     torch.autocast_increment_nesting()
     assert torch.autocast_decrement_nesting() == 0, "or casts of old weights would stay cached"
+
+
+EFFECTS = {
+    "data": lambda count: count.data.add_(1),
+    "foreach": lambda count: torch._foreach_add_([count], 1),
+    "new data": lambda count: setattr(count, "data", count.data + 1),
+    "statistics": lambda count: F.batch_norm(torch.ones(2, 2), count, torch.ones(2), training=True),
+    "random": lambda count: F.dropout(count),
+}
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_graph_with_an_effect_has_it_once_and_still_reaches_its_handler(effect):
+    def activation(x):
+        return F.relu(x) * 2
+
+    def plain(count, ids):
+        EFFECTS[effect](count)
+        return torch.ones(4).index_select(0, ids)
+
+    def handling(count, ids):
+        try:
+            return plain(count, ids)
+        except IndexError:
+            return activation(torch.ones(99))
+
+    for function in (plain, handling):
+        states = []
+        for each in (function, selected := autoselect(function)):
+            torch.manual_seed(0)
+            result = outcome(each, count := torch.zeros(2), torch.tensor([9]))
+            states.append((str(result), count.tolist(), torch.rand(2).tolist()))
+        assert states[0] == states[1]
+    seen = watched(selected, count, torch.tensor([9]))[1]
+    assert calls(seen) == {"relu": 1}
+
+
+def test_finally_and_the_attention_switches_are_restored_after_a_graph_break():
+    state = {}
+
+    @autoselect
+    def function(ids):
+        state["busy"] = True
+        torch._dynamo.graph_break()
+        try:
+            return lookup(ids)
+        finally:
+            state["busy"] = False
+
+    def lookup(ids):
+        with sdpa_kernel(SDPBackend.MATH):
+            return torch.ones(4).index_select(0, ids)
+
+    with pytest.raises(IndexError):
+        function(torch.tensor([9]))
+    assert not state["busy"] and torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_bad_size_that_the_code_itself_catches_costs_no_other_size():
+    @autoselect
+    def function(x):
+        try:
+            return F.relu(x @ torch.ones(8, 8))
+        except RuntimeError:
+            return None
+
+    assert function(torch.ones(4, 5)) is None
+    assert watched(function, torch.ones(4, 8))[1].regions
 
 
 def test_limit_of_traces_gives_one_warning_and_keeps_the_traces_made(monkeypatch):

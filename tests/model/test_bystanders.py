@@ -138,13 +138,12 @@ def test_child_forked_while_the_first_tuning_imports_triton_runs_torch(tmp_path)
         import signal, threading
         arrived, go_on = threading.Event(), threading.Event()
 
-        class Pausing:
-            def find_spec(self, name, *_):
-                if name.startswith("triton.") and not arrived.is_set():
-                    arrived.set(), go_on.wait()
+        def pause(event, details):
+            if event == "import" and details[0].startswith("triton.") and not arrived.is_set():
+                arrived.set(), go_on.wait()
 
         scripted.install()
-        sys.meta_path.insert(0, Pausing())
+        sys.addaudithook(pause)
         x = torch.randn(99)
         threading.Thread(target=ops.relu, args=(x,)).start()
         assert arrived.wait(120)
@@ -209,8 +208,10 @@ def test_encoder_gives_eagers_zeros_for_padding(entry):
     assert not expected[1, 3:].any()
 
 
-@pytest.mark.parametrize("compiler", [None, "aot_eager"])
-def test_resumed_run_finds_the_key_of_a_float_argument_whichever_value_came_first(compiler):
+@pytest.mark.parametrize(("compiler", "later"), [(None, 0.125), ("aot_eager", 0.25)])
+def test_resumed_run_finds_a_float_arguments_key_whichever_value_came_first(compiler, later):
+    """A compiler makes a graph for each value, so there it must be one that was warmed."""
+
     def function(x, *, scale):
         return F.relu(x * scale)
 
@@ -218,5 +219,5 @@ def test_resumed_run_finds_the_key_of_a_float_argument_whichever_value_came_firs
     selected(x, scale=0.5), selected(x, scale=0.25)
     torch.compiler.reset()
     with configure(mode="frozen"):
-        result, seen = watched(autoselect(function, compiler=compiler), x, scale=0.125)
-    assert seen.regions and torch.equal(result, function(x, scale=0.125))
+        result, seen = watched(autoselect(function, compiler=compiler), x, scale=later)
+    assert seen.regions and torch.equal(result, function(x, scale=later))

@@ -64,6 +64,23 @@ def test_shallow_copy_of_a_model_or_a_part_runs_its_own_attributes(models):
         assert watched(wholes[0], X)[1].regions
 
 
+def test_copy_by_the_classs_own_method_runs_its_own_attributes():
+    class Copying(Scaled):
+        __copy__ = by_attributes
+
+    twin = copy.copy(autoselect(Copying()))
+    twin.factor = 5.0
+    assert_close(twin.forward(X), (X * 5).relu() * twin.weight)
+
+
+def test_decorated_fx_graph_can_be_pickled():
+    traced = torch.fx.symbolic_trace(Outer())
+    expected = traced(X)
+    result, seen = watched(pickle.loads(pickle.dumps(autoselect(traced))), X)
+    assert_close(result, expected)
+    assert seen.regions
+
+
 def test_forward_lent_to_another_module_still_runs_the_lender(models):
     borrower = nn.Module()
     borrower.forward = models[0].forward

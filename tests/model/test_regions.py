@@ -85,12 +85,13 @@ def test_half_regions_keep_dtypes_casts_and_broadcasts(dtype):
     assert [decision.winner != "torch" for decision in decisions()] == [True] * 3
 
 
-def test_divide_and_reciprocal_are_both_choices_for_a_row(favour):
+def test_reciprocal_of_a_row_is_a_choice_only_where_exact_values_are_not_asked_for(favour):
     favour("reciprocal")
-    check(lambda x: x / x.sum(-1, keepdim=True), torch.rand(33, 70))
-    [decision] = decisions()
-    assert (decision.kind, decision.winner) == ("region", "normalise=reciprocal")
-    assert outcome(decision, "normalise=divide").status == "slower"
+    x = torch.rand(33, 70)
+    for tolerance in ("default", "loose"):
+        with configure(tolerance=tolerance):
+            check(lambda x: x / x.sum(-1, keepdim=True), x)
+    assert [d.winner for d in decisions()] == ["normalise=divide", "normalise=reciprocal"]
 
 
 def test_unsafe_variant_is_kept_out_of_a_region_and_the_report_says_why(favour):
@@ -100,9 +101,10 @@ def test_unsafe_variant_is_kept_out_of_a_region_and_the_report_says_why(favour):
 
 
 def test_region_is_gated_as_a_whole(favour):
-    """This tanh passes alone, within its atol, but dividing by x magnifies its error."""
+    """Under `loose` this tanh passes alone, but dividing by x magnifies its error."""
     favour("one_minus_ratio")
-    check(lambda x: torch.tanh(x) / x, torch.linspace(1e-6, 1e-3, 999))
+    with configure(tolerance="loose"):
+        check(lambda x: torch.tanh(x) / x, torch.linspace(1e-6, 1e-3, 999))
     [decision] = decisions()
     assert outcome(decision, "tanh=one_minus_ratio, div=plain").status == "rejected"
 

@@ -177,3 +177,13 @@ def test_rejection_on_the_callers_data_quotes_none_of_it():
     [decision] = decisions()
     on_theirs = [c for c in decision.candidates if c.reason and "caller's data" in c.reason]
     assert on_theirs and all(c.example is None and "=" not in c.reason for c in on_theirs)
+
+
+def test_half_step_that_eager_rounds_up_from_nearly_zero_stays_above_zero():
+    def function(x, y):
+        return F.silu(x) * y
+
+    x = torch.linspace(-22, -19, 256).half()
+    y = torch.full_like(x, 0.75)
+    assert torch.equal(autoselect(function)(x, y) == 0, function(x, y) == 0)
+    assert_kernels_won()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import sys
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
@@ -12,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from autoselect import Op, autoselect
-from autoselect.op.outside_values import MAX_WATCHED, OutsideValues
+from autoselect import Op, autoselect, ops
+from autoselect.op.outside_values import LEAST_ELEMENTS, may_read_elsewhere
 from tests.model.layers import calls, watched
 
 SCALE = 2.0
@@ -72,7 +73,31 @@ def in_another_op():
     return lambda x: inner(x), change
 
 
+def in_the_environment():
+    def change(value):
+        os.environ["SWISH_SCALE"] = str(value)
+
+    return lambda x: swish(x, float(os.environ["SWISH_SCALE"])), change
+
+
+def in_a_tensors_data():
+    scale = torch.tensor(2.0)
+    return lambda x: swish(x, scale.item()), scale.data.fill_
+
+
+def in_the_choice_of_a_function():
+    chosen = SimpleNamespace()
+
+    def change(value):
+        chosen.scaled = (lambda x: x + x) if value == 2 else (lambda x: x + x + x)
+
+    return lambda x: x * ops.sigmoid(chosen.scaled(x)), change
+
+
 PLACES = {
+    "environment": in_the_environment,
+    "data": in_a_tensors_data,
+    "function": in_the_choice_of_a_function,
     "another op": in_another_op,
     "global of a helper": in_a_global,
     "cell": in_a_cell,
@@ -87,18 +112,14 @@ PLACES = {
 }
 
 
-def runs_a_kernel(function, x):
-    return bool(calls(watched(function, x)[1]))
-
-
 @pytest.mark.parametrize("place", PLACES)
 def test_reference_runs_while_a_value_that_it_reads_differs(place, kernels_win):
     reference, change = PLACES[place]()
-    op, x = Op("changing", reference), torch.randn(99)
+    op, x = Op("changing", reference), torch.randn(LEAST_ELEMENTS)
     for scale in (2.0, 2.0, 2.0, 3.0, 2.0):
         change(scale)
         assert_close(op(x), swish(x, scale))
-        assert runs_a_kernel(op, x) == (scale == 2.0)
+        assert ("changing" in calls(watched(op, x)[1])) == (scale == 2.0)
 
 
 def test_changed_value_takes_effect_in_decorated_code(kernels_win):
@@ -108,13 +129,21 @@ def test_changed_value_takes_effect_in_decorated_code(kernels_win):
     for scale in (2.0, 3.0):
         change(scale)
         assert_close(decorated(x), swish(x, scale).relu() + 1)
-        assert runs_a_kernel(decorated, x)
+        assert calls(watched(decorated, x)[1])
 
 
 def test_reference_that_names_only_libraries_has_nothing_to_watch():
-    assert not OutsideValues(F.softsign, lambda x: abs(x) * math.pi / F.relu(x), None).exist
+    references = F.softsign, torch.tanh, lambda x, k=2: abs(x) * math.pi / F.relu(x * k)
+    assert not any(map(may_read_elsewhere, references))
 
 
-def test_reference_that_can_reach_too_much_is_never_trusted():
-    table = list(range(MAX_WATCHED))
-    assert OutsideValues(lambda x: x * table[3]).may_have_changed()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_reference_that_depends_on_the_dtype_gives_its_own_values(dtype, favour):
+    favour("lookup_table")
+
+    def reference(x):
+        return x * torch.rsqrt(x * x + torch.finfo(x.dtype).eps)
+
+    op, x = Op("by_dtype", reference), torch.linspace(0, 0.01, 99).to(dtype)
+    for function in (op, autoselect(lambda x: op(x)), autoselect(lambda x: op(x).relu())):
+        assert_close(function(x), reference(x))

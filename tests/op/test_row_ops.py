@@ -89,7 +89,8 @@ def test_users_variant_that_fails_only_on_masked_rows_is_rejected(favour, monkey
     @ops.softmax.variant
     @triton.jit
     def clamped(x):
-        e = tl.exp(tl.maximum(x - tl.max(x, axis=1, keep_dims=True), -200.0))
+        peak = tl.max(x, axis=1, keep_dims=True)
+        e = tl.exp(tl.where((peak == -math.inf) & (x == peak), 0.0, x - peak))
         return e / tl.sum(e, axis=1, keep_dims=True)
 
     favour("clamped")

@@ -28,7 +28,8 @@ def test_each_kind_gives_torchs_result_or_error():
     assert [decision.winner != "torch" for decision in decisions()] == [True] * 4
     for make in KINDS.values():
         for call in CALLS * 3:
-            assert_same_outcome(*(outcome(call, home, x, make(y)) for home in (ops, F)))
+            odd = make(y)
+            assert_same_outcome(*(outcome(call, home, x, odd) for home in (ops, F)))
     assert python_calls(ops.div, x, y) == []
 
 
