@@ -40,6 +40,7 @@ from autoselect.kernel.traces import (
     summed,
     through_a_function,
     unrelated,
+    without_signs,
 )
 from autoselect.kernel.values import NUMBER
 
@@ -118,7 +119,7 @@ class _Flow(AbstractRun):
         tiny: Any = "alone"
         if value.role in ("weights", "decay") and value.peak:
             tiny = "weight" if value.peak.is_reached else "part"
-        trace = Trace(site, tiny, "quotient" if divides else "shows")
+        trace = Trace(site, tiny, "quotient" if divides else "shows", site.is_choice)
         return replace(value, traces=value.traces | {trace})
 
     def describe(self, expression: ast.expr) -> Any:
@@ -186,6 +187,7 @@ class _Flow(AbstractRun):
         self._ask((trace for trace in result.traces if trace.tiny == "alone"), keeps_small=True)
         if op is ast.Div:
             self._is_whole_operand(right)
+            self._shows_the_sign_of_zero(right, "a divisor")
             return replace(result, types=promoted(result.types, of_type("float32")))
         role, peak = peaks.of_product(left, right)
         return replace(result, role=role, peak=peak)
@@ -194,6 +196,10 @@ class _Flow(AbstractRun):
         """Of a log, a root or a divisor, where 0 and a value just below it are far apart."""
         self._ask((trace for trace in value.traces if trace.tiny != "lost"), keeps_small=True)
         self._ask((trace for trace in value.traces if trace.exact != "lost"), keeps_exact=True)
+
+    def _shows_the_sign_of_zero(self, value: Value, step: str) -> None:
+        signed = (trace for trace in value.traces if trace.signs_zero and trace.tiny != "lost")
+        self._ask(signed, discontinuity=f"{step}, where the sign of a zero shows")
 
     def _converted(self, value: Value, types: Types, step: str) -> Value:
         if coarse := coarse_type(types):
@@ -281,10 +287,14 @@ class _Flow(AbstractRun):
         if name in (*steps.EXPONENTIALS, *steps.SMOOTH, *steps.LOGS_AND_ROOTS):
             if name in steps.LOGS_AND_ROOTS:
                 self._is_whole_operand(everything)
-            role, peak = peaks.of_exponential(first) if name in steps.EXPONENTIALS else peaks.NONE
+            if name in ("rsqrt", "pow"):
+                self._shows_the_sign_of_zero(everything, f"`{name}`")
+            traces, (role, peak) = through_a_function(everything.traces), peaks.NONE
+            if name in steps.EXPONENTIALS:
+                traces, (role, peak) = without_signs(traces), peaks.of_exponential(first)
             return Value(
                 everything.types,
-                traces=through_a_function(everything.traces),
+                traces=traces,
                 role=role,
                 peak=peak,
                 is_never_subnormal=name in ("sqrt", "sqrt_rn"),

@@ -10,7 +10,7 @@ import torch
 from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.subject import variant_formula
 from autoselect.dtypes import FLOATS
-from autoselect.formula import primitives, tree
+from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.tree import Node
 from autoselect.kernel.demands import Demand
@@ -25,15 +25,6 @@ Compute = Callable[[Node, Sequence[torch.Tensor]], torch.Tensor]
 # What even float64 loses of a small number, in such as log(1 + small).
 _CANCELLED = 2.0**-51
 _MODERATE = 2.0**40
-_NEVER_ROUND = (
-    *primitives.PASSING_ON,
-    *primitives.COMPARISONS,
-    "and",
-    "or",
-    "not",
-    "input",
-    "const",
-)
 
 
 def arguments(dtypes: Sequence[str]) -> list[Node]:
@@ -55,20 +46,21 @@ def retyped(written: Node, dtypes: Sequence[str]) -> Node:
     return result
 
 
-def _rounding_steps(formula: Node) -> set[Node]:
-    """Without their signs, which change no rounding."""
-    nodes = tree.walk(tree.without("neg", formula))
-    widenings = {node for node in nodes if node.op == "cast" and node.dtype == "float32"}
-    return {node for node in nodes if node.op not in _NEVER_ROUND} - widenings
+def _steps(formula: Node) -> set[Node]:
+    """Only under an exponential is it all one where a minus stands, since exp(-0) is exp(0)."""
+    last = tree.without("cast", formula).op
+    nodes = tree.walk(tree.without("neg", formula) if last in ("exp", "exp2") else formula)
+    return {node for node in nodes if (node.op, node.dtype) != ("cast", "float32")}
 
 
 def is_exact(op: Definition, written: Node, dtypes: Sequence[str], variant: str) -> bool:
     """Whether a variant that passes the gate also gives the site's very bits.
 
-    It does if the two round in the same steps. Probes that agree could not show it.
+    It does if the two take the same steps. Probes that agree could not show it, and two ways to
+    choose, such as `where` and `maximum`, differ in the sign of zero.
     """
     formulas = retyped(written, dtypes), variant_formula(op, variant, arguments(dtypes))
-    return _rounding_steps(formulas[0]) == _rounding_steps(formulas[1])
+    return _steps(formulas[0]) == _steps(formulas[1])
 
 
 def _bound_at_a_site(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from autoselect.catalogue.definition import Definition
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.scope import JitSource
 from autoselect.formula.tree import Node
 from autoselect.kernel import patterns, promises
@@ -81,6 +81,11 @@ class Site(Spot):
     @property
     def is_quotient(self) -> bool:
         return self.op.primitive == "div" or self.op is LOOP_DIVISION
+
+    @property
+    def is_choice(self) -> bool:
+        """Whether it only passes on an operand. Its forms may differ in the sign of zero."""
+        return self.written.op in primitives.PASSING_ON
 
     @property
     def identity(self) -> list[object]:

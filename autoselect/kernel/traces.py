@@ -53,6 +53,8 @@ class Trace(NamedTuple):
     tiny: Literal["alone", "weight", "part", "summed", "lost"]
     #: Whether missing an exact result would show. For a quotient, only after a further function.
     exact: Literal["shows", "quotient", "lost"]
+    #: Whether a zero's sign may depend on the site's form.
+    signs_zero: bool = False
 
 
 class Peak(NamedTuple):
@@ -168,6 +170,10 @@ def summed(traces: Iterable[Trace], tiny: Mapping[str, Any]) -> frozenset[Trace]
 
 def through_a_function(traces: Iterable[Trace]) -> frozenset[Trace]:
     return frozenset(t._replace(exact="shows") if t.exact == "quotient" else t for t in traces)
+
+
+def without_signs(traces: Iterable[Trace]) -> frozenset[Trace]:
+    return frozenset(trace._replace(signs_zero=False) for trace in traces)
 
 
 def rounded_to_half(traces: Iterable[Trace]) -> frozenset[Trace]:

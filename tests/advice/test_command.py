@@ -39,7 +39,7 @@ def test_form_that_needs_a_promise_is_advice_until_the_line_makes_it():
     assert "only if no NaN comes here" in finding["message"] and "tl.minimum(" in finding["after"]
     assert not advise("k.py", "--diff").stdout
     Path("k.py").write_text(kernel(loads, f"{line}  # Autoselect: no_nan"))
-    assert "+    tl.store(O + c, tl.minimum(" in advise("k.py", "--diff").stdout
+    assert "+    tl.store(O + c, tl.minimum(" in diff("k.py").decode()
     Path("k.py").write_text(kernel(loads, f"{line}  # autoselect: no-nans"))
     assert f"line {FIRST + 1}: `no-nans` is none of keep, no-nan" in advise("k.py").stderr
 

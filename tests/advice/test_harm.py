@@ -79,11 +79,12 @@ def test_cast_to_float64_is_seen():
     assert not diff("k.py")
 
 
-def test_exact_form_may_feed_anything():
+def test_choice_is_not_exact_since_its_forms_differ_in_the_sign_of_zero():
     loads = "x, z = tl.load(X + c).to(tl.float16), tl.load(X).to(tl.float16)"
-    lines = loads, "y = tl.where(x < z, x, z)  # autoselect: no-nan", "tl.store(O + c, y > 1)"
-    [finding] = findings(*lines, flags=["--arg", "O=*i8"])
+    lines = loads, "y = tl.where(x < z, x, z)  # autoselect: no-nan"
+    [finding] = findings(*lines, STORE, flags=["--arg", "O=*fp16"])
     assert "tl.minimum(" in finding["patch"]
+    assert not findings(*lines, "tl.store(O + c, 1 / y > 0)", flags=["--arg", "O=*fp16"])
 
 
 def test_helper_is_patched_only_if_every_kernel_that_calls_it_allows():

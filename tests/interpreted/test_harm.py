@@ -76,6 +76,11 @@ def test_plain_reciprocal_stays_for_a_divisor_that_holds_a_1(later):
     assert "normalise#1:fp32=reciprocal" in decisions()[0].winner, reasons()
 
 
+def test_negative_zero_keeps_its_bits(later):
+    stored = "tl.where(x < 0, 0.0, x).to(tl.int32, bitcast=True))"
+    assert later(stored, -0.0 * RAMP, "propagating", torch.int32).unique().tolist() == [-(2**31)]
+
+
 def test_whole_power_stays_whole(later):
     assert torch.equal(later("tl.exp2(x))", RAMP % 24, "exp_ln2"), 2 ** (RAMP % 24))
     assert "where the original is exact" in reasons()

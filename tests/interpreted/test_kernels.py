@@ -165,14 +165,14 @@ def test_float32_site_behind_a_half_pointer_gets_float32_verdicts_and_results_ke
 
 
 @triton.jit
-def cancelling(x_pointer, out, N: tl.constexpr):
+def cancelling(x_pointer, out, less, N: tl.constexpr):
     x = tl.load(x_pointer + tl.arange(0, N))
-    tl.store(out + tl.arange(0, N), tl.exp2(x) - 1048576.0)
+    tl.store(out + tl.arange(0, N), tl.exp2(x) - less)
 
 
 def test_replacement_that_passes_alone_but_changes_the_output_is_rejected(timed):
     timed("polynomial")
-    autoselect(cancelling)[(1,)](20 + torch.arange(16) * 2e-4, torch.empty(16), N=16)
+    autoselect(cancelling)[(1,)](20 + torch.arange(16) * 2e-4, torch.empty(16), 2.0**20, N=16)
     found = outcome(decisions()[0], "exp2#1:fp32=polynomial")
     assert (found.status, found.example) == ("rejected", None)
     assert found.reason == "an element of out differs from the original's", "it quotes no value"

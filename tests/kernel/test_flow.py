@@ -110,6 +110,20 @@ def test_store_is_known_by_the_type_of_its_pointer(demand, store, dtype):
     assert demand(QUOTIENT, store, out="bfloat16").discontinuity is None
 
 
+@pytest.mark.parametrize(
+    ("stored", "shows"),
+    [
+        ("1.0 / q", True),
+        ("tl.rsqrt(q * s)", True),
+        ("x / (q + 1e-6)", False),
+        ("x / tl.exp(q)", False),
+    ],
+)
+def test_choice_is_kept_where_the_sign_of_its_zero_would_become_that_of_inf(demand, stored, shows):
+    found = demand("q = tl.where(x < 0, 0.0, x)", f"tl.store(O + c, {stored})")
+    assert ("the sign of a zero" in str(found.discontinuity)) == shows
+
+
 WEIGHTS = "q = tl.exp(x - tl.max(x, 0))"
 
 
