@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autoselect.advice.arguments import Guess, complete
+from autoselect.advice.callers import Unread
 from autoselect.advice.findings import Address, Request
 from autoselect.advice.trials import Trial, Trials
 from autoselect.advice.uses import find_uses
@@ -68,14 +69,14 @@ class Effect(NamedTuple):
 class Changes:
     """Each change is judged on top of those before it, as the patch will hold them all."""
 
-    def __init__(self, kernel: Function, request: Request) -> None:
+    def __init__(self, kernel: Function, request: Request, unread: Unread) -> None:
         self.kernel, self.request, self.functions = kernel, request, reachable(kernel)
         self.compiler = Trials(kernel, request)
         self.types = complete(self.compiler.usage, request.given, Guess(0, request.dtype)).types
         self.sites = find_sites(self.functions)
         self.integer_sites = find_integer_sites(self.functions)
         spots = [*self.sites, *self.integer_sites]
-        self.uses = find_uses(kernel, spots, self.compiler.usage, request)
+        self.uses = find_uses(kernel, spots, self.compiler.usage, request, unread)
         #: Empty if the kernel was not compiled.
         self.trials: list[Trial] = []
         self.vetoes: set[tuple[Address, str | None]] = set()

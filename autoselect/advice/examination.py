@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from autoselect.advice import buffer, faster, replacements, scalar, unsafe
+from autoselect.advice.callers import Unread
 from autoselect.advice.changes import Changes
 from autoselect.advice.findings import Address, Advice, Finding, KernelReport, Request
 from autoselect.kernel.functions import Function
@@ -28,9 +29,11 @@ def _report(changes: Changes, reason: str | None) -> KernelReport:
     return KernelReport(file, definition.name, definition.lineno, compiled, reason, assumed)
 
 
-def examine(function: Function, request: Request, is_kernel: bool, why_not: str | None) -> Advice:
+def examine(
+    function: Function, request: Request, is_kernel: bool, unread: Unread, why_not: str | None
+) -> Advice:
     """`why_not` is a reason not to compile it."""
-    changes = Changes(function, request)
+    changes = Changes(function, request, unread)
     found: list[Finding] = []
     if is_kernel and not why_not:
         a3.keep_source_lines()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from autoselect.advice.stated import Stated
-from autoselect.kernel.demands import Demand
+from autoselect.kernel.demands import Demand, Unstated
 from autoselect.kernel.document import Span
 from autoselect.kernel.replacement import Pick
 from autoselect.kernel.sites import Spot
@@ -45,9 +45,9 @@ class Use(NamedTuple):
     rules: Demand
     #: Whether its operands are of the types that its other forms are for.
     suits_other_forms: bool
-    #: The flags that would confirm the guesses at its operands, and at where its value goes.
-    operand_flags: frozenset[str]
-    destination_flags: frozenset[str]
+    #: The guesses at its operands, and at where its value goes.
+    guessed_operands: frozenset[Unstated]
+    guessed_destinations: frozenset[Unstated]
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,12 @@ class Finding:
     kernel: str | None = None
     #: Whether the picks give the very same bits, wherever those go.
     is_exact: bool = False
-    #: The flags that must confirm guessed types before the picks may be applied.
-    needs: tuple[str, ...] = ()
+    #: The guessed types that must be stated before the picks may be applied.
+    guesses: frozenset[Unstated] = frozenset()
+
+    @property
+    def needs(self) -> list[str]:
+        return sorted({guess.flag for guess in self.guesses}, reverse=True)
 
     @property
     def has_patch(self) -> bool:

@@ -1,6 +1,7 @@
 """What is said of a kernel's arguments: by `--arg`, by its launches, and by its decorators."""
 
 import ast
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,7 +10,8 @@ from dataclasses import dataclass
 from autoselect.advice.files import constant, scope_of
 from autoselect.errors import InputError
 from autoselect.formula.scope import UNKNOWN, TritonName
-from autoselect.kernel.functions import Function, assigned_value, parameters_of
+from autoselect.kernel.document import Document
+from autoselect.kernel.functions import Function, assigned, assigned_value, parameters_of
 
 _SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
 _SHORT |= {f"{k}int{bits}": f"{k or 'i'}{bits}" for k in ("", "u") for bits in (8, 16, 32, 64)}
@@ -48,7 +50,7 @@ Stated = dict[str, object]
 
 
 def _type(spelled: str, is_pointer: bool = False) -> Type | None:
-    name = spelled.rpartition(".")[2].lower()
+    name = re.sub(r"^(\w+\.)+", "", spelled).lower()
     short = _SHORT.get(name, name)
     return Type(f"*{short}" if is_pointer else short) if short in _SHORT.values() else None
 
@@ -75,18 +77,17 @@ def from_flags(flags: Iterable[str]) -> Stated:
 def _value(expression: ast.expr, kernel: Function, inside: ast.FunctionDef | None) -> object:
     """A constant, or the Type of a tensor that is made with a plain dtype."""
     if isinstance(expression, ast.Name) and inside:
-        is_local = any(getattr(n, "arg", 0) == expression.id for n in ast.walk(inside.args))
-        own = assigned_value(expression.id, inside)
-        stores = (n for n in ast.walk(inside) if isinstance(getattr(n, "ctx", 0), ast.Store))
-        if not own and (is_local or any(getattr(n, "id", 0) == expression.id for n in stores)):
-            return UNKNOWN
-        expression = own or expression
+        expression = assigned_value(expression.id, inside) or expression
     if isinstance(expression, ast.Call) and _MAKES_A_TENSOR.fullmatch(ast.unparse(expression.func)):
         named = [keyword.value for keyword in expression.keywords if keyword.arg == "dtype"]
         named += expression.args if getattr(expression.func, "attr", "") == "to" else []
         for spelled in map(ast.unparse, named):
             if spelled.startswith("torch.") and (found := _type(spelled, is_pointer=True)):
                 return found
+    if inside:
+        local = assigned(inside.body) | {getattr(n, "arg", "") for n in ast.walk(inside.args)}
+        if any(isinstance(node, ast.Name) and node.id in local for node in ast.walk(expression)):
+            return UNKNOWN
     value = constant(expression, scope_of(kernel))
     return value if isinstance(value, int | float | str | TritonName) else UNKNOWN
 
@@ -95,25 +96,42 @@ def _known(pairs: Iterable[tuple[object, object]]) -> Stated:
     return {name: value for name, value in pairs if isinstance(name, str) and value is not UNKNOWN}
 
 
+@functools.lru_cache(maxsize=64)
+def calls_in(document: Document) -> list[ast.Call]:
+    return [node for node in ast.walk(document.module) if isinstance(node, ast.Call)]
+
+
 def launch_calls(kernel: Function) -> Iterator[tuple[ast.Call, ast.FunctionDef | None]]:
     """Each `kernel[grid](...)` in its own file, with the innermost function around that."""
     document = kernel.document
-    for call in ast.walk(document.module):
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Subscript):  # noqa: SIM102
+    for call in calls_in(document):
+        if isinstance(call.func, ast.Subscript):  # noqa: SIM102
             if getattr(call.func.value, "id", None) == kernel.definition.name:
                 lines = ((f, range(f.lineno, (f.end_lineno or 0) + 1)) for f in document.functions)
                 yield call, next(reversed([f for f, span in lines if call.lineno in span]), None)
 
 
+def bound(kernel: Function, call: ast.Call) -> dict[str, ast.expr]:
+    """The arguments of a launch whose names can be told."""
+    names = [parameter.arg for parameter in parameters_of(kernel.definition)]
+    is_spread = any(isinstance(argument, ast.Starred) for argument in call.args)
+    given = {} if is_spread else dict(zip(names, call.args, strict=False))
+    return given | {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+
+
+def from_launch(kernel: Function, call: ast.Call, inside: ast.FunctionDef | None) -> Stated:
+    return _known(
+        (name, _value(each, kernel, inside)) for name, each in bound(kernel, call).items()
+    )
+
+
+def _distinct(cases: Iterable[Stated]) -> list[Stated]:
+    """By their text, since 5 equals 5.0."""
+    return list({repr(sorted(stated.items())): stated for stated in cases}.values())
+
+
 def from_launches(kernel: Function) -> list[Stated]:
-    names, found = [parameter.arg for parameter in parameters_of(kernel.definition)], []
-    for call, inside in launch_calls(kernel):
-        is_spread = any(isinstance(argument, ast.Starred) for argument in call.args)
-        given = [] if is_spread else list(zip(names, call.args, strict=False))
-        given += [(keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg]
-        stated = _known((name, _value(value, kernel, inside)) for name, value in given)
-        found += [] if stated in found else [stated]
-    return found
+    return _distinct(from_launch(kernel, *launch) for launch in launch_calls(kernel))
 
 
 def _expanded(node: ast.AST, kernel: Function) -> Iterator[ast.AST]:
@@ -126,7 +144,7 @@ def _expanded(node: ast.AST, kernel: Function) -> Iterator[ast.AST]:
                 yield from ast.walk(statement)
 
 
-def from_autotune(kernel: Function) -> list[Stated]:
+def from_autotune(kernel: Function, limit: int = _MAX_CONFIGURATIONS) -> list[Stated]:
     """Each `Config({...})`, and for one in a comprehension, each choice from its plain lists."""
     nodes = [n for d in kernel.definition.decorator_list for n in _expanded(d, kernel)]
     choices = {
@@ -148,9 +166,9 @@ def from_autotune(kernel: Function) -> list[Stated]:
             partial = [
                 so_far | _known([(name, option)]) for so_far in partial for option in options
             ]
-            del partial[_MAX_CONFIGURATIONS:]
-        found += [stated for stated in partial if stated not in found]
-    return found[:_MAX_CONFIGURATIONS]
+            del partial[limit:]
+        found += partial
+    return _distinct(found)[:limit]
 
 
 def from_signature(kernel: Function) -> Stated:

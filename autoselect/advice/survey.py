@@ -1,17 +1,21 @@
 """The advice on several files and folders, as one list."""
 
 import ast
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from autoselect.advice import stated
-from autoselect.advice.files import MAX_BYTES, Files, python_files, shown
+from autoselect.advice import callers, stated
+from autoselect.advice.callers import Unread
+from autoselect.advice.files import MAX_BYTES, Files, FileScope, python_files, shown
 from autoselect.advice.findings import KINDS, Address, Advice, Finding, Use
 from autoselect.advice.workers import Task
 from autoselect.errors import InputError
 from autoselect.kernel import promises
+from autoselect.kernel.demands import Unstated
 from autoselect.kernel.functions import Function, reachable
 from autoselect.store.files import read_limited
 
@@ -34,6 +38,7 @@ class Survey:
         self.folders: dict[str, Path] = {}
         self.errors: list[str] = []
         self.functions: list[Function] = []
+        self._without_kernels: list[Path] = []
         for given in paths:
             for path in python_files(given):
                 try:
@@ -45,6 +50,7 @@ class Survey:
 
     def _add(self, path: Path, given: Path) -> None:
         if path != given and not _may_hold_kernels(path):
+            self._without_kernels.append(path)
             return
         scope = self.files.open(path)
         if scope.document.path not in self.folders:
@@ -52,6 +58,17 @@ class Survey:
             self.folders[scope.document.path] = (
                 scope.path.parent if path == given else given.resolve()
             )
+
+    def _scopes(self) -> Iterator[FileScope]:
+        """With the files that hold no kernel, but the name of one."""
+        yield from (self.files.open(Path(path)) for path in self.folders)
+        names = {function.definition.name.encode() for function in self.functions}
+        for path in filter(Path.is_file, self._without_kernels if names else ()):
+            with suppress(InputError, RecursionError):
+                if names.intersection(
+                    re.findall(rb"[\w\x80-\xff]+", read_limited(path, MAX_BYTES))
+                ):
+                    yield self.files.open(path)
 
     def tasks(self) -> list[Task]:
         """The longest first, so that the cores finish together."""
@@ -63,12 +80,21 @@ class Survey:
             or not (function in called or _returns_a_value(function))
         ]
         reached = {function for kernel in kernels for function in reachable(kernel)}
-        alone = [function for function in self.functions if function not in reached]
+        unread = callers.unread(self.functions, self._scopes())
+        alone = [
+            f for f in self.functions if f not in reached or (f in unread and f not in kernels)
+        ]
         ordered = sorted(
             [*kernels, *alone], key=lambda f: f.definition.lineno - (f.definition.end_lineno or 0)
         )
         return [
-            Task(f.document.path, f.definition.lineno, f.definition.name, f in kernels)
+            Task(
+                f.document.path,
+                f.definition.lineno,
+                f.definition.name,
+                f in kernels,
+                unread.get(f, Unread.NONE),
+            )
             for f in ordered
         ]
 
@@ -89,14 +115,15 @@ def _for_every_use(
     finding: Finding, own: Mapping[Address, Use], uses: Mapping[Address, list[Use]]
 ) -> Finding | None:
     """A helper's line serves other kernels too, which may ask more of it, or guess more."""
-    flags: set[str] = set()
+    guesses: set[Unstated] = set()
     for address in finding.picks:
         for use in uses[address]:
             meets_rules = finding.is_exact or own[address].rules.covers(use.rules)
             if not (use.suits_other_forms and meets_rules):
                 return None if finding.kind == "faster" else replace(finding, is_proven=False)
-            flags |= use.operand_flags | (set() if finding.is_exact else use.destination_flags)
-    return replace(finding, needs=tuple(sorted(flags, reverse=True)))
+            guesses |= use.guessed_operands
+            guesses |= set() if finding.is_exact else use.guessed_destinations
+    return replace(finding, guesses=frozenset(guesses))
 
 
 def merged(parts: Sequence[Advice], lists_all: bool) -> Advice:
@@ -123,7 +150,8 @@ def merged(parts: Sequence[Advice], lists_all: bool) -> Advice:
         what = {"buffer": finding.message, "faster": min(finding.picks, default=[0, 0])[1]}
         identity = (finding.kind, finding.file, finding.line, what.get(finding.kind))
         kept.setdefault(
-            identity, replace(finding, is_proven=False, needs=()) if is_vetoed else finding
+            identity,
+            replace(finding, is_proven=False, guesses=frozenset()) if is_vetoed else finding,
         )
     sites = {(site.file, site.line, site.op, site.text): site for site in whole.sites}
     return Advice(

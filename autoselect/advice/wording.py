@@ -4,12 +4,13 @@ import dataclasses
 import json
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from autoselect.advice.examination import NO_COMPILER
 from autoselect.advice.files import shown
 from autoselect.advice.findings import KINDS, Advice, Alternative, Finding, KernelReport, SiteReport
 from autoselect.advice.patches import Patches
+from autoselect.kernel.demands import Unstated
 from autoselect.kernel.promises import CONDITIONS
 from autoselect.report.wording import printable
 
@@ -19,6 +20,13 @@ NOTE = (
 )
 _LONGEST_FORMULA = 72
 _WIDTH = 100
+
+
+def what_dtype_states(guesses: Iterable[Unstated]) -> list[str]:
+    """A sentence, if `--dtype` is among their flags. It names no argument by itself."""
+    names = sorted({guess.name for guess in guesses if guess.flag.startswith("--dtype")})
+    listed = ", ".join(f"`{name}`" for name in names)
+    return [f"`--dtype` states that these hold floats, not integers or fp8: {listed}"] * bool(names)
 
 
 def message(finding: Finding) -> str:
@@ -31,6 +39,7 @@ def message(finding: Finding) -> str:
     if finding.needs:
         flags = " ".join(finding.needs)
         sentences.append(f"Its patch rests on guessed types: if they are right, add `{flags}`")
+        sentences += what_dtype_states(finding.guesses)
     return ". ".join(sentences)
 
 
@@ -100,7 +109,7 @@ def _record(finding: Finding, patches: Patches) -> dict[str, object]:
         **{"kind": finding.kind, "file": shown(finding.file), "line": finding.line},
         **{"message": message(finding), "patch": patches.of(finding), "kernel": finding.kernel},
         **{"before": before, "after": after, "condition": finding.condition},
-        "needs": list(finding.needs),
+        "needs": finding.needs,
     }
 
 

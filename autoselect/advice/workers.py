@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from autoselect.advice.callers import Unread
 from autoselect.advice.examination import NO_COMPILER, examine
 from autoselect.advice.files import Files, shown
 from autoselect.advice.findings import Advice, Request
@@ -25,19 +26,20 @@ _MAX_WORKERS = 16
 
 
 class Task(NamedTuple):
-    """A kernel, or a helper that no kernel reaches."""
+    """A kernel, or a helper that no kernel reaches or that has other callers too."""
 
     file: str
     line: int
     name: str
     is_kernel: bool
+    unread: Unread
 
 
 def _attempt(task: Task, request: Request, why_not: str | None) -> Advice:
     try:
         functions = Files().functions(Path(task.file))
         function = next(f for f in functions if f.definition.lineno == task.line)
-        return examine(function, request, task.is_kernel, why_not)
+        return examine(function, request, task.is_kernel, task.unread, why_not)
     except Exception as error:
         place = f"{shown(task.file)}, line {task.line}"
         return Advice(errors=[f"{place}: {task.name} could not be examined: {summary(error)}"])

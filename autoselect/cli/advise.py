@@ -68,7 +68,7 @@ def command(
     target: Annotated[Target, typer.Option(case_sensitive=False)] = Target.a3,
     dtype: Annotated[
         str | None,
-        typer.Option(help="States that tensors of no known type hold this. fp32 is the guess."),
+        typer.Option(help="States that tensors of no known type, outputs too, hold this."),
     ] = None,
     arg: Annotated[
         list[str] | None,
@@ -113,6 +113,8 @@ def command(
         sys.stdout.buffer.write(patches.whole(advice.findings))
         if flags := sorted({flag for found in advice.findings for flag in found.needs}):
             tell(f"Some changes are left out until their types are stated: {' '.join(flags)}")
+        for sentence in wording.what_dtype_states(g for f in advice.findings for g in f.guesses):
+            tell(sentence)
         tell(f"{wording.summary(advice, request.has_compiler)} {wording.NOTE}")
     elif format == Format.json:
         print(wording.as_json(advice, patches, lists_all), end="")

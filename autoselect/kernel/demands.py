@@ -11,11 +11,18 @@ UNKNOWN_TYPE = "unknown"
 ABSENT = "absent"
 
 
+class Unstated(NamedTuple):
+    """An argument whose type is a guess, and the flag that would state it."""
+
+    name: str
+    flag: str
+
+
 class Typed(NamedTuple):
     """A dtype that a value may have. If that is a guess, `guess` says how to confirm it."""
 
     dtype: str
-    guess: str | None = None
+    guess: Unstated | None = None
     is_scalar: bool = False
 
     @property
@@ -26,7 +33,7 @@ class Typed(NamedTuple):
 Types = frozenset[Typed]
 
 
-def guesses_in(types: Types) -> frozenset[str]:
+def guesses_in(types: Types) -> frozenset[Unstated]:
     return frozenset(typed.guess for typed in types if typed.guess)
 
 
@@ -70,7 +77,7 @@ class Demand:
     may_divide_by_subnormal: bool = False
     operands: tuple[Types, ...] = ()
     #: The guesses at the types that it is stored as, or cast to.
-    guessed_destinations: frozenset[str] = frozenset()
+    guessed_destinations: frozenset[Unstated] = frozenset()
 
     def __or__(self, other: "Demand") -> "Demand":
         both = zip(self.operands or other.operands, other.operands or self.operands, strict=True)

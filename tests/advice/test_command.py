@@ -114,6 +114,9 @@ def test_helper_is_followed_across_files_and_told_once_under_its_own(tmp_path):
         found = [(f["kind"], f["file"], f["line"]) for f in report(path)["findings"]]
         assert found == [("unsafe", "lib/maths.py", 5)]
     assert [each["file"] for each in report("lib")["kernels"]] == ["lib/ops/a.py", "lib/ops/b.py"]
+    assert not diff("lib"), "an alias may have any caller"
+    direct = kernel(LOAD, "tl.store(O + c, maths.gate(x))")
+    Path("lib/ops/b.py").write_text(f"from lib import maths\n{direct}")
     assert "+++ b/lib/maths.py" in diff("lib").decode()
     assert not diff("lib/ops"), "it may have callers that were not seen"
 

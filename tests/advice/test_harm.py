@@ -35,7 +35,9 @@ def test_finding_names_the_flags_that_admit_its_patch(lines, needs):
     [finding] = findings(*lines)
     assert (finding["patch"], finding["needs"]) == (None, needs) and finding["after"]
     assert f"add `{' '.join(needs)}`" in finding["message"]
+    assert "not integers or fp8: `O`" in finding["message"]
     left_out = advise("k.py", "--diff")
+    assert "not integers or fp8: `O`" in left_out.stderr
     assert not left_out.stdout and needs[0] in left_out.stderr
     [finding] = findings(*lines, flags=shlex.split(" ".join(needs)))
     assert finding["patch"] and not finding["needs"]
@@ -102,3 +104,63 @@ def test_helper_is_patched_only_if_every_kernel_that_calls_it_allows():
     assert diff("k.py", *flags) and not diff("k.py", *flags, "--arg", "B=*u8")
     Path("k.py").write_text(source("gate(tl.load(X)) > 0.5"))
     assert not diff("k.py", *flags)
+
+
+FLOAT_OUT = ["--arg", "O=*fp32"]
+
+
+@pytest.mark.parametrize(
+    ("made", "is_doubted"),
+    [
+        ("q = torch.empty(9, dtype=torch.int8 if x else torch.float16)", True),
+        ("q = x.half()\n    if x:\n        q = x.to(torch.uint8)", True),
+        ("whole = x.long()\n    q = whole.view(-1)", True),
+        ("q = torch.empty(9, dtype=SMALL)\n    #\nSMALL = torch.float8_e4m3fn", True),
+        ("q = x\n    #\nrun(torch.empty(9, dtype=torch.int8))", True),
+        ("q = make()\n    #\ndef make():\n    return torch.zeros(9).char()", True),
+        ("ids = x.long()\n    q = torch.empty_like(x)", False),
+    ],
+)
+def test_dtype_does_not_speak_for_a_tensor_that_the_launch_may_make_an_integer(made, is_doubted):
+    before, _, rest = made.partition("\n    #")
+    after = f"def run(x):\n    {before}\n    k[(1,)](x, q, 3, 0.5){rest}\n"
+    [finding] = findings(LOAD, RATIO, STORE, after=after, flags=["--dtype", "fp32"])
+    assert finding["needs"] == ["--arg 'O=*fp32'"] * is_doubted
+    assert bool(finding["patch"]) != is_doubted and diff("k.py", *FLOAT_OUT)
+
+
+@pytest.mark.parametrize(
+    ("file", "other", "needs"),
+    [
+        ("k.py", "def more(x):\n    wrap_triton(k)[(1,)](x, x, 3, 0.5)", ["--dtype fp32"]),
+        ("k.py", "fast = k\nfast[(1,)](x, x.to(torch.int8), 3, 0.5)", ["--arg 'O=*fp32'"]),
+        ("use.py", "from k import k as f\nf[(1,)](x, x.char(), 3, 0.5)", ["--arg 'O=*fp32'"]),
+        ("use.py", "import k as m\nm.k[(1,)](x, y, 3, 0.5)", ["--dtype fp32"]),
+        ("k.py", "def more(k):\n    return k.int()", []),
+    ],
+)
+def test_any_other_mention_of_a_kernel_is_a_caller_that_states_nothing(file, other, needs):
+    Path("k.py").write_text(kernel(LOAD, RATIO, STORE) + launch("float32"))
+    with Path(file).open("a") as text:
+        text.write(other)
+    [finding] = report(".")["findings"]
+    assert finding["needs"] == needs and bool(finding["patch"]) != bool(needs)
+
+
+def test_helper_that_is_also_passed_as_an_argument_is_not_patched():
+    helper = f"@triton.jit\ndef gate(x):\n    return {RATIO[4:]}\n"
+    source = kernel(LOAD, "tl.store(O + c, gate(x))") + helper
+    Path("k.py").write_text(source)
+    assert diff("k.py")
+    Path("k.py").write_text(f"{source}quantise[(1,)](x, PROLOGUE=gate)\n")
+    assert not diff("k.py")
+
+
+@pytest.mark.parametrize(("last", "is_patched"), [("tl.bfloat16", True), ("tl.int8", False)])
+def test_every_autotune_configuration_counts(last, is_patched):
+    table = (
+        f"triton.Config({{'n': n, 's': s}}) for s in (tl.float16, {last}) for n in {[*range(20)]}"
+    )
+    source = kernel(LOAD, RATIO, "tl.store(O + c, y.to(s))").replace("s):", "s: tl.constexpr):")
+    Path("k.py").write_text(source.replace("@triton", f"@triton.autotune([{table}], [])\n@triton"))
+    assert bool(diff("k.py")) == is_patched
