@@ -16,7 +16,6 @@ from autoselect.report.wording import EMPTY, disturbance_note
 from autoselect.store import bundle
 from autoselect.store.cache import DiskCache
 from autoselect.store.decision import Decision
-from autoselect.store.files import check_replaceable
 from autoselect.store.privacy import shareable
 
 File = Annotated[Path, typer.Argument(help="The bundle, a JSON file.")]
@@ -46,7 +45,7 @@ def export_command(
     file: File, ops: Ops = None, dtypes: Dtypes = None, device: Device = None
 ) -> None:
     """Write the cache's decisions to a bundle."""
-    check_replaceable(file, "a bundle", bundle.START)
+    bundle.check_is_bundle(file)
     cached = _cache().all(Decision)
     _check_nothing_in_use_is_lost(file, cached)
     decisions = filtered(cached, ops, dtypes, device)

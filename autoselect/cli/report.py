@@ -78,6 +78,7 @@ def command(
     if not stored and (output or chosen in ("json", "csv")):
         tell(EMPTY)
     if output:
+        bundle.check_nothing_is_dropped(output, text)
         write_output(output, text.encode())
     else:
         print(text, end="")

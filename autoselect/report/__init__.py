@@ -82,6 +82,11 @@ def stored_decisions() -> list[Decision]:
     return list(found.values())
 
 
+def _write(path: Path, text: str) -> None:
+    bundle.check_nothing_is_dropped(path, text)
+    write_atomically(path, text.encode())
+
+
 def export_report(
     path: str | os.PathLike[str], decisions: "Sequence[Decision] | Explanation | None" = None
 ) -> None:
@@ -89,7 +94,7 @@ def export_report(
 
     By default it holds every stored decision, and any that this process could not store, and
     frozen mode's misses. Given the result of `explain`, it holds that. It replaces no file but
-    a report of the same format.
+    a report of the same format, and no JSON file that holds a decision which the new one lacks.
 
     >>> export_report("tuned.csv", warm("relu", "fp32", [64], progress=False))
     >>> from pathlib import Path
@@ -102,7 +107,7 @@ def export_report(
     format, misses = format_of(Path(path)), list[Miss]()
     check_output(Path(path), format, None if decisions is None else [])
     if isinstance(decisions, Explanation):
-        write_atomically(Path(path), explained.render(decisions, format).encode())
+        _write(Path(path), explained.render(decisions, format))
         return
     if decisions is None:
         from autoselect.selection import resolution, storage
@@ -110,4 +115,4 @@ def export_report(
         stored = storage.with_cache(lambda _: stored_decisions()) or []
         decisions = list({d.id: d for d in (*resolution.decisions(), *stored)}.values())
         misses = storage.with_cache(lambda _: open_misses(stored)) or []
-    write_atomically(Path(path), render(decisions, format, misses).encode())
+    _write(Path(path), render(decisions, format, misses))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import reprlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 from autoselect.errors import InputError
 from autoselect.notices import warn_once
 from autoselect.store.decision import FORMAT, Decision
-from autoselect.store.files import read_limited
+from autoselect.store.files import check_replaceable, head_of, not_ours, read_limited
 from autoselect.store.miss import Miss
 from autoselect.store.privacy import shareable
 from autoselect.store.records import from_json, to_json
@@ -22,6 +23,7 @@ MAX_VALUES = 20_000_000
 MAX_DIMENSIONS = 64
 #: How a bundle begins, also once a tool has sorted its keys.
 START = r'\s*\{\s*("format":\s*\d+,\s*"decisions":|"decisions":\s*\[[\s\S]*"time_us":)'
+_OF_A_RACE = ("subject", "device", "dtype", "size", "winner", "tuned_at")
 
 
 def in_order(decisions: Iterable[Decision]) -> list[Decision]:
@@ -78,13 +80,17 @@ def _decision(record: object) -> Decision:
     return decision
 
 
-def _read(path: Path) -> list[Decision]:
+def _parsed(path: Path) -> object:
     content = read_limited(path, MAX_BYTES)
     _check_values(content, path)
     try:
-        document = json.loads(content)
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not JSON: {error}") from None
+
+
+def _read(path: Path) -> list[Decision]:
+    document = _parsed(path)
     if not isinstance(document, dict) or not isinstance(document.get("decisions"), list):
         raise InputError(f"{path}: not a bundle; `autoselect export` writes one")
     if document.get("format") != FORMAT:
@@ -104,6 +110,46 @@ def read(path: Path) -> list[Decision]:
     with suppress(MemoryError):  # What was read is freed before the message is made.
         return _read(path)
     raise InputError(f"{path}: too large for the memory that this process may use")
+
+
+def _races(document: object) -> set[str] | None:
+    """What tells each decision from any other, in a bundle of any format. None if it is none."""
+    if not isinstance(document, dict) or document.keys() - {"misses"} != {"format", "decisions"}:
+        return None
+    records = document["decisions"]
+    if not isinstance(records, list):
+        return None
+    if not all(isinstance(record, dict) and record.keys() >= {*_OF_A_RACE} for record in records):
+        return None
+    return {repr([record[name] for name in _OF_A_RACE]) for record in records}
+
+
+def _races_in(path: Path) -> set[str]:
+    """Raises InputError unless the whole file is a bundle: its head may be like another's."""
+    with suppress(InputError, MemoryError):
+        if (found := _races(_parsed(path))) is not None:
+            return found
+    raise not_ours(path, "a bundle")
+
+
+def _begins_as_one(path: Path) -> bool:
+    return path.is_file() and bool(re.match(START, head_of(path)))
+
+
+def check_is_bundle(path: Path) -> None:
+    """Refuse any other file with content."""
+    check_replaceable(path, "a bundle", START)
+    if _begins_as_one(path):
+        _races_in(path)
+
+
+def check_nothing_is_dropped(path: Path, text: str) -> None:
+    """A report in JSON is a bundle too, so the one that it replaces may have been exported."""
+    if _begins_as_one(path) and (lost := _races_in(path) - (_races(json.loads(text)) or set())):
+        raise InputError(
+            f"{path} is a bundle, and was left as it is: the report lacks {len(lost)} of its "
+            "decisions. Remove it, or name another file"
+        )
 
 
 def files(paths: Iterable[Path]) -> list[Path]:

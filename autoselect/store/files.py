@@ -29,18 +29,26 @@ def _copy_access(replaced: Path, draft: int) -> None:
             os.fchmod(draft, stat.S_IMODE(old.st_mode))
 
 
+def head_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return file.read(2**16).decode("utf-8-sig", errors="replace")
+
+
+def not_ours(path: Path, kind: str) -> InputError:
+    return InputError(
+        f"{path} is not {kind} of ours, and was left as it is; remove it, or name another file"
+    )
+
+
 def check_replaceable(path: Path, kind: str, start: str, inputs: Iterable[Path] = ()) -> None:
     """Refuse an input, and any other file with content whose head does not match `start`."""
     if not path.is_file():
         return
     if any(source.is_file() and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is being read, and was left as it is; write to another file")
-    with path.open("rb") as file:
-        head = file.read(2**16).decode("utf-8-sig", errors="replace")
+    head = head_of(path)
     if head.strip() and not re.match(start, head):
-        raise InputError(
-            f"{path} is not {kind} of ours, and was left as it is; remove it, or name another file"
-        )
+        raise not_ours(path, kind)
 
 
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:

@@ -84,6 +84,8 @@ def stored(cache_dir, tmp_path, monkeypatch):
     (tmp_path / "link.json").symlink_to("b.json")
     (tmp_path / "serve.py").write_text("print('mine')\n")
     (tmp_path / "config.json").write_text('{"format": 1, "hidden_size": 64}')
+    (tmp_path / "plan.json").write_text('{"format": 2, "decisions": ["use postgres"]}')
+    (tmp_path / "notes.json").write_text('{"format": 2, "decisions": [], "owner": "me"}')
     (tmp_path / "README.md").write_text("# autoselect\n")
     (tmp_path / "workload.csv").write_text("op,dtype,shape\n")
 
@@ -97,6 +99,10 @@ def stored(cache_dir, tmp_path, monkeypatch):
         "report -o README.md",
         "report -o workload.csv",
         "report -o serve.py --format table",
+        "report -o b.json",
+        "report -o plan.json",
+        "export plan.json",
+        "export notes.json",
         "export serve.py",
         "export config.json",
         "export cache/cache.db",
@@ -118,6 +124,15 @@ def test_report_replaces_no_bundle_that_it_reads_and_no_file_of_the_users(stored
         export_report("README.md", [decision()])
 
 
+def test_report_drops_no_decision_of_a_bundle(stored, tmp_path):
+    with explain() as nothing:
+        pass
+    for shown in ([], nothing, None, [decision()]):
+        with pytest.raises(ValueError, match="the report lacks 1 of its decisions"):
+            export_report("b.json", shown)
+    assert bundle.read(tmp_path / "b.json") == [decision(1)]
+
+
 def test_export_drops_no_decision_that_only_a_bundle_in_use_holds(stored, tmp_path):
     with configure(bundles=["link.json"]):
         assert "the cache lacks 1 of" in cli("export", "b.json", status=2).stderr
@@ -134,9 +149,9 @@ def test_every_report_can_be_replaced_by_the_next_and_keeps_its_mode(suffix, for
         ops.abs(torch.ones(3))
     file = tmp_path / f"report.{suffix}"
     file.touch(0o600)
-    for shown in ([], nothing, missed, None, [decision()], [decision(1)]):
+    for shown in ([], nothing, missed, None, [decision()], [decision(), decision(1)]):
         export_report(file, shown)
-    assert file.read_text() == render([decision(1)], format)
+    assert file.read_text() == render([decision(), decision(1)], format)
     assert file.stat().st_mode & 0o777 == 0o600
 
 
