@@ -11,6 +11,8 @@ class Range:
     high: float = math.inf
     #: If it is a loop variable plus something: the range of that, by the variable's mark.
     drift: Mapping[Hashable, "Range"] = field(default_factory=dict)
+    #: Whether its type may have no sign, so that it wraps below 0.
+    is_unsigned: bool = False
 
     @property
     def is_single(self) -> bool:
@@ -24,7 +26,12 @@ class Range:
         shared = {
             mark: d | other.drift[mark] for mark, d in self.drift.items() if mark in other.drift
         }
-        return Range(min(self.low, other.low), max(self.high, other.high), shared)
+        is_unsigned = self.is_unsigned or other.is_unsigned
+        return Range(min(self.low, other.low), max(self.high, other.high), shared, is_unsigned)
+
+    def within(self, limit: "Range") -> "Range":
+        low = min(max(self.low, limit.low), self.high)
+        return replace(self, low=low, high=max(min(self.high, limit.high), low))
 
     def __neg__(self) -> "Range":
         return Range(-self.high, -self.low)
@@ -60,6 +67,11 @@ class Range:
     def __and__(self, other: "Range") -> "Range":
         limits = [each.high for each in (self, other) if each.low >= 0]
         return Range(0, min(limits)) if limits else Range()
+
+    def __pow__(self, other: "Range") -> "Range":
+        if self.low < 1 or other.low < 0 or self.high >= 2**32 or other.high >= 32:
+            return Range()
+        return Range(self.low**other.low, self.high**other.high)
 
     def __lshift__(self, other: "Range") -> "Range":
         return self * _power_of_two(other)

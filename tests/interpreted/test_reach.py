@@ -22,11 +22,18 @@ DESCRIBED = ["tl.make_tensor_descriptor(X, [30, 16], [64, 1], [2, 16]).load([28,
 
 def jit(*lines):
     body = "".join(f"    {line}\n" for line in ("c = tl.arange(0, 16)", *lines))
-    return triton.jit(define(f"def k(X, I, n):\n{body}", "k", {"tl": tl, "__name__": __name__}))
+    return triton.jit(
+        define(
+            f"def k(X, I, n, U, E):\n{body}",
+            "k",
+            {"tl": tl, "triton": triton, "__name__": __name__},
+        )
+    )
 
 
 def sandbox_for(kernel, grid=(3,)):
     given = {"X": torch.zeros(40), "I": torch.tensor([5, -2, 11], dtype=torch.int32), "n": 40}
+    given |= {"U": torch.tensor([9, 0, 3]).to(torch.uint32), "E": torch.zeros(0)}
     return Sandbox(given, 2**30, lambda: find_reach(live.read_kernel(kernel)[0], given, grid))
 
 
@@ -50,6 +57,31 @@ def sandbox_for(kernel, grid=(3,)):
         ["for i in range(n, -n, -7):", "    tl.load(X + i * 10)"],
         ["i = 0", "while i < n:", "    tl.load(X + i * 10 + c)", "    i += 16"],
         ["p = X", "if tl.program_id(0) == 1:", "    p = X + 500", "tl.load(p + c)"],
+        ["i, j = tl.swizzle2d(tl.program_id(0), 1, 3, 4, 2)", "tl.load(X + i * 900 + j * 300)"],
+        ["tl.load(X + tl.interleave(c, c * 50) + tl.zeros_like(tl.join(c, c).ravel()))"],
+        ["tl.load(X + c * 3**4 + triton.next_power_of_2(600) - 1024)"],
+        ["tl.load(X + (c * 99).to(I.dtype.element_ty) + c.shape[0])"],
+        ["v, i = tl.max(c * 50, 0, return_indices=True)", "tl.load(X + v + i * 20)"],
+        ["tl.load(X + tl.load(U + tl.program_id(0)) * 200 + c)"],
+        ["tl.load(X + (tl.load(U + 1).to(tl.int64) - 1) * 200 + c)"],
+        [
+            "p, i = X, 0",
+            "while n > i and n > 0:",
+            "    p += 100",
+            "    i += 3",
+            "tl.load(p - c * 99)",
+        ],
+        ["i = n", "while i >= 0:", "    i -= 7", "    tl.load(X + (i - 33) * 90 + c)"],
+        [
+            "low, high = 0, n",
+            "while low < high:",
+            "    middle = (low + high) // 2",
+            "    if tl.load(I + middle % 3) < 99:",
+            "        low = middle + 1",
+            "    else:",
+            "        high = middle",
+            "tl.load(X + low * 90 - c * 250)",
+        ],
         IN_BLOCKS if a3.is_installed() else DESCRIBED,
     ],
     ids=lambda lines: lines[-1].strip(),
@@ -57,7 +89,7 @@ def sandbox_for(kernel, grid=(3,)):
 def test_every_address_of_a_trial_lies_in_our_own_copies(lines, monkeypatch):
     kernel, addresses = jit(*lines), []
     box = sandbox_for(kernel)
-    storages = [box.arguments[name].untyped_storage() for name in ("X", "I")]
+    storages = [box.arguments[name].untyped_storage() for name in ("X", "I", "U")]
     load = interpreter.InterpreterBuilder.create_masked_load
 
     def checked_load(builder, pointers, *args, **keywords):
@@ -82,6 +114,16 @@ def test_every_address_of_a_trial_lies_in_our_own_copies(lines, monkeypatch):
         (["tl.load(X + tl.load(I))", "tl.store(I, 99999)"], "in X could not be bounded"),
         (["i = 1", "for j in range(n):", "    i *= 2", "tl.load(X + i)"], "could not be bounded"),
         (["tl.load(tl.load(I).to(tl.pointer_type(tl.float32)))"], "pointers from integers"),
+        (["tl.load(X + (tl.load(U + c) - 1))"], "could not be bounded"),
+        (["tl.load(X + tl.maximum(c.to(tl.uint32), -1))"], "could not be bounded"),
+        (["i, j = tl.swizzle2d(n, 0, 3, 4, 2)", "tl.load(X + i)"], "could not be bounded"),
+        (
+            ["p, i = X, 0", "while i < n:", "    p += 1", "    i += tl.load(I)", "tl.load(p)"],
+            "bounded",
+        ),
+        (["i = 0", "while i < n or n > 0:", "    i += 1", "    tl.load(X + i)"], "bounded"),
+        (["i = n", "while i < 99:", "    i -= 1", "    tl.load(X + i)"], "bounded"),
+        (["tl.load(E + c, mask=c < 1)"], "outside E"),
         (["a = X.to(tl.int64)"], "gives a pointer to"),
         (
             ["tl.inline_asm_elementwise('ld.b32 $0, [$1];', '=r,l', [c], tl.int32, True, 1)"],
@@ -92,6 +134,13 @@ def test_every_address_of_a_trial_lies_in_our_own_copies(lines, monkeypatch):
 def test_kernel_whose_addresses_are_not_known_to_be_ours_gets_no_trial(lines, reason):
     with pytest.raises(UnsupportedError, match=reason):
         sandbox_for(jit(*lines))
+
+
+def test_empty_tensor_that_is_masked_out_and_a_clamped_index_get_a_trial():
+    box = sandbox_for(
+        jit("tl.load(E + c, mask=c < n - 40)", "tl.load(X + tl.clamp(c * 2**27, 0, n))")
+    )
+    assert box.arguments["X"].untyped_storage().nbytes() == 41 * 4
 
 
 @triton.jit
