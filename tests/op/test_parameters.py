@@ -125,8 +125,8 @@ def test_traced_form_must_meet_the_ops_own_contract_and_not_only_its_parts(favou
     ],
 )
 def test_reference_that_cannot_be_traced_runs_as_it_is_and_the_report_says_why(reference, reason):
-    op = Op("untraceable", reference)
-    assert torch.equal(op(X), reference(X))
+    op, x = Op("untraceable", reference), torch.randn(2**15)
+    assert torch.equal(op(x), reference(x))
     assert reason in outcome(decisions()[0], "as_written").reason
     assert torch.equal(autoselect(lambda x: op(x))(X.double()), reference(X.double()))
 

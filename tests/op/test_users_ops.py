@@ -183,7 +183,7 @@ def test_changed_constant_in_a_dict_makes_the_decision_stale(kernels_win):
     def scaled_by(constants):
         return op_with("softsign", lambda x: F.softsign(x) * constants["scale"], by_division)
 
-    x = torch.randn(99)
+    x = torch.randn(2**15)
     for scale in (1.0, 2.0):
         assert_close(scaled_by({"scale": scale})(x), scale * F.softsign(x))
     assert [decision.winner for decision in decisions()] == ["by_division", "torch"]

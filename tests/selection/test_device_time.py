@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +38,12 @@ def three_or_five_us(program, settings):
     return 5e-6 if any(node.op == "div" for node in program.nodes) else 3e-6
 
 
+@pytest.fixture(autouse=True)
+def references_read_nothing(monkeypatch):
+    """They name the stand-in device only to take its time, as torch's own ops would."""
+    monkeypatch.setattr("autoselect.op.callable.may_read_elsewhere", lambda reference: False)
+
+
 @pytest.fixture
 def device(monkeypatch):
     return queued_cpu(monkeypatch, three_or_five_us)
@@ -46,11 +51,11 @@ def device(monkeypatch):
 
 def halving(device, torch_launches=1, torch_s=6e-6):
     """An op for which torch takes the host 12 us a launch."""
-    timeline = weakref.ref(device.api.timeline)  # The device's state is no value that it reads.
+    timeline = device.api.timeline
 
     def reference(x):
         for _ in range(torch_launches):
-            timeline().kernel(EAGER_LAUNCH, torch_s / torch_launches)
+            timeline.kernel(EAGER_LAUNCH, torch_s / torch_launches)
         return x.abs() / 2
 
     op = Op("halving", reference, derivative=lambda x: x.sgn() / 2)
@@ -97,11 +102,11 @@ def test_launch_bound_kernel_runs_only_in_a_graph_and_both_times_are_reported(de
 
 def test_kernel_that_wins_only_with_a_cold_cache_is_not_called_launch_bound(monkeypatch):
     device = queued_cpu(monkeypatch, lambda program, settings: 950e-6)
-    timeline = weakref.ref(device.api.timeline)
+    timeline = device.api.timeline
 
     def reference(x):
-        timeline().submit(EAGER_LAUNCH, 470e-6 if timeline().cache_is_warm else 1000e-6)
-        timeline().cache_is_warm = True
+        timeline.submit(EAGER_LAUNCH, 470e-6 if timeline.cache_is_warm else 1000e-6)
+        timeline.cache_is_warm = True
         return x.abs() / 2
 
     op, x = Op("halving", reference), torch.randn(64)
