@@ -68,6 +68,8 @@ def power_of_two(degree: int) -> Fit:
 
 def fits() -> Iterator[Fit]:
     yield from map(power_of_two, (3, 5))
+    f = nodes(-0.5, 0.5)
+    yield minimax("2^f - 1, about 0", powers(f, 1, 5), 2**f - 1, 2**-f)
     f = nodes(math.sqrt(0.5) - 1, math.sqrt(2) - 1)
     yield minimax("log2(1 + f)", powers(f, 1, 8), np.log2(1 + f), 1 / np.abs(np.log2(1 + f)))
     yield minimax("log(1 + f) - f", powers(f, 2, 9), np.log1p(f) - f, 1 / np.abs(np.log1p(f)))

@@ -84,6 +84,11 @@ def test_rsqrt_is_exact_at_powers_of_four_and_ignores_its_neighbours():
     assert_equal(rsqrt(among_zeros), torch.stack([rsqrt(x), x * math.inf], 1).flatten())
 
 
+def test_exp2_is_exact_at_whole_numbers_and_on_both_sides_of_zero():
+    x = torch.cat([torch.arange(-160, 140.0), torch.tensor([-1e-17, 1e-17, -math.inf, math.inf])])
+    assert_equal(run(lambda v: apply("exp2", v), [x]), (2 ** x.double()).float())
+
+
 def fresh(count, dtype, offset):
     """Untouched pages, between guard values."""
     pages = mmap.mmap(-1, (count + offset + 1) * dtype.itemsize, mmap.MAP_PRIVATE)

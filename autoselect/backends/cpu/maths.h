@@ -53,12 +53,12 @@ INLINE vf v_exp(vf x) {
 }
 
 #if LANES == 16
-/* One instruction gives x - floor(x), and 0 for an infinity, so nothing needs clamping. */
+/* One instruction gives x - round(x), and 0 for an infinity, so nothing needs clamping. */
 INLINE vf v_exp2(vf x) {
     vf f;
-    __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(x));
-    vf p = ((0.00187931863f * f + 0.00899099513f) * f + 0.0558186759f) * f + 0.240159271f;
-    return scaled((p * f + 0.693151739f) * f + 1.0f, x);
+    __asm__("vreduceps $8, %1, %0" : "=v"(f) : "v"(x));
+    vf p = ((0.00132647271f * f + 0.00967151264f) * f + 0.0555073374f) * f + 0.240222421f;
+    return scaled((p * f + 0.693146978f) * f + 1.0f, x - f);
 }
 #else
 INLINE vf v_exp2(vf x) {
