@@ -191,7 +191,7 @@ def test_pointer_table_and_copies_that_do_not_fit_run_the_original_once_and_say_
     autoselect(through_a_table)[(1,)](torch.tensor([x.data_ptr()]), N=16)
     assert x.tolist() == [2.0] * 16
     monkeypatch.setattr(sandbox, "MAX_BYTES", 8)
-    autoselect(cancelling)[(1,)](x, x, N=16)
+    autoselect(cancelling)[(1,)](x, x, 2.0**20, N=16)
     assert x.tolist() == [4.0 - 2**20] * 16
     reasons = [decision.candidates[1].reason for decision in decisions()]
     assert "pointers from integers" in reasons[0] and "do not fit" in reasons[1]
