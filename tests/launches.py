@@ -94,37 +94,3 @@ def launch_region(backend, name, dtype):
     subject = training_subject(backend, name, dtype)
     safe_formulation(subject)(*subject.operands).sum().backward()
     return len(backend.api.events)
-
-
-def compile_attention_candidates(backend):
-    from autoselect.kernel import live
-    from autoselect.kernel.devices import Device
-    from autoselect.kernel.sandbox import Sandbox
-    from autoselect.kernel.subject import KernelSubject
-    from examples.attention import attention_kernel
-
-    tensors = dict(
-        zip(("queries", "keys", "values", "output"), torch.randn(4, 2, 64, 32).half(), strict=True)
-    )
-    given = tensors | {
-        "log_totals": torch.empty(2, 64),
-        "scale": 0.2,
-        "length": 64,
-        "WIDTH": 32,
-        "BLOCK": 32,
-    }
-    jit, device = attention_kernel.fn, Device(backend)
-    subject = KernelSubject(jit, live.read_kernel(jit), device, given, {}, (2, 2), "default")
-    subject.sandbox = Sandbox(given, 2**30)
-    seen = subject.observe()
-    assert {str(s) for found in seen.values() for s in found} == {"fp32"}
-    assert len(seen) == 5
-    names = [
-        "exp2#1:fp32=exp_ln2",
-        "exp2#1:fp32=polynomial, exp2#2:fp32=polynomial",
-        "normalise#1:fp32=reciprocal",
-        "log2#1:fp32=log_log2e",
-        "log2#1:fp32=polynomial",
-        "exp2#2:fp32=exp_ln2, normalise#1:fp32=reciprocal, log2#1:fp32=log_log2e",
-    ]
-    return [built.machine_code({}) for built in subject.build(names)]

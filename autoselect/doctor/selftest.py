@@ -126,6 +126,7 @@ def is_captured_into_a_graph(backend: Backend) -> None:
         return torch.sigmoid(x)
 
     op = Op("self-test sigmoid", reference)
+    op._outside = None  # The reference only takes notes, so no kernel can go stale.
     op.variant(logistic)
     api: Any = backend.api  # type: ignore[attr-defined]
     x = _noise(backend, 70, 130)
