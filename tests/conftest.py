@@ -2,16 +2,22 @@ import os
 
 # Test workers share the cores, and spinning OpenMP threads would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Inductor would compile and load a test program for each instruction set, in every process.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 for name in [name for name in os.environ if name.startswith("AUTOSELECT_")]:
     del os.environ[name]
 
+import gc
+import getpass
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
 
 from autoselect import configure, notices
 from autoselect.backends import is_present
+from autoselect.backends.cpu.compiler import Compiler
 from autoselect.catalogue import registry
 from autoselect.selection import race, resolution
 from autoselect.selection.dispatch import forget_all_plans
@@ -40,11 +46,39 @@ def pytest_runtest_setup(item):
         pytest.skip("the A3 compiler is not installed; `make test-ascend` runs this")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Dynamo collects garbage often, and would walk every imported module each time.
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One for all the workers of a run, and for the runs of pytest that they start."""
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    return Path(os.environ.setdefault("TESTS_SHARED_FOLDER", str(run)))
+
+
 @pytest.fixture(scope="session", autouse=True)
-def own_temporary_folder(tmp_path_factory):
-    """Each worker gets a device lock and a Triton cache of its own."""
+def shared_kernels(shared_folder):
+    """The C compiler takes most of the suite's time, so no kernel is compiled twice."""
+    functions = Compiler.functions
+
+    def through_the_shared_folder(compiler, bodies, cache_dir):
+        functions(compiler, bodies, shared_folder)
+        return functions(compiler, bodies, cache_dir)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Compiler, "functions", through_the_shared_folder)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder(tmp_path_factory, shared_folder):
+    """Each worker gets a device lock and a Triton cache of its own. They share Inductor's."""
     tempfile.tempdir = os.environ["TMPDIR"] = str(tmp_path_factory.mktemp("tmp"))
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
+    (inductors := shared_folder / "inductor").mkdir(exist_ok=True)
+    Path(tempfile.tempdir, f"torchinductor_{getpass.getuser()}").symlink_to(inductors)
 
 
 @pytest.fixture(autouse=True)

@@ -43,6 +43,7 @@ def _in_scope(scope: ast.AST) -> Iterator[ast.AST]:
             yield from _in_scope(child)
 
 
+@functools.lru_cache(maxsize=2**16)
 def _around(node: ast.AST, document: Document) -> list[ast.FunctionDef]:
     """The outermost first."""
     line = getattr(node, "lineno", 0)
@@ -87,12 +88,14 @@ def _is_jit(node: ast.AST) -> bool:
     return any("jit" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))
 
 
-def _host_code(node: ast.AST) -> Iterator[ast.AST]:
+@functools.lru_cache(maxsize=2**16)
+def _words_in_host_code(node: ast.AST) -> list[ast.AST]:
     """Without kernels, whose own integers say nothing of their arguments."""
-    if not _is_jit(node):
-        yield node
-        for child in ast.iter_child_nodes(node):
-            yield from _host_code(child)
+    if _is_jit(node):
+        return []
+    own = [node] if isinstance(node, ast.Name | ast.Attribute | ast.Constant) else []
+    children = ast.iter_child_nodes(node)
+    return [*own, *(word for child in children for word in _words_in_host_code(child))]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -100,7 +103,7 @@ def may_be_no_float(expression: ast.AST, document: Document) -> bool:
     """Whether something that it is made from names an integer or an 8-bit float."""
     waiting, seen = [expression], set[object]()
     while waiting:
-        for node in _host_code(waiting.pop()):
+        for node in _words_in_host_code(waiting.pop()):
             if _names_another_type(node):
                 return True
             if isinstance(node, ast.Name | ast.Attribute):

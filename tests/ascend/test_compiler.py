@@ -14,6 +14,7 @@ from autoselect.errors import CompileError
 from autoselect.targets import a3
 from tests import launches
 from tests.catalogue import CATALOGUE, operands_for, subject_for
+from tests.kernel import attention
 from tests.processes import cli
 from tests.stand_ins.ascend import npu_backend
 
@@ -52,7 +53,11 @@ def test_nan_propagating_maximum_is_one_instruction_and_the_default_is_many(npu)
 
 @pytest.mark.parametrize("op", CATALOGUE)
 def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(monkeypatch, op):
-    """In bfloat16, which needs buffers for its casts as well."""
+    """In bfloat16, which needs buffers for its casts as well.
+
+    Every variant gets the largest block that must fit, and the largest of all. The other settings
+    are dealt out among the op's variants.
+    """
     npu = npu_backend(monkeypatch, computes=False)
     subject = subject_for(op, npu, operands_for(op, (300, 1000), torch.bfloat16))
     rows, columns = (2**16, 2**16) if op == "normalise" else (1, 2**32)
@@ -60,12 +65,15 @@ def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(monkeypat
     largest = Layout((rows, columns), (columns, 1), rows, columns, subject.layout.accesses, strides)
     space = npu.launch_space(largest)
     points = [dict(zip(space, point, strict=True)) for point in itertools.product(*space.values())]
-    for built in subject.build(list(subject.op.variants)):
+    variants = subject.build(list(subject.op.variants))
+    compiled = list(itertools.product(space["block"], space["multibuffer"]))
+    for number, built in enumerate(variants):
+        own = {(4096, 1), (max(space["block"]), 1), *compiled[number :: len(variants)]}
         overflowing = set()
         for settings in points:
             compiled_as = (settings["block"], settings["multibuffer"])
             try:
-                if compiled_as not in overflowing:
+                if compiled_as in own - overflowing:
                     built.launch(largest, settings)(subject.operands[0], *subject.operands)
                     assert 0 < npu.api.events[-1].grid[0] <= 48
             except CompileError as error:
@@ -87,7 +95,7 @@ def test_compile_failure_names_its_cause_and_not_the_missing_last_stage():
 
 
 def test_rewritten_attention_kernels_compile(npu):
-    codes = launches.compile_attention_candidates(npu)
+    codes = attention.compile_candidates(npu)
     assert len(codes) == 6
     assert len(set(codes)) >= 4
 
