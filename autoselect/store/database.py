@@ -93,6 +93,7 @@ class Connection(diskcache.Cache):  # type: ignore[misc]
                 sqlite_secure_delete=1,  # So that salvage cannot bring back what was cleared.
                 **self._journal,
             )
+            self._sql("SELECT 1 FROM Cache LIMIT 0")  # Its maker may not have got this far.
         except BaseException:
             self.close()
             raise

@@ -95,9 +95,11 @@ def test_interrupted_warming_resumes(tmp_path, cache_dir, as_worker):
     """
     arguments = ["--ops", "abs,relu", "--dtypes", "fp16", "--shapes", "100"]
     process = start(["-m", "autoselect", "warm", *arguments, "--import", script(tmp_path, code)])
-    while process.poll() is None and not stored(cache_dir):
-        time.sleep(0.1)
-    process.send_signal(signal.SIGTERM)
+    try:
+        while process.poll() is None and not stored(cache_dir):
+            time.sleep(0.1)
+    finally:  # It holds the device's lock, which later tests would wait for.
+        process.send_signal(signal.SIGTERM)
     finish(process, 128 + signal.SIGTERM)
     [first] = stored(cache_dir)
     as_worker(*arguments)

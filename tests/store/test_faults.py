@@ -47,6 +47,11 @@ def sql(cache, statement, *values):
         return connection.execute(statement, values).fetchall()
 
 
+def test_reader_finds_nothing_in_a_cache_that_another_process_is_still_making(cache):
+    sql(cache, "DROP TABLE Cache")
+    assert cache.all(Decision) == []
+
+
 def test_sixteen_processes_on_a_new_cache_agree_without_a_warning(tmp_path, cache_dir):
     code = """
         import multiprocessing, warnings
