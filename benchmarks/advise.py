@@ -51,7 +51,8 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="with the small findings too")
     arguments = parser.parse_args()
     a3.require()
-    flags, start = ["--all"] if arguments.all else [], time.perf_counter()
+    flags = ["--dtype", "fp32", *(["--all"] if arguments.all else [])]
+    start = time.perf_counter()
     report = json.loads(advise(arguments.root, arguments.folder, "--format", "json", *flags))
     kernels, findings = report["kernels"], report["findings"]
     compiled = sum(kernel["compiled"] for kernel in kernels)
