@@ -20,7 +20,7 @@ from autoselect.backends import is_present
 from autoselect.backends.cpu.compiler import Compiler
 from autoselect.catalogue import registry
 from autoselect.selection import race, resolution
-from autoselect.selection.dispatch import forget_all_plans
+from autoselect.selection.dispatch import forget_all_plans, plan_holders
 from autoselect.targets import a3
 from tests import scripted
 
@@ -89,6 +89,9 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setattr(notices, "given", set())
     monkeypatch.setattr(resolution, "_used", {})
     monkeypatch.setattr(registry, "_users", dict(registry._users))
+    for holder in list(plan_holders):  # An earlier test may have put tuning off.
+        if hasattr(holder, "_retry_at"):
+            holder._retry_at = 0.0
     with configure(cache_dir=folder):
         forget_all_plans()
         yield folder
