@@ -53,11 +53,7 @@ def test_nan_propagating_maximum_is_one_instruction_and_the_default_is_many(npu)
 
 @pytest.mark.parametrize("op", CATALOGUE)
 def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(monkeypatch, op):
-    """In bfloat16, which needs buffers for its casts as well.
-
-    Every variant gets the largest block that must fit, and the largest of all. The other settings
-    are dealt out among the op's variants.
-    """
+    """In bfloat16, which needs buffers for its casts as well."""
     npu = npu_backend(monkeypatch, computes=False)
     subject = subject_for(op, npu, operands_for(op, (300, 1000), torch.bfloat16))
     rows, columns = (2**16, 2**16) if op == "normalise" else (1, 2**32)
@@ -65,15 +61,12 @@ def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(monkeypat
     largest = Layout((rows, columns), (columns, 1), rows, columns, subject.layout.accesses, strides)
     space = npu.launch_space(largest)
     points = [dict(zip(space, point, strict=True)) for point in itertools.product(*space.values())]
-    variants = subject.build(list(subject.op.variants))
-    compiled = list(itertools.product(space["block"], space["multibuffer"]))
-    for number, built in enumerate(variants):
-        own = {(4096, 1), (max(space["block"]), 1), *compiled[number :: len(variants)]}
+    for built in subject.build(list(subject.op.variants)):
         overflowing = set()
         for settings in points:
             compiled_as = (settings["block"], settings["multibuffer"])
             try:
-                if compiled_as in own - overflowing:
+                if compiled_as not in overflowing:
                     built.launch(largest, settings)(subject.operands[0], *subject.operands)
                     assert 0 < npu.api.events[-1].grid[0] <= 48
             except CompileError as error:
