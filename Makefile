@@ -53,7 +53,7 @@ bench-advise: $(ASCEND_VENV)/.installed
 
 # Huawei's real compiler, with no device. It needs Python 3.11 or older.
 test-ascend: $(ASCEND_VENV)/.installed
-	$(ASCEND_VENV)/bin/python -c "from autoselect.targets import a3; a3.require()"
+	$(ASCEND_VENV)/bin/python -c "from autoselect.backends.targets import a3; a3.require()"
 	TORCH_NPU_WHEEL=$$(ls $(ASCEND_VENV)/torch_npu-2.7.1*.whl) \
 	    $(ASCEND_VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/ascend tests/test_interpreter.py \
 	    tests/backends/test_triton_typing.py tests/selection/test_subjects.py

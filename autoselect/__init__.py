@@ -3,19 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from autoselect import saved  # noqa: F401  (Older pickles need the module names that it adds.)
+
 if TYPE_CHECKING:
     from autoselect import ops
+    from autoselect.core.notices import AutoselectWarning
+    from autoselect.core.settings import configure
+    from autoselect.core.tolerance import Tolerance
     from autoselect.decorator import autoselect
-    from autoselect.explaining import explain
     from autoselect.model.verification import verify
-    from autoselect.notices import AutoselectWarning
-    from autoselect.op import Op
-    from autoselect.report import export_report
+    from autoselect.runtime.op import Op
     from autoselect.selection.resolution import decisions
-    from autoselect.settings import configure
-    from autoselect.store.decision import Decision
-    from autoselect.tolerance import Tolerance
-    from autoselect.warming import warm
+    from autoselect.selection.store.decision import Decision
+    from autoselect.tools.explaining import explain
+    from autoselect.tools.report import export_report
+    from autoselect.tools.warming import warm
 
 __version__ = "0.1.0"
 
@@ -36,17 +38,17 @@ __all__ = [
 
 # Names load on first use, because `autoselect doctor` must start where `import torch` fails.
 _HOMES = {
-    "AutoselectWarning": "notices",
-    "Decision": "store.decision",
-    "Op": "op",
-    "Tolerance": "tolerance",
+    "AutoselectWarning": "core.notices",
+    "Decision": "selection.store.decision",
+    "Op": "runtime.op",
+    "Tolerance": "core.tolerance",
     "autoselect": "decorator",
-    "configure": "settings",
+    "configure": "core.settings",
     "decisions": "selection.resolution",
-    "explain": "explaining",
-    "export_report": "report",
+    "explain": "tools.explaining",
+    "export_report": "tools.report",
     "verify": "model.verification",
-    "warm": "warming",
+    "warm": "tools.warming",
 }
 
 if not TYPE_CHECKING:

@@ -1,4 +1,4 @@
-from autoselect.cli import main
+from autoselect.tools.cli import main
 
 if __name__ == "__main__":
     main()

@@ -8,10 +8,10 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from autoselect.core.tolerance import Tolerance
+from autoselect.core.triton_internals import is_launchable
 from autoselect.model.capture import capture_class, capture_function, capture_module
 from autoselect.model.options import Compiler, Options, parse_options
-from autoselect.tolerance import Tolerance
-from autoselect.triton_internals import is_launchable
 
 Target = TypeVar("Target")
 

@@ -13,9 +13,10 @@ from autoselect import ops
 from autoselect.backends import best_device
 from autoselect.backends.protocol import default_settings
 from autoselect.catalogue.published import Replacement, replacements
-from autoselect.catalogue.subject import IN_HALF
-from autoselect.dtypes import short_name
-from autoselect.report.terminal import table
+from autoselect.core.dtypes import short_name
+from autoselect.runtime.op_calls import op_subject_for
+from autoselect.selection.recipe import Candidate, Pick
+from autoselect.tools.report.terminal import table
 from benchmarks.harness import empty_cache, hardware, interleaved, on_device, ratio
 from benchmarks.speed import operands
 
@@ -35,25 +36,30 @@ def measure(row: Replacement, device: torch.device, power: int) -> list[list[str
     given = operands(row.op, getattr(torch, row.dtype), power, device)
     if row.op == "normalise":
         given[1] = given[1][:, None]
-    subject = getattr(ops, row.op)._dispatcher.subject_for(given)
+    subject = op_subject_for(getattr(ops, row.op)._definition, given)
     subject.prepare()
-    offered, settings = subject.formulations().names(), default_settings(subject.launch_space)
-    slower, *faster = subject.build(
-        [n + IN_HALF if n + IN_HALF in offered else n for n in (row.slower[0], *row.faster)]
-    )
-    runners = {built.name: built.runner(settings) for built in (slower, *faster)}
-    times = on_device(runners, subject.stopwatch) if subject.stopwatch else interleaved(runners, 41)
+    offered, settings = subject.search_space().listed, default_settings(subject.launch_space)
+
+    def as_published(variant: str) -> Candidate:
+        in_half = Candidate((Pick(variant, in_half=True),))
+        return in_half if in_half in offered else Candidate((Pick(variant),))
+
+    slower, *faster = subject.build(list(map(as_published, (row.slower[0], *row.faster))))
+    runners = {built.candidate.name: subject.runner(built, settings) for built in (slower, *faster)}
+    stopwatch = subject.device.stopwatch
+    times = on_device(runners, stopwatch) if stopwatch else interleaved(runners, 41)
     gains = []
     for built in faster:
-        low, median, high = (100 * (r - 1) for r in ratio(times, slower.name, built.name))
-        same = built.machine_code(settings) == slower.machine_code(settings)
+        gain = ratio(times, slower.candidate.name, built.candidate.name)
+        low, median, high = (100 * (r - 1) for r in gain)
+        same = subject.machine_code(built, settings) == subject.machine_code(slower, settings)
         note = ", same program" if same else ""
         gains.append(f"{median:+.0f}% ({low:+.0f} to {high:+.0f}){note}")
-    fixed = [str(row.row), row.op, short_name(row.dtype), slower.name]
-    verdicts = [built.gate(settings).reason or "passes" for built in faster]
+    fixed = [str(row.row), row.op, short_name(row.dtype), slower.candidate.name]
+    verdicts = [subject.gate(built, settings).reason or "passes" for built in faster]
     return [
         *([cell] for cell in fixed),
-        [b.name for b in faster],
+        [built.candidate.name for built in faster],
         [f"+{row.gain_percent}%"],
         gains,
         verdicts,

@@ -13,10 +13,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from autoselect.advice.files import Files
-from autoselect.advice.findings import Request
-from autoselect.advice.trials import Trials
-from autoselect.targets import a3
+from autoselect.backends.targets import a3
+from autoselect.tools.advice.files import Files
+from autoselect.tools.advice.findings import Request
+from autoselect.tools.advice.trials import Trials
 
 
 def advise(root: Path, *arguments: str) -> bytes:

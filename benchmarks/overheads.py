@@ -12,7 +12,7 @@ import torch
 
 from autoselect import configure, decisions, export_report, ops
 from autoselect.backends import best_device
-from autoselect.store.cache import DiskCache
+from autoselect.selection.store.cache import DiskCache
 from benchmarks.harness import DTYPES, empty_cache, hardware, interleaved, ratio, seconds
 from benchmarks.speed import EAGER, OPS, operands
 

@@ -26,8 +26,7 @@ _MAX_ASCEND_GRID = 65535
 def autotuned(name: str, given: list[torch.Tensor]) -> Callable[..., torch.Tensor]:
     """The plain formulation is the op's first variant."""
     definition = getattr(ops, name)._definition.usual
-    arguments = tuple(tree.argument(k, "float32") for k in range(len(given)))
-    formula = definition.read(next(iter(definition.variants.values())), arguments)
+    formula = definition.formula_in_float32(next(iter(definition.variants)))
     place = "index // columns" if name == "normalise" else "index"
     second = f"tl.load(second + {place}, mask=index < count).to(tl.float32)" if given[1:] else "x"
     names: dict[str, Any] = {"tl": tl}

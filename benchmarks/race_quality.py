@@ -8,7 +8,9 @@ import torch
 
 from autoselect import decisions, ops
 from autoselect.backends import backend_for, best_device
-from autoselect.selection.race import Entrant, Race, wall_clock
+from autoselect.runtime.op_calls import op_subject_for
+from autoselect.selection.candidates import Candidates
+from autoselect.selection.race import Race, TimedCandidate, wall_clock
 from benchmarks.harness import DTYPES, empty_cache, hardware, interleaved, ratio
 from benchmarks.speed import operands
 
@@ -21,7 +23,7 @@ def false_winners(races: int = 200) -> int:
     count, synchronise = 0, backend_for(DEVICE).synchronise
     for power in itertools.islice(itertools.cycle((10, 16, 20)), races):
         call = functools.partial(torch.sigmoid, torch.randn(2**power, device=DEVICE))
-        incumbent, *others = (Entrant(str(n), call, synchronise) for n in range(6))
+        incumbent, *others = (TimedCandidate(str(n), call, synchronise) for n in range(6))
         race = Race(wall_clock)
         leader = next(e for e in race.heat([incumbent, *others]) if e is not incumbent)
         count += race.beats(leader.fresh(), incumbent.fresh())
@@ -33,14 +35,14 @@ def regret(name: str, dtype: torch.dtype, power: int) -> tuple[float, str]:
     op, given = getattr(ops, name), operands(name, dtype, power, DEVICE)
     op(*given)
     decision = decisions()[-1]
-    subject = op._dispatcher.subject_for(
-        [given[0], given[1][:, None]] if name == "normalise" else given
+    subject = op_subject_for(
+        op._definition.usual, [given[0], given[1][:, None]] if name == "normalise" else given
     )
     subject.prepare()
     space = subject.launch_space
     points = [dict(zip(space, point, strict=True)) for point in itertools.product(*space.values())]
-    admitted = [c.name for c in decision.candidates[1:] if c.status in ("won", "slower")]
-    runners = {f"{b.name} {p}": b.runner(p) for b in subject.build(admitted) for p in points}
+    admitted = Candidates(subject).admit(subject.search_space().listed)
+    runners = {f"{b.candidate.name} {p}": subject.runner(b, p) for b in admitted for p in points}
     runners["torch {}"] = subject.dispatched_incumbent()
     times = interleaved(runners, 61, 5e-4, DEVICE.type)
     best = min(times, key=lambda label: statistics.median(times[label]))

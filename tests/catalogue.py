@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from autoselect import ops
 from autoselect.backends.layout import analyse
-from autoselect.catalogue.subject import OpSubject
+from autoselect.region.op_subject import OpSubject
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 _erfc = np.vectorize(math.erfc, otypes=[float])

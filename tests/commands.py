@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from autoselect.cli import main
+from autoselect.tools.cli import main
 
 
 def cli(*arguments, status=0):

@@ -15,13 +15,14 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from autoselect import configure, notices
+from autoselect import configure
 from autoselect.backends import is_present
 from autoselect.backends.cpu.compiler import Compiler
+from autoselect.backends.targets import a3
 from autoselect.catalogue import registry
+from autoselect.core import notices
+from autoselect.runtime.dispatcher import forget_all_plans, plan_holders
 from autoselect.selection import race, resolution
-from autoselect.selection.dispatch import forget_all_plans, plan_holders
-from autoselect.targets import a3
 from tests import scripted
 
 hypothesis.settings.register_profile(

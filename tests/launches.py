@@ -10,6 +10,7 @@ from autoselect.backends.protocol import default_settings
 from autoselect.model import partition, rewriting
 from autoselect.region.subject import RegionSubject
 from autoselect.region.training import TrainingSubject
+from tests.candidates import build
 from tests.processes import ROOT
 
 ATTENTION = ROOT / "examples" / "attention.py"
@@ -65,7 +66,7 @@ def region_of(function, given):
 def compiled_product_and_sum(backend):
     region, operands = region_of(lambda a, b, c: (a * b + c).abs(), torch.randn(3, 4096).unbind())
     subject = RegionSubject(region, backend, operands, analyse(operands), "default")
-    [built] = subject.build(["abs=builtin"])
+    [built] = build(subject, ["abs=builtin"])
     return built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
 
 
@@ -85,8 +86,10 @@ def safe_formulation(subject):
         "layer_norm": "corrected",
     }
     name = ", ".join(f"{op}={picks.get(op, 'builtin')}" for op in subject.region.axes.values())
-    [built] = subject.build([name])
-    return built.plan(subject.operands, subject.layout, default_settings(subject.launch_space))
+    [built] = build(subject, [name])
+    return subject.function(
+        built, default_settings(subject.launch_space), subject.operands, subject.layout
+    )
 
 
 def launch_region(backend, name, dtype):

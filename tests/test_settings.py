@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 import autoselect
-from autoselect import Tolerance, configure, settings
+from autoselect import Tolerance, configure
+from autoselect.core import settings
 
 
 def test_with_configure_restores_even_after_an_error():

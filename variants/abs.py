@@ -3,23 +3,23 @@
 import triton
 import triton.language as tl
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 
 
-@ops.abs.variant
+@built_in.abs.variant
 @triton.jit
 def builtin(x):
     return tl.abs(x)
 
 
-@ops.abs.variant
+@built_in.abs.variant
 @triton.jit
 def max_negated(x):
     """Keeps NaN, since both operands are NaN together."""
     return tl.maximum(x, -x)
 
 
-@ops.abs.variant
+@built_in.abs.variant
 @triton.jit
 def propagating(x):
     return tl.maximum(x, -x, propagate_nan=tl.PropagateNan.ALL)

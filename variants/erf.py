@@ -3,18 +3,18 @@
 import triton
 import triton.language as tl
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 from autoselect.variants.constants import LOG2E
 from autoselect.variants.polynomials import power_of_two
 
 
-@ops.erf.variant
+@built_in.erf.variant
 @triton.jit
 def builtin(x):
     return tl.erf(x)
 
 
-@ops.erf.variant
+@built_in.erf.variant
 @triton.jit
 def polynomial(x):
     """x + x P(x^2) below 1, and 1 - e^Q(|x|) from there to 4, where the result has reached 1."""

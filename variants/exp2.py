@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 from autoselect.variants.constants import LN2, TWO_TO_MINUS_32
 from autoselect.variants.polynomials import power_of_two
 
@@ -17,26 +17,26 @@ def down_to_subnormals(x, degree: tl.constexpr):
     )
 
 
-@ops.exp2.variant
+@built_in.exp2.variant
 @triton.jit
 def builtin(x):
     return tl.exp2(x)
 
 
-@ops.exp2.variant
+@built_in.exp2.variant
 @triton.jit
 def exp_ln2(x):
     """The product's rounding is magnified, so in fp32 whole powers are not exact."""
     return tl.exp(x * LN2)
 
 
-@ops.exp2.variant
+@built_in.exp2.variant
 @triton.jit
 def polynomial(x):
     return down_to_subnormals(x, 5)
 
 
-@ops.exp2.variant
+@built_in.exp2.variant
 @triton.jit
 def short_polynomial(x):
     """Degree 3, which is enough for a 16-bit result."""

@@ -3,19 +3,19 @@
 import triton
 import triton.language as tl
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 from autoselect.variants.constants import SQRT_HALF
 from autoselect.variants.polynomials import power_of_two
 
 
-@ops.gelu.variant
+@built_in.gelu.variant
 @triton.jit
 def error_function(x):
     """Cancels for negative x, as torch's does, but may reach 0 sooner."""
     return 0.5 * x * (1 + tl.erf(x * SQRT_HALF))
 
 
-@ops.gelu.variant
+@built_in.gelu.variant
 @triton.jit
 def polynomial(x):
     """The tail is 2^P(|x|), off by 3e-8. P falls for ever, so the tail ends at exactly 0."""

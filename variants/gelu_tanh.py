@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 from autoselect.variants.constants import LOG2E, SQRT_2_OVER_PI
 from autoselect.variants.polynomials import power_of_two
 
@@ -15,32 +15,32 @@ def scaled_cubic(x, scale: tl.constexpr):
     return x * (x * x * (scale * SQRT_2_OVER_PI * 0.044715) + scale * SQRT_2_OVER_PI)
 
 
-@ops.gelu_tanh.variant
+@built_in.gelu_tanh.variant
 @triton.jit
 def library(x):
     return 0.5 * x * (1 + libdevice.tanh(scaled_cubic(x, 1.0)))
 
 
-@ops.gelu_tanh.variant
+@built_in.gelu_tanh.variant
 @triton.jit
 def times_sigmoid(x):
     """0.5 (1 + tanh u) is sigmoid(2u), which does not cancel."""
     return x * tl.sigmoid(scaled_cubic(x, 2.0))
 
 
-@ops.gelu_tanh.variant
+@built_in.gelu_tanh.variant
 @triton.jit
 def quotient(x):
     return x / (1 + tl.exp(scaled_cubic(x, -2.0)))
 
 
-@ops.gelu_tanh.variant
+@built_in.gelu_tanh.variant
 @triton.jit
 def polynomial(x):
     return x / (1 + power_of_two(scaled_cubic(x, -2 * LOG2E), 5))
 
 
-@ops.gelu_tanh.variant
+@built_in.gelu_tanh.variant
 @triton.jit
 def short_polynomial(x):
     """Degree 3, which is enough for a 16-bit result."""

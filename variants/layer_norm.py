@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from autoselect import ops
+from autoselect.catalogue import row_ops
 from autoselect.variants.constants import TWO_TO_MINUS_32
 from autoselect.variants.rows import row_max, row_mean
 
@@ -27,21 +27,21 @@ def centred_and_variance(x):
     return rough - drift, square - drift * drift
 
 
-@ops.layer_norm.variant
+@row_ops.layer_norm.variant
 @triton.jit
 def corrected(x, weight, bias, eps):
     centred, variance = centred_and_variance(x)
     return centred * tl.rsqrt(variance + eps) * weight + bias
 
 
-@ops.layer_norm.variant
+@row_ops.layer_norm.variant
 @triton.jit
 def corrected_divide(x, weight, bias, eps):
     centred, variance = centred_and_variance(x)
     return centred / tl.sqrt(variance + eps) * weight + bias
 
 
-@ops.layer_norm.variant
+@row_ops.layer_norm.variant
 @triton.jit
 def two_pass(x, weight, bias, eps):
     """Where the mean is large, its rounding shows in every result."""
@@ -49,7 +49,7 @@ def two_pass(x, weight, bias, eps):
     return centred * tl.rsqrt(row_mean(centred * centred) + eps) * weight + bias
 
 
-@ops.layer_norm.variant
+@row_ops.layer_norm.variant
 @triton.jit
 def one_pass(x, weight, bias, eps):
     """The variance as a difference of two means, which cancels where the mean is large."""

@@ -3,30 +3,30 @@
 import triton
 import triton.language as tl
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 
 
-@ops.maximum.variant
+@built_in.maximum.variant
 @triton.jit
 def where_greater(x, y):
     """Swallows a NaN in x, which compares false."""
     return tl.where(x > y, x, y)
 
 
-@ops.maximum.variant
+@built_in.maximum.variant
 @triton.jit
 def builtin(x, y):
     """Swallows NaN: by default Triton returns the other operand."""
     return tl.maximum(x, y)
 
 
-@ops.maximum.variant
+@built_in.maximum.variant
 @triton.jit
 def propagating(x, y):
     return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
 
 
-@ops.maximum.variant
+@built_in.maximum.variant
 @triton.jit
 def where_or_nan(x, y):
     return tl.where((x > y) | (x != x), x, y)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 from autoselect.variants.constants import LOG2E
 from autoselect.variants.polynomials import power_of_two
 
@@ -15,27 +15,27 @@ def times_ratio(x, e):
     return x * (n / (n + 2))
 
 
-@ops.mish.variant
+@built_in.mish.variant
 @triton.jit
 def library(x):
     return x * libdevice.tanh(libdevice.log1p(tl.exp(x)))
 
 
-@ops.mish.variant
+@built_in.mish.variant
 @triton.jit
 def ratio(x):
     """NaN once n overflows (x > 44.4)."""
     return times_ratio(x, tl.exp(x))
 
 
-@ops.mish.variant
+@built_in.mish.variant
 @triton.jit
 def clamped_ratio(x):
     """The ratio is already exactly 1 at x = 20. A NaN is dropped here, but kept by the factor x."""
     return times_ratio(x, tl.exp(tl.where(x < 20, x, 20)))
 
 
-@ops.mish.variant
+@built_in.mish.variant
 @triton.jit
 def polynomial(x):
     """e^x is the square of `root`, which joins last: x times a subnormal need not be one."""

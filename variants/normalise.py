@@ -3,17 +3,17 @@
 import triton
 import triton.language as tl
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 from autoselect.variants.constants import SMALLEST_NORMAL
 
 
-@ops.normalise.variant
+@built_in.normalise.variant
 @triton.jit
 def divide(acc, total):
     return acc / total
 
 
-@ops.normalise.variant
+@built_in.normalise.variant
 @triton.jit
 def reciprocal(acc, total):
     """One division a row instead of one an element. It is inf for a subnormal `total`."""
@@ -21,14 +21,14 @@ def reciprocal(acc, total):
     return acc * r
 
 
-@ops.normalise.variant
+@built_in.normalise.variant
 @triton.jit
 def inline_reciprocal(acc, total):
     """Published as slower than `reciprocal` in fp16, though it is the same program."""
     return acc * (1.0 / total)
 
 
-@ops.normalise.variant
+@built_in.normalise.variant
 @triton.jit
 def scaled_reciprocal(acc, total):
     """A subnormal `total` is scaled up first, so that its reciprocal is finite."""

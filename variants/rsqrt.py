@@ -3,16 +3,16 @@
 import triton
 import triton.language as tl
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 
 
-@ops.rsqrt.variant
+@built_in.rsqrt.variant
 @triton.jit
 def builtin(x):
     return tl.rsqrt(x)
 
 
-@ops.rsqrt.variant
+@built_in.rsqrt.variant
 @triton.jit
 def inverse_sqrt(x):
     return 1.0 / tl.sqrt(x)

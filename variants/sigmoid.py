@@ -3,31 +3,31 @@
 import triton
 import triton.language as tl
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 from autoselect.variants.constants import LOG2E
 from autoselect.variants.polynomials import power_of_two
 
 
-@ops.sigmoid.variant
+@built_in.sigmoid.variant
 @triton.jit
 def builtin(x):
     return tl.sigmoid(x)
 
 
-@ops.sigmoid.variant
+@built_in.sigmoid.variant
 @triton.jit
 def reciprocal(x):
     return 1 / (1 + tl.exp(-x))
 
 
-@ops.sigmoid.variant
+@built_in.sigmoid.variant
 @triton.jit
 def exp_ratio(x):
     """Saves the negation, but is NaN once e^x overflows (x > 88.7)."""
     return tl.exp(x) / (1 + tl.exp(x))
 
 
-@ops.sigmoid.variant
+@built_in.sigmoid.variant
 @triton.jit
 def clamped_ratio(x):
     """The ratio is already exactly 1 at x = 20, so nothing is lost by stopping there."""
@@ -35,13 +35,13 @@ def clamped_ratio(x):
     return e / (1 + e)
 
 
-@ops.sigmoid.variant
+@built_in.sigmoid.variant
 @triton.jit
 def polynomial(x):
     return 1 / (1 + power_of_two(x * -LOG2E, 5))
 
 
-@ops.sigmoid.variant
+@built_in.sigmoid.variant
 @triton.jit
 def short_polynomial(x):
     """Degree 3, which is enough for a 16-bit result."""

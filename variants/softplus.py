@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 from autoselect.variants.polynomials import exponential, lost_in_one_plus
 
 
-@ops.softplus.variant
+@built_in.softplus.variant
 @triton.jit
 def library(x, beta, threshold):
     """As torch has it, and so inf between t = 88.7 and a threshold beyond that."""
@@ -16,7 +16,7 @@ def library(x, beta, threshold):
     return tl.where(t > threshold, x, libdevice.log1p(tl.exp(t)) * (1.0 / beta))
 
 
-@ops.softplus.variant
+@built_in.softplus.variant
 @triton.jit
 def corrected(x, beta, threshold):
     t = x * beta
@@ -24,7 +24,7 @@ def corrected(x, beta, threshold):
     return tl.where(t > threshold, x, (tl.log(1 + e) + lost_in_one_plus(e)) * (1.0 / beta))
 
 
-@ops.softplus.variant
+@built_in.softplus.variant
 @triton.jit
 def polynomial(x, beta, threshold):
     """max(t, 0) + log(1 + e^-|t|). That logarithm's argument is narrow, so a polynomial does it."""

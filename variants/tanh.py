@@ -4,39 +4,39 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from autoselect import ops
+from autoselect.catalogue import built_in
 from autoselect.variants.polynomials import clamp
 
 
-@ops.tanh.variant
+@built_in.tanh.variant
 @triton.jit
 def library(x):
     """The vendor's own. Each backend finds it in its own place."""
     return libdevice.tanh(x)
 
 
-@ops.tanh.variant
+@built_in.tanh.variant
 @triton.jit
 def scaled_sigmoid(x):
     """Cancels near 0: the error there is 1e-7 absolute, not relative."""
     return 2 * tl.sigmoid(2 * x) - 1
 
 
-@ops.tanh.variant
+@built_in.tanh.variant
 @triton.jit
 def one_minus_ratio(x):
     """Cancels near 0: the result is 0 for x = 1e-8."""
     return 1 - 2 / (tl.exp(2 * x) + 1)
 
 
-@ops.tanh.variant
+@built_in.tanh.variant
 @triton.jit
 def exp_ratio(x):
     """NaN once either exponential overflows (beyond 88.7 or -88.7)."""
     return (tl.exp(x) - tl.exp(-x)) / (tl.exp(x) + tl.exp(-x))
 
 
-@ops.tanh.variant
+@built_in.tanh.variant
 @triton.jit
 def clamped_ratio(x):
     """tanh is 1 in fp32 from x = 9.1, so clamping at 10 only removes the overflow."""
@@ -44,7 +44,7 @@ def clamped_ratio(x):
     return (e - 1) / (e + 1)
 
 
-@ops.tanh.variant
+@built_in.tanh.variant
 @triton.jit
 def rational(x):
     """x P(x^2) / Q(x^2), off by 2e-8 before rounding and accurate near 0.

@@ -2,13 +2,20 @@
 
 import functools
 import importlib.util
+import pkgutil
 
 import torch
 
 from autoselect.backends.protocol import Backend
-from autoselect.errors import ToolchainError
+from autoselect.core.errors import ToolchainError
 
-DEVICE_TYPES = ("npu", "cuda", "cpu")
+# Each backend's class by torch's name for its device, the most wanted first.
+_ACCELERATORS = {
+    "npu": "autoselect.backends.npu:NpuBackend",
+    "cuda": "autoselect.backends.cuda:CudaBackend",
+}
+ACCELERATOR_TYPES = tuple(_ACCELERATORS)
+DEVICE_TYPES = (*ACCELERATOR_TYPES, "cpu")
 
 
 def require_triton() -> None:
@@ -21,7 +28,7 @@ def require_triton() -> None:
 
 def backend_for(device: torch.device) -> Backend:
     """A device with no index is the one that is current now, as in torch."""
-    if device.index is None and device.type in ("npu", "cuda"):
+    if device.index is None and device.type in _ACCELERATORS:
         device = torch.device(device.type, getattr(torch, device.type).current_device())
     return _lasting_backend(device)
 
@@ -29,14 +36,9 @@ def backend_for(device: torch.device) -> Backend:
 @functools.cache
 def _lasting_backend(device: torch.device) -> Backend:
     require_triton()
-    if device.type == "npu":
-        from autoselect.backends.npu import NpuBackend
-
-        return NpuBackend(device)
-    if device.type == "cuda":
-        from autoselect.backends.cuda import CudaBackend
-
-        return CudaBackend(device)
+    if device.type in _ACCELERATORS:
+        backend: Backend = pkgutil.resolve_name(_ACCELERATORS[device.type])(device)
+        return backend
     from autoselect.backends.cpu.backend import CpuBackend
 
     return CpuBackend()

@@ -8,7 +8,7 @@ import torch
 
 from autoselect.backends.layout import Argument, analyse
 from autoselect.backends.protocol import Backend, LaunchSettings, default_settings
-from autoselect.dtypes import FLOATS, dtype_name
+from autoselect.core.dtypes import FLOATS, dtype_name
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node, apply

@@ -12,8 +12,8 @@ from triton.language.extra import libdevice
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Kernel, LaunchSettings, LaunchSpace
 from autoselect.backends.triton_backend import TritonBackend
-from autoselect.digest import digest
-from autoselect.dtypes import FLOATS, HALVES
+from autoselect.core.digest import digest
+from autoselect.core.dtypes import FLOATS, HALVES
 from autoselect.formula import primitives, tree
 from autoselect.formula.program import Program
 from autoselect.formula.tree import Node

@@ -183,3 +183,10 @@ def analyse(
         reduces=reduces,
         stacks=tuple(outer[1:]),
     )
+
+
+def layout_of(operands: Sequence[Argument], reduces: bool = False) -> Layout:
+    """For operands that we made ourselves, which always have one."""
+    layout = analyse(operands, reduces)
+    assert layout is not None
+    return layout

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from autoselect import triton_internals
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import LaunchSettings, LaunchSpace
 from autoselect.backends.triton_backend import TritonBackend
-from autoselect.errors import CompileError, ToolchainError, UnsupportedError, summary
+from autoselect.core import triton_internals
+from autoselect.core.errors import CompileError, ToolchainError, UnsupportedError, summary
 from autoselect.formula.program import Program
 
 UNIFIED_BUFFER_KIB = 192

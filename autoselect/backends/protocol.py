@@ -34,7 +34,22 @@ class Kernel(Protocol):
         """A digest that two kernels share only if they are the same program."""
 
 
-class Backend(Protocol):
+class Device(Protocol):
+    """What a race needs of the place where it runs."""
+
+    #: None where the host does the work, so that wall time is all there is.
+    stopwatch: Stopwatch | None
+
+    def identity(self) -> str:
+        """This very device, so that two processes do not time on it at once."""
+
+    def start_thread(self) -> None:
+        """A thread of the compile pool calls it first, so that it touches no other device."""
+
+    def synchronise(self) -> None: ...
+
+
+class Backend(Device, Protocol):
     device: torch.device
     #: Larger tensors are timed on a part of this many elements.
     timed_elements: int
@@ -42,14 +57,9 @@ class Backend(Protocol):
     has_lookup: bool
     #: Whether a bound kernel suits every tensor of the same shape, strides and dtype.
     launch_is_certain: bool
-    #: None where the host does the work, so that wall time is all there is.
-    stopwatch: Stopwatch | None
 
     def model(self) -> str:
         """The kind of device. Decisions are shared between devices of one model."""
-
-    def identity(self) -> str:
-        """This very device, so that two processes do not time on it at once."""
 
     def toolchain(self) -> dict[str, str]:
         """Everything else that can change a result or a time."""
@@ -74,7 +84,5 @@ class Backend(Protocol):
 
     def as_current(self) -> AbstractContextManager[object]:
         """Inside it, a launch pays for no switch of device."""
-
-    def synchronise(self) -> None: ...
 
     def is_capturing(self) -> bool: ...

@@ -11,18 +11,18 @@ import torch
 import triton
 import triton.language as tl
 
-from autoselect import budget
 from autoselect.backends import triton_source
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace, Stopwatch
 from autoselect.backends.stopwatch import FLUSH_BYTES, EventStopwatch
 from autoselect.backends.triton_source import Tile
-from autoselect.digest import digest
-from autoselect.dtypes import HALVES
-from autoselect.errors import CompileError, summary
+from autoselect.core import budget
+from autoselect.core.digest import digest
+from autoselect.core.dtypes import HALVES
+from autoselect.core.errors import CompileError, summary
+from autoselect.core.triton_internals import has_ascend_backend, is_interpreted
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.program import Input, Program
-from autoselect.triton_internals import has_ascend_backend, is_interpreted
 
 # Triton specialises a kernel on whether each pointer is a multiple of this.
 _ALIGNMENT = 16
@@ -207,7 +207,7 @@ class TritonBackend(ABC):
         return "\n".join([*templates, _called_digest(program)])
 
     def compile(self, programs: Sequence[Program]) -> list[Kernel | Exception]:
-        """Triton compiles per tile, so the work is done when a kernel is bound."""
+        """Triton compiles per tile, so the work is done when machine code is first asked for."""
         return [TritonKernel(self, program) for program in programs]
 
     def compile_settings(self, settings: LaunchSettings) -> dict[str, int]:
@@ -224,6 +224,9 @@ class TritonBackend(ABC):
     def as_current(self) -> AbstractContextManager[object]:
         current: AbstractContextManager[object] = self.api.device(self.device)
         return current
+
+    def start_thread(self) -> None:
+        self.api.set_device(self.device)
 
     def synchronise(self) -> None:
         self.api.synchronize(self.device)

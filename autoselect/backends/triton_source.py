@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autoselect.backends.layout import Layout, power_of_two
-from autoselect.digest import digest
+from autoselect.core.digest import digest
 from autoselect.formula import passes, text, tree
 from autoselect.formula.primitives import REDUCTIONS
 from autoselect.formula.program import Program

@@ -1,1 +1,1 @@
-"""What an op is: its record, its variants, and the gate that they must pass."""
+"""The record of each op, and its variants."""

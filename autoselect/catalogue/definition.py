@@ -2,34 +2,33 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from autoselect.backends.layout import row_major_strides
+from autoselect.catalogue import published
 from autoselect.catalogue.parameters import Constants, Parameters, key_for, merged
-from autoselect.digest import digest
-from autoselect.dtypes import dtype_name
+from autoselect.catalogue.variant import Variant
+from autoselect.core.calls import Function
+from autoselect.core.digest import digest
+from autoselect.core.dtypes import HALVES
+from autoselect.core.errors import UnsupportedError
+from autoselect.formula import tree
 from autoselect.formula.fingerprint import callable_digest, callable_outline, jit_digest
 from autoselect.formula.primitives import Derivative
-from autoselect.formula.program import Access
-from autoselect.formula.reader import read_or_call
+from autoselect.formula.program import Access, Program
 from autoselect.formula.tree import Node
-from autoselect.pointwise.rehearsal import Conduct, Rehearsals
-from autoselect.selection import probes
-from autoselect.selection.edition import gate_edition
-from autoselect.selection.gate import Standard
-from autoselect.selection.rows import RowStandard, probe_rows
-from autoselect.tolerance import Bound, Tolerance, bound_for
-from autoselect.torch_internals import is_autocast_on
+from autoselect.precision import probes
+from autoselect.precision.derivatives import GivenBackward
+from autoselect.precision.gate import GATE_VERSION
+from autoselect.precision.op_rule import Specification
+from autoselect.selection.recipe import Pick
 
-Function = Callable[..., torch.Tensor]
-# Called as backward(grad, *operands), it gives one gradient for each argument.
-Backward = Callable[..., Sequence[torch.Tensor]]
+Jit = TypeVar("Jit")
 
 
 def one_tensor(input: Any) -> tuple[Any, ...]:
@@ -41,19 +40,13 @@ def with_numbers(input: Any, *parameters: Any) -> tuple[Any, ...] | None:
 
 
 @dataclass(eq=False)
-class Definition:
-    """An op's record. Its variants are in the module of the same name under `variants/`."""
+class Definition(Specification):
+    """An op's record: what it computes, how torch code calls it, and its variants."""
 
-    name: str
-    #: torch's own op, or for a user's op the reference. Both take the op's own arguments.
-    incumbent: Function
-    #: The true value, on float64 CPU tensors. It must not cancel. Its signature names the
-    #: parameters, and gives their defaults.
-    reference: Function
     #: It serves `ops.*` and regions alike.
     derivative: Derivative | None = None
     #: The names that torch has for it, as functions or methods.
-    spellings: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
     #: Takes the arguments of such a call, and gives the op's. None if the call means another op.
     signature: Callable[..., tuple[Any, ...] | None] = one_tensor
     #: The variants that are recognised in model code. Each has the op's values, NaN included.
@@ -64,27 +57,13 @@ class Definition:
     primitive: str | None = None
     #: Whether its last operand has one value for each row.
     by_row: bool = False
-    #: Whether each result depends on a whole row. Further operands then have one value a column.
-    reduces: bool = False
     #: Whether it compares its operands, so that their rounding can change its gradient.
     has_kink: bool = False
-    #: Whether it may be a last place off where torch's result is exact. Not in model code.
-    may_be_inexact: bool = False
-    #: Slack that `strict` ignores: a user's atol, and inputs that are not checked.
-    atol: float = 0.0
-    is_exempt: Callable[..., Any] | None = None
-    #: More of it for a row op, as a fraction of the row's root mean square.
-    row_slack: float = 0.0
-    #: The range that a user has promised the operands to lie in.
-    domain: tuple[float, float] | None = None
-    #: Whether the sign of a zero counts under every tolerance.
-    signs_zero: bool = False
     #: Another op, which some devices compute when they are asked for this one.
     lookalike: "Definition | None" = None
     #: From a user's `derivative`, which is torch code.
-    backward: Backward | None = None
-    built_in: bool = False
-    registered: dict[str, Any] = field(default_factory=dict)
+    backward: GivenBackward | None = None
+    registered: dict[str, Variant] = field(default_factory=dict)
     #: Set by `with_constants`, with the record that this one was made from.
     constants: Constants = ()
     general: "Definition | None" = None
@@ -93,7 +72,7 @@ class Definition:
     _formulas: dict[tuple[Any, ...], Node] = field(default_factory=dict)
 
     @property
-    def variants(self) -> dict[str, Any]:
+    def variants(self) -> dict[str, Variant]:
         if self.built_in:
             importlib.import_module(f"autoselect.variants.{self.name}")
         return self.general.variants if self.general else self.registered
@@ -106,7 +85,7 @@ class Definition:
     def argument_count(self) -> int | None:
         """How many its variants take. None if it has none."""
         first = next(iter(self.variants.values()), None)
-        return None if first is None else int(first.fn.__code__.co_argcount)
+        return None if first is None else len(first.argument_names)
 
     @property
     def arity(self) -> int:
@@ -180,59 +159,55 @@ class Definition:
         shapes = {"row": (*shape[:-1], 1), "column": shape[-1:]}
         return [first if a == "full" else first.new_empty(shapes[a]) for a in self.accesses]
 
-    def bound(self, tolerance: str | Tolerance, dtype: str) -> Bound:
-        bound = bound_for(tolerance, dtype, self.atol)
-        keeps_exact = bound.keeps_exact and (bound.strict or not self.may_be_inexact)
-        signs_zero = bound.signs_zero or self.signs_zero
-        return replace(bound, signs_zero=signs_zero, keeps_exact=keeps_exact)
-
-    def standard(
-        self,
-        operands: Sequence[torch.Tensor],
-        tolerance: str | Tolerance,
-        kinds: Sequence[str] = (),
-    ) -> Standard:
-        """What a variant must give on these operands. `kinds` describe a row op's rows."""
-        dtype = dtype_name(operands[0].dtype)
-        if self.reduces:
-            operands = [operands[0], *(by_column.reshape(-1) for by_column in operands[1:])]
-        theirs = self.incumbent(*(operand.clone() for operand in operands))
-        basis = (operands, self.reference, theirs, dtype, self.bound(tolerance, dtype))
-        if self.reduces:
-            return RowStandard(*basis, self.row_slack, kinds)
-        return Standard(*basis, self.is_exempt, self.domain)
-
-    def probes(
-        self, dtype: str, accesses: Sequence[Access], columns: int
-    ) -> Iterator[tuple[list[torch.Tensor], list[str]]]:
-        """Each set of the gate's operands, and for a row op the kind of each row."""
-        if self.reduces:
-            yield from probe_rows(dtype, columns, weights=self.arity - 1)
-            return
-        for seed in range(len(probes.scalar_values(dtype)) if "scalar" in accesses else 1):
-            made = probes.operands([dtype] * len(accesses), accesses, seed)
-            yield [probes.moved_into(self.domain, x) if self.domain else x for x in made], []
-
-    def register(self, jit: Any) -> None:
-        self.registered[jit.fn.__name__] = jit
+    def add(self, variant: Variant) -> None:
+        self.registered[variant.name] = variant
         self._digest = None
 
-    def read(self, jit: Any, arguments: tuple[Node, ...]) -> Node:
-        if (jit.fn, arguments) not in self._formulas:
-            self._formulas[jit.fn, arguments] = read_or_call(
-                jit, merged(self.constants, arguments), self.reduces
-            )
-        return self._formulas[jit.fn, arguments]
+    def variant(self, jit: Jit) -> Jit:
+        """Adds a Triton function as a variant, and returns it unchanged."""
+        self.add(Variant.of_jit(jit, self.reduces))
+        return jit
+
+    def formula(self, pick: Pick, operands: Sequence[Node]) -> Node:
+        """A variant's, over these operands. They are widened first, unless it is picked in half."""
+        variant = self.variants.get(pick.variant)
+        if variant is None:
+            raise UnsupportedError(f"{self.name} has no variant named {pick.variant}")
+        given = tuple(x if pick.in_half else tree.convert(x, "float32") for x in operands)
+        if (variant, given) not in self._formulas:
+            self._formulas[variant, given] = variant.tree(merged(self.constants, given))
+        return self._formulas[variant, given]
+
+    def formula_in_float32(self, variant: str) -> Node:
+        return self.formula(Pick(variant), tree.arguments(["float32"] * self.arity))
+
+    def published_gains(self, dtype: str) -> dict[str, str]:
+        return published.gains(self.name, dtype) if self.built_in else {}
+
+    def picks(
+        self, dtypes: Sequence[str], computes_in_half: Callable[[Program], bool]
+    ) -> list[Pick]:
+        """Each variant, and for 16-bit operands each that a backend computes without widening."""
+        picks = [Pick(name) for name in self.variants]
+        if set(dtypes) <= set(HALVES) and not self.reduces:  # A sum in 16 bits is never precise.
+            for pick in [Pick(name, in_half=True) for name in self.variants]:
+                with suppress(UnsupportedError):  # Its widened form reports that.
+                    if computes_in_half(Program(self.formula(pick, tree.arguments(dtypes)), ())):
+                        picks.append(pick)
+        # Of two that are the same program the first races, so this order also decides names.
+        gains = self.published_gains(dtypes[0])
+        return sorted(picks, key=lambda pick: pick.variant not in gains)
 
     @property
     def source_digest(self) -> str:
+        """Of the code that people wrote. A variant that was generated is no part of it."""
         if self.general:
             return self.general.source_digest
         variants = self.variants
         if self._digest is None:
             reference = None if self.built_in else callable_outline(self.reference)
             self._digest = digest(
-                {n: jit_digest(v) for n, v in variants.items()},
+                {name: jit_digest(v.jit) for name, v in variants.items() if v.jit},
                 reference,
                 self.atol,
                 *(self.domain or ()),
@@ -249,25 +224,19 @@ class Definition:
             rounded = [f"{value:.6e}" for value in values.flatten().tolist()]
         return digest(callable_digest(self.reference), rounded)
 
-    @functools.cached_property
-    def _rehearsals(self) -> Rehearsals:
-        return Rehearsals(self.incumbent, may_write=not self.built_in)
-
-    def conduct(
-        self, operands: Sequence[torch.Tensor], shape: Sequence[int], training: bool = False
-    ) -> Conduct | None:
-        """Of the incumbent. The plainest calls need no rehearsal, which would cost a whole op."""
-        is_plain = self.built_in and not training and not is_autocast_on()
-        if is_plain and all(x.stride() == row_major_strides(x.shape) for x in operands):
-            return Conduct(operands[0].dtype)
-        return self._rehearsals.conduct(operands, shape, training)
-
     def as_torch_has_it(self, device: torch.device, dtype: torch.dtype) -> "Definition":
         """The op that the incumbent really computes there."""
         return self if self.lookalike is None else _nearer(self, device, dtype)
 
     def __repr__(self) -> str:
         return f"<{self.name} at {id(self):#x}>"
+
+
+@dataclass(eq=False, repr=False)
+class BuiltIn(Definition):
+    """Its variants are in the module of the same name under `variants/`."""
+
+    built_in: bool = field(default=True, kw_only=True)
 
 
 @functools.cache
@@ -286,4 +255,4 @@ def _nearer(op: Definition, device: torch.device, dtype: torch.dtype) -> Definit
 def gate_of(ops: Iterable[Definition]) -> dict[str, str]:
     """The part of a key's toolchain that says what its candidates were judged by."""
     references = [(op.general or op).reference_digest for op in ops if not op.built_in]
-    return {"gate": "+".join([gate_edition(), *([digest(references)] if references else [])])}
+    return {"gate": "+".join([str(GATE_VERSION), *([digest(references)] if references else [])])}

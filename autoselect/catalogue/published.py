@@ -1,11 +1,10 @@
 """Gains published for the Atlas A3. They order a race and appear in reports, and no more."""
 
-import csv
 import functools
 from dataclasses import dataclass
-from importlib import resources
 
-from autoselect.dtypes import parse_dtype
+from autoselect.core.data import read_table
+from autoselect.core.dtypes import parse_dtype
 
 
 @dataclass(frozen=True)
@@ -19,11 +18,6 @@ class Replacement:
     faster: tuple[str, ...]
     gain_percent: str
     is_one_program: bool
-
-
-def read_table(name: str) -> list[dict[str, str]]:
-    lines = (resources.files("autoselect") / "data" / name).read_text().splitlines()
-    return list(csv.DictReader(line for line in lines if not line.startswith("#")))
 
 
 @functools.cache

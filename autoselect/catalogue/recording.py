@@ -8,8 +8,8 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from autoselect.catalogue.parameters import Constants
-from autoselect.selection.usage import originals_only
-from autoselect.torch_internals import with_function_modes
+from autoselect.core.modes import originals_only
+from autoselect.core.torch_internals import with_function_modes
 
 _LARGEST_OUTSIDE_TENSOR = 256
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.definition import BuiltIn
 from autoselect.formula.terms import Term
 
 # What stands for an absent weight and an absent bias. Neither changes any value, not even -0.
@@ -33,21 +33,21 @@ def _torchs_log_softmax(x: Tensor) -> Tensor:
     return torch.log_softmax(x, -1)
 
 
-SOFTMAX = Definition(
+softmax = BuiltIn(
     "softmax",
     _torchs_softmax,
     reference=_torchs_softmax,
     derivative=lambda g, y, x: [y * (g - (g * y).apply("sum"))],
-    spellings=("softmax",),
+    aliases=("softmax",),
     signature=_along_the_last_dimension,
     reduces=True,
 )
-LOG_SOFTMAX = Definition(
+log_softmax = BuiltIn(
     "log_softmax",
     _torchs_log_softmax,
     reference=_torchs_log_softmax,
     derivative=lambda g, y, x: [g - y.apply("exp") * g.apply("sum")],
-    spellings=("log_softmax",),
+    aliases=("log_softmax",),
     signature=_along_the_last_dimension,
     reduces=True,
 )
@@ -98,12 +98,12 @@ def _layer_norm_derivative(
     return [scale * shrink * (weighted - level - normalised * slope), g * normalised, g, None]
 
 
-LAYER_NORM = Definition(
+layer_norm = BuiltIn(
     "layer_norm",
     _torchs_layer_norm,
     reference=_layer_norm,
     derivative=_layer_norm_derivative,
-    spellings=("layer_norm",),
+    aliases=("layer_norm",),
     signature=_layer_norm_signature,
     reduces=True,
     row_slack=1e-5,  # A value near the mean cancels, and so does one near minus the bias.
@@ -143,12 +143,12 @@ def _rms_norm_derivative(g: Term, y: Term, x: Term, weight: Any, eps: Any) -> li
     return [scale * (weighted - x * scale * slope), g * (x * scale), None]
 
 
-RMS_NORM = Definition(
+rms_norm = BuiltIn(
     "rms_norm",
     _torchs_rms_norm,
     reference=_rms_norm,
     derivative=_rms_norm_derivative,
-    spellings=("rms_norm",),
+    aliases=("rms_norm",),
     signature=_rms_norm_signature,
     reduces=True,
 )

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from autoselect.dtypes import FLOATS
-from autoselect.errors import UnsupportedError
+from autoselect.core.dtypes import FLOATS
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from types import CodeType, ModuleType
 from typing import Any
 
-from autoselect.digest import digest
+from autoselect.core.digest import digest
 from autoselect.formula.scope import JitSource, TritonName, jit_source, resolve, visible_names
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from numpy.polynomial import Polynomial
 
-from autoselect.dtypes import FLOATS
+from autoselect.core.dtypes import FLOATS
 from autoselect.formula import primitives, tree
 from autoselect.formula.terms import primitive_of
 from autoselect.formula.tree import Node

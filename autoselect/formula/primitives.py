@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autoselect.dtypes import FLOATS
+from autoselect.core.dtypes import FLOATS
 
 # Called with the result's gradient, the result and the arguments, each a `Term`. It gives a
 # gradient for each argument, or None for one that has none.

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from autoselect.errors import MisspeltError, UnsupportedError
+from autoselect.core.errors import MisspeltError, UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.scope import UNKNOWN, JitSource, Scope, TritonName, attribute, jit_source
 from autoselect.formula.tree import Node

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
 
-from autoselect.triton_internals import is_jit, source_text
+from autoselect.core.triton_internals import is_jit, source_text
 
 KEEP_COMMENT = re.compile(r"#.*\bautoselect:\s*keep\b", re.IGNORECASE)
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from autoselect.dtypes import HALVES
+from autoselect.core.dtypes import HALVES
 from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 

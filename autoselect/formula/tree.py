@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autoselect.dtypes import FLOATS
-from autoselect.errors import UnsupportedError
+from autoselect.core.dtypes import FLOATS
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula.primitives import DIVISIONS, EXTREMA, PLACEHOLDERS, PRIMITIVES
 
 
@@ -43,6 +43,10 @@ def node(op: str, dtype: str, args: Sequence[Node] = (), value: Any = None) -> N
 
 def argument(position: int, dtype: str) -> Node:
     return node("input", dtype, value=position)
+
+
+def arguments(dtypes: Sequence[str]) -> list[Node]:
+    return [argument(position, dtype) for position, dtype in enumerate(dtypes)]
 
 
 def cast(operand: Node, dtype: str) -> Node:

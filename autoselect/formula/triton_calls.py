@@ -4,8 +4,8 @@ import difflib
 import sys
 from typing import Any
 
-from autoselect.dtypes import FLOATS
-from autoselect.errors import MisspeltError, UnsupportedError
+from autoselect.core.dtypes import FLOATS
+from autoselect.core.errors import MisspeltError, UnsupportedError
 from autoselect.formula import primitives, tree
 from autoselect.formula.scope import TritonName
 from autoselect.formula.tree import Node, Operand, apply

@@ -4,11 +4,11 @@ import copy
 from types import ModuleType
 from typing import Any
 
+from autoselect.core.notices import warn_once
+from autoselect.core.tolerance import Tolerance
+from autoselect.core.triton_internals import give_torch_kernels_through, is_jit
 from autoselect.kernel import libentry, packages
 from autoselect.kernel.selected import SelectedKernel
-from autoselect.notices import warn_once
-from autoselect.tolerance import Tolerance
-from autoselect.triton_internals import give_torch_kernels_through, is_jit
 
 
 def _as_written(kernel: Any) -> Any:

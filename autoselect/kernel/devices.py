@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from autoselect import budget
-from autoselect.backends import backend_for
+from autoselect.backends import ACCELERATOR_TYPES, backend_for
 from autoselect.backends.cpu import host
-from autoselect.backends.layout import analyse
+from autoselect.backends.layout import layout_of
 from autoselect.backends.protocol import Stopwatch, default_settings
 from autoselect.backends.triton_backend import TritonBackend, triton_release
-from autoselect.digest import digest
-from autoselect.dtypes import dtype_name
-from autoselect.errors import CompileError, UnsupportedError
+from autoselect.core import budget
+from autoselect.core.digest import digest
+from autoselect.core.dtypes import dtype_name
+from autoselect.core.errors import CompileError, UnsupportedError
+from autoselect.core.triton_internals import fuses_floats, is_interpreted
 from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
-from autoselect.triton_internals import fuses_floats, is_interpreted
 
 # Called as launch(kernel, warmup), on the sandbox's copies.
 Launch = Callable[[Any, bool], Any]
@@ -29,16 +29,12 @@ class Device:
 
     def __init__(self, backend: TritonBackend) -> None:
         self._backend = backend
-        self.type, self.model, self.identity = (
-            backend.device.type,
-            backend.model(),
-            backend.identity(),
-        )
+        self.model, self.identity = backend.model(), backend.identity
         self.toolchain, self.free_bytes = backend.toolchain, backend.free_bytes
         self.synchronise, self.is_capturing = backend.synchronise, backend.is_capturing
         self.library_function, self.can_read = backend.library_function, backend.can_read
         self.computes_in_half, self.stopwatch = backend.computes_in_half, backend.stopwatch
-        self.kept = backend.kept
+        self.kept, self.start_thread = backend.kept, backend.start_thread
 
     def trace(self, kernel: Any, launch: Launch) -> None:
         """Show a kernel its dtypes."""
@@ -60,10 +56,10 @@ class Device:
         if not fuses:  # One fence forbids it in the whole kernel.
             formula = tree.node("fence", formula.dtype, [formula])
         placed = [operand.to(self._backend.device) for operand in operands]
-        layout = analyse(placed)
+        layout = layout_of(placed)
         inputs = tuple(Input(dtype_name(operand.dtype)) for operand in placed)
         [kernel] = self._backend.compile([Program(formula, inputs)])
-        assert layout is not None and not isinstance(kernel, Exception)
+        assert not isinstance(kernel, Exception)
         out = layout.empty(getattr(torch, formula.dtype), self._backend.device)
         kernel.bind(layout, default_settings(self._backend.launch_space(layout)))(out, *placed)
         return out.cpu()
@@ -74,7 +70,6 @@ class Interpreter:
 
     untimed: str | None = "the interpreter's times say nothing about a device"
     stopwatch: Stopwatch | None = None
-    type = identity = "cpu"
     model = "Triton interpreter"
     free_bytes = staticmethod(host.free_bytes)
 
@@ -87,6 +82,12 @@ class Interpreter:
 
     def toolchain(self) -> dict[str, str]:
         return {"torch": str(torch.__version__), "triton": triton_release()}
+
+    def identity(self) -> str:
+        return "cpu"
+
+    def start_thread(self) -> None:
+        """There is no device to choose."""
 
     def synchronise(self) -> None:
         """It runs in the calling thread."""
@@ -116,6 +117,6 @@ class Interpreter:
 def device_for(jit: Any, tensors: Sequence[torch.Tensor]) -> Device | Interpreter | None:
     if is_interpreted(jit):
         return Interpreter()
-    device = next((x.device for x in tensors if x.device.type in ("cuda", "npu")), None)
+    device = next((x.device for x in tensors if x.device.type in ACCELERATOR_TYPES), None)
     backend = device and backend_for(device)
     return Device(backend) if isinstance(backend, TritonBackend) else None

@@ -8,21 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from autoselect.errors import UnsupportedError
+from autoselect.core.dtypes import NUMBER
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula.scope import TritonName, resolve
 from autoselect.kernel import peaks, steps
 from autoselect.kernel.abstract import AbstractRun, Call, flattened
-from autoselect.kernel.demands import (
-    ABSENT,
-    UNKNOWN_TYPE,
-    Demand,
-    Typed,
-    Types,
-    are_halves,
-    coarse_type,
-    guesses_in,
-    promoted,
-)
 from autoselect.kernel.document import Document, Span
 from autoselect.kernel.functions import Function, assigned, parameters_of
 from autoselect.kernel.sites import Site, Spot
@@ -42,7 +32,17 @@ from autoselect.kernel.traces import (
     unrelated,
     without_signs,
 )
-from autoselect.kernel.values import NUMBER
+from autoselect.precision.demands import (
+    ABSENT,
+    UNKNOWN_TYPE,
+    Demand,
+    Typed,
+    Types,
+    are_halves,
+    coarse_type,
+    guesses_in,
+    promoted,
+)
 
 
 class _Flow(AbstractRun):

@@ -4,9 +4,10 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from autoselect.core.dtypes import NUMBER
 from autoselect.formula.scope import JitSource, Scope, resolve
 from autoselect.kernel.document import Document
-from autoselect.kernel.values import INTEGER, NUMBER, Values
+from autoselect.kernel.values import INTEGER, Values
 
 SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
 

@@ -7,11 +7,12 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from autoselect.core.dtypes import NUMBER
 from autoselect.formula.scope import TritonName, resolve
 from autoselect.kernel import promises
 from autoselect.kernel.functions import SIMPLE_STATEMENTS, Function, assigned_value
 from autoselect.kernel.sites import Spot, stands_alone
-from autoselect.kernel.values import NUMBER, called_name
+from autoselect.kernel.values import called_name
 
 VARIANT = "vectorised"
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod)

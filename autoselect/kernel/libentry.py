@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from triton.runtime import KernelInterface
 
-from autoselect import settings
+from autoselect.core import settings
+from autoselect.core.calls import MAX_PLANS
+from autoselect.core.notices import warn_once
 from autoselect.kernel import packages
 from autoselect.kernel.selected import (
     AsWritten,
@@ -22,11 +24,9 @@ from autoselect.kernel.selected import (
     steps_aside,
     this_thread,
 )
-from autoselect.notices import warn_once
-from autoselect.pointwise.recognition import MAX_PLANS
-from autoselect.selection import tally
-from autoselect.selection.dispatch import plan_holders
-from autoselect.selection.tally import Account
+from autoselect.runtime import call_counts
+from autoselect.runtime.dispatcher import plan_holders
+from autoselect.runtime.plan import Plan
 
 _UNKNOWN_CACHE = "its libentry keeps compiled kernels in a way that autoselect does not know"
 
@@ -48,8 +48,8 @@ class _Copies:
 
     def __init__(self, entry: Any, librarys_run: Callable[..., Any], selected: SelectedKernel):
         self._entry, self._librarys_run, self.selected = entry, librarys_run, selected
-        #: Each copy, with the account of every compiled kernel in its cache.
-        self._copies: dict[tuple[object, ...], tuple[Any, dict[Any, Account]]] = {}
+        #: Each copy, with the plan of every compiled kernel in its cache.
+        self._copies: dict[tuple[object, ...], tuple[Any, dict[Any, Plan]]] = {}
         plan_holders.add(self)
 
     def forget_plans(self) -> None:
@@ -60,17 +60,19 @@ class _Copies:
         given = (*args, *keywords.values())
         sizes = [size_trait(x, exact) for x in given if isinstance(x, torch.Tensor)]
         key = (torch.are_deterministic_algorithms_enabled(), *sizes)
-        private, accounts = self._copies.get(key) or (with_empty_cache(self._entry), {})
+        private, plans = self._copies.get(key) or (with_empty_cache(self._entry), {})
         this_thread.served = None
         compiled, constexprs = self._librarys_run(private, *args, **keywords)
         if this_thread.served:  # The copy had no kernel for this launch, and asked the selection.
-            accounts[compiled], is_settled = this_thread.served
-            if is_settled and (key in self._copies or len(self._copies) < MAX_PLANS):
-                self._copies[key] = private, accounts
+            plans[compiled] = this_thread.served
+            if this_thread.served.is_final and (
+                key in self._copies or len(self._copies) < MAX_PLANS
+            ):
+                self._copies[key] = private, plans
             else:
                 self._copies.pop(key, None)
-        elif tally.active and compiled in accounts:
-            tally.record(self.selected.place, accounts[compiled])
+        elif call_counts.active and compiled in plans:
+            call_counts.record(self.selected.place, plans[compiled])
         return compiled, constexprs
 
 
@@ -101,7 +103,7 @@ def _intercept(kind: Any) -> None:
                 return copies.run(*args, **keywords)
             name = selected.__name__
             warn_once(f"libentry {name}", f"{name} runs unchanged: {_UNKNOWN_CACHE}")
-            tally.record(selected.place, Account(_UNKNOWN_CACHE))
+            call_counts.skip(selected.place, _UNKNOWN_CACHE)
         with AsWritten(selected.fn):
             return librarys_run(entry, *args, **keywords)
 

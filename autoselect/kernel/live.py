@@ -9,11 +9,11 @@ from typing import Any
 import triton
 
 from autoselect.backends.triton_source import define
+from autoselect.core.triton_internals import compiler_flags, source_text
 from autoselect.formula.scope import JitSource, LiveScope, jit_source
 from autoselect.kernel.document import Document
 from autoselect.kernel.functions import Function, helper_calls, reachable
 from autoselect.kernel.replacement import Rewrite
-from autoselect.triton_internals import compiler_flags, source_text
 
 _JIT_OPTIONS = (
     "do_not_specialize",

@@ -12,9 +12,9 @@ from typing import Any
 from triton.runtime import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
+from autoselect.core.tolerance import Tolerance
+from autoselect.core.triton_internals import is_launchable
 from autoselect.kernel.selected import SelectedKernel, this_thread
-from autoselect.tolerance import Tolerance
-from autoselect.triton_internals import is_launchable
 
 _tolerances: dict[str, str | Tolerance | None] = {}
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from autoselect.catalogue.compounds import COMPOUNDS
 from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.registry import definitions
 from autoselect.formula import matching, tree
 from autoselect.formula.tree import Node
-from autoselect.kernel.compounds import COMPOUNDS
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ def all_patterns() -> list[Pattern]:
     for op in (*definitions(), *COMPOUNDS):
         if op.reduces or (op.built_in and op.parameters.defaults):
             continue
-        arguments = tuple(tree.argument(k, "float32") for k in range(op.arity))
+        arguments = tree.arguments(["float32"] * op.arity)
         for name in op.written_out if op in COMPOUNDS else op.variants:
-            nodes = tree.walk(formula := op.read(op.variants[name], arguments))
+            nodes = tree.walk(formula := op.formula_in_float32(name))
             if formula.args and formula.op != "call" and set(arguments) <= set(nodes):
                 patterns.append(Pattern(op, name, formula, len(nodes)))
     return sorted(patterns, key=lambda pattern: -pattern.size)

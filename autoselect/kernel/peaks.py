@@ -9,8 +9,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from autoselect.kernel.abstract import Call
-from autoselect.kernel.demands import ABSENT
 from autoselect.kernel.traces import Peak, Role, Value, combined, of_type, one_of, summed
+from autoselect.precision.demands import ABSENT
 
 Standing = tuple[Role, Peak | None]
 NONE: Standing = (None, None)

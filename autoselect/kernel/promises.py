@@ -4,9 +4,9 @@ import ast
 import re
 
 from autoselect.kernel.document import Document
+from autoselect.precision.sites import MODERATE, NO_NAN
 
-NO_NAN, FITS_INT32, FITS_24_BITS = "no-nan", "fits-int32", "fits-24-bits"
-MODERATE = "moderate"
+FITS_INT32, FITS_24_BITS = "fits-int32", "fits-24-bits"
 CONDITIONS = {
     NO_NAN: "no NaN comes here",
     FITS_INT32: "every integer on this line fits int32",

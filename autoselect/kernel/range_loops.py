@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autoselect.errors import UnsupportedError
+from autoselect.core.errors import UnsupportedError
 from autoselect.kernel.abstract import AbstractRun
 from autoselect.kernel.functions import assigned
 from autoselect.kernel.range_steps import as_range

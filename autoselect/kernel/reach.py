@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from autoselect.dtypes import dtype_name
-from autoselect.errors import UnsupportedError
+from autoselect.core.dtypes import dtype_name
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula.scope import UNKNOWN, JitSource, LiveScope, TritonName, attribute, meaning
 from autoselect.kernel import live, ranges
 from autoselect.kernel.abstract import Call, flattened

@@ -9,25 +9,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from autoselect.catalogue.subject import IN_HALF
-from autoselect.dtypes import HALVES
+from autoselect.core.dtypes import HALVES
 from autoselect.formula import text, tree
 from autoselect.formula.scope import Scope, TritonName
 from autoselect.formula.tree import Node
 from autoselect.kernel.document import Document, Edit
 from autoselect.kernel.functions import Function
 from autoselect.kernel.integers import IntegerSite
-from autoselect.kernel.site_gate import arguments
 from autoselect.kernel.sites import Site, Spot
+from autoselect.selection.recipe import Pick
 
 _INLINE_UP_TO = 12
 _SIMPLE = re.compile(r"[\w.]+(\[[\w:, ]*\])?")
 
 
 @dataclass(frozen=True)
-class Pick:
-    """`casts` says which operands are cast: to float32, or in an integer site to int32.
+class Substitution:
+    """How a variant is written in a site's place.
 
+    `casts` says which operands are cast: to float32, or in an integer site to int32.
     `result` is the dtype to cast to: a name, "like" for that of the operands, or None for no cast.
     """
 
@@ -115,7 +115,7 @@ class _Writer:
         return None
 
     def _body(
-        self, formula: Node, pick: Pick, names: Sequence[str], inline: bool
+        self, formula: Node, pick: Substitution, names: Sequence[str], inline: bool
     ) -> tuple[list[str], str]:
         tl = self.tl
         lines, wide = [], list(names)
@@ -135,17 +135,17 @@ class _Writer:
             return lines, f"{_bracketed(result)}.to({_bracketed(' + '.join(names))}.dtype)"
         return lines, f"{_bracketed(result)}.to({tl}.{pick.result})" if pick.result else result
 
-    def _in_int32(self, site: IntegerSite, pick: Pick, operands: Sequence[str]) -> str:
+    def _in_int32(self, site: IntegerSite, pick: Substitution, operands: Sequence[str]) -> str:
         tl, pairs = self.tl, zip(operands, pick.casts, strict=True)
         source = site.spelled([f"{tl}.cast({o}, {tl}.int32)" if cast else o for o, cast in pairs])
         return f"{_bracketed(source)}.to({tl}.{pick.result})" if pick.result else source
 
-    def expression(self, pick: Pick, operands: Sequence[str]) -> str:
+    def expression(self, pick: Substitution, operands: Sequence[str]) -> str:
         if isinstance(self.site, IntegerSite):
             return self._in_int32(self.site, pick, operands)
         assert isinstance(self.site, Site)
-        op, variant = self.site.op, pick.variant.removesuffix(IN_HALF)
-        formula = op.read(op.variants[variant], tuple(arguments(["float32"] * len(operands))))
+        op, variant = self.site.op, pick.variant
+        formula = op.formula_in_float32(variant)
         nodes = tree.walk(formula)
         uses = Counter(arg for node in nodes for arg in node.args)
         # An operand that is more than a name may load or count, and must be evaluated once.
@@ -201,7 +201,7 @@ def innermost_first(sites: Sequence[Spot]) -> list[Spot]:
 
 
 def rewrite(
-    functions: Sequence[Function], picks: Mapping[Spot, Pick], library: Callable[[str], Any]
+    functions: Sequence[Function], picks: Mapping[Spot, Substitution], library: Callable[[str], Any]
 ) -> dict[Document, Rewrite]:
     rewrites: dict[Document, Rewrite] = {}
     for site in innermost_first(list(picks)):
@@ -215,11 +215,11 @@ def rewrite(
     return rewrites
 
 
-def pick_for(variant: str, dtypes: Sequence[str], result: str) -> Pick:
+def substitution_for(pick: Pick, dtypes: Sequence[str], result: str) -> Substitution:
     """For a site whose dtypes are known."""
     if "int64" in dtypes or result.startswith("int"):
         narrowed = tuple(dtype == "int64" for dtype in dtypes)
-        return Pick(variant, narrowed, result if result == "int64" else None)
-    widened = tuple(dtype in HALVES and not variant.endswith(IN_HALF) for dtype in dtypes)
+        return Substitution(pick.variant, narrowed, result if result == "int64" else None)
+    widened = tuple(dtype in HALVES and not pick.in_half for dtype in dtypes)
     is_all_float32 = not set(dtypes) & set(HALVES) and result == "float32"
-    return Pick(variant, widened, None if is_all_float32 else result)
+    return Substitution(pick.variant, widened, None if is_all_float32 else result)

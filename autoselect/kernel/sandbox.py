@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from autoselect.dtypes import FLOATS, dtype_name
-from autoselect.errors import UnsupportedError
+from autoselect.core.errors import UnsupportedError
+from autoselect.core.tolerance import Tolerance
+from autoselect.core.triton_internals import is_jit
 from autoselect.kernel.ranges import Range
-from autoselect.selection.gate import flat64, tensor_errors, worst_of
-from autoselect.store.decision import Verdict
-from autoselect.tolerance import Tolerance, bound_for
-from autoselect.triton_internals import is_jit
+from autoselect.precision.agreement import judge_written
+from autoselect.precision.verdict import Verdict, worst_of
 
 MAX_BYTES = 2**33
 # The working copy, the original's results, and masks for comparing them.
@@ -105,22 +104,7 @@ class _Buffer:
     def judge(self, tolerance: str | Tolerance) -> Verdict:
         if self.holds(self.expected):
             return Verdict(0.0)
-        dtype = dtype_name(self.working.dtype)
-        dtype = dtype if dtype in FLOATS else "float32"
-        worst = 0.0
-        for got_part, expected_part in self.written_parts():
-            got, expected = flat64(got_part), flat64(expected_part)
-            if self.working.is_floating_point():
-                errors = tensor_errors(got, expected, bound_for(tolerance, dtype), dtype)
-            else:
-                errors = np.where((got_part == expected_part).numpy(), 0.0, np.inf)
-            if self.spread:
-                with np.errstate(invalid="ignore"):
-                    errors = np.fmin(errors, np.abs(got - expected) / (2 * self.spread))
-            worst = max(worst, float(errors.max(initial=0.0)))
-        # A verdict is stored and shared, so it quotes none of the caller's values.
-        reason = f"an element of {self.name} differs from the original's" if worst > 1 else None
-        return Verdict(float(f"{worst:.3g}") if worst < np.inf else None, reason)
+        return judge_written(self.name, self.written_parts(), tolerance, self.spread)
 
 
 class Sandbox:

@@ -10,29 +10,26 @@ from typing import Any
 import torch
 from triton.runtime import Heuristics
 
-from autoselect import settings
-from autoselect.errors import Declined
+from autoselect.core import modes, settings
+from autoselect.core.errors import Declined
+from autoselect.core.tolerance import Tolerance
+from autoselect.core.triton_internals import is_jit, is_wrap_triton
 from autoselect.kernel import live
 from autoselect.kernel.devices import device_for
 from autoselect.kernel.functions import Function
-from autoselect.kernel.rewritten import Rewritten
 from autoselect.kernel.subject import KernelSubject
-from autoselect.pointwise.recognition import MAX_PLANS
-from autoselect.selection import reasons, tally, usage
-from autoselect.selection.dispatch import Dispatch, NotNow, plan_holders
+from autoselect.runtime import call_counts, reasons
+from autoselect.runtime.call_counts import Place
+from autoselect.runtime.dispatcher import Dispatcher, NotNow
+from autoselect.runtime.plan import Plan
 from autoselect.selection.subject import Choice
-from autoselect.selection.tally import Account, Place
-from autoselect.tolerance import Tolerance
-from autoselect.triton_internals import is_jit, is_wrap_triton
-
-_UNKNOWN = (None, Account())
 
 
 class _ThisThread(threading.local):
     #: The jit function whose launches are not selected just now.
     as_written: Any = None
-    #: How the latest launch was served, and whether the next of its kind is served the same way.
-    served: tuple[Account, bool] | None = None
+    #: How the latest launch was served.
+    served: Plan | None = None
 
 
 this_thread = _ThisThread()
@@ -67,7 +64,7 @@ def steps_aside(jit: Any, warmup: bool) -> bool:
     return (
         warmup
         or this_thread.as_written is jit
-        or usage.is_off()
+        or modes.is_off()
         or _is_timed_by_autotuner(sys._getframe(1))
     )
 
@@ -88,9 +85,8 @@ def _specialisation(value: object) -> object:
     return repr(value) if kind in ("str", "dtype", "constexpr") or is_jit(value) else kind
 
 
-def _rewritten_kernel(subject: KernelSubject, choice: Choice) -> Any:
-    assert isinstance(choice.formulation, Rewritten)
-    return choice.formulation.kernel
+def _winning_kernel(subject: KernelSubject, choice: Choice) -> Any:
+    return choice.built.kernel
 
 
 class SelectedKernel(Heuristics):  # type: ignore[misc]
@@ -110,9 +106,7 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         self._at_run_time = {
             n for n, p in parameters.items() if "constexpr" not in str(p.annotation)
         }
-        self._winners: dict[tuple[object, ...], tuple[Any, Account]] = {}
-        self._dispatch = Dispatch(self.__name__, jit)
-        plan_holders.add(self)
+        self._dispatcher = Dispatcher(self.__name__, jit, self._subject_for, _winning_kernel)
 
     def __getattr__(self, name: str) -> Any:
         if name == "fn":
@@ -128,9 +122,6 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         if torch.compiler.is_dynamo_compiling():  # The user's compiler takes the kernel as written.
             return self.fn[grid]
         return functools.partial(self.run, grid=grid, warmup=False)
-
-    def forget_plans(self) -> None:
-        self._winners.clear()
 
     @functools.cached_property
     def _functions(self) -> list[Function]:
@@ -161,44 +152,39 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         traits = self._traits(given)
         device = tensors[0].device if tensors else None
         launch = (device, torch.are_deterministic_algorithms_enabled(), *traits.items())
-        kernel, account = self._winners.get(launch, _UNKNOWN)
-        if kernel is None:
-            is_sound = tensors and len(given) == len(args) + len(keywords)
-            found = self._select(given, tensors, traits, grid) if is_sound else None
-            kernel, account = found or (self.fn, Account("it is given no tensor"))
-            if kernel is not None and len(self._winners) < MAX_PLANS:
-                self._winners[launch] = kernel, account
-        this_thread.served = account, kernel is not None
-        if tally.active:
-            tally.record(self.place, account)
-        return self.fn if kernel is None else kernel
+        if (plan := self._dispatcher.plans.get(launch)) is None:
+            if not tensors or len(given) < len(args) + len(keywords):
+                plan = Plan(self.fn, "it is given no tensor")
+            elif reason := self._reason_to_wait(tensors):
+                plan = Plan(self.fn, reason, is_final=False)
+            else:
+                plan = self._dispatcher.new_plan(launch, given, tensors, traits, grid)
+        this_thread.served = plan
+        if call_counts.active:
+            call_counts.record(self.place, plan)
+        return plan.run
 
     def warmup(self, *args: Any, **keywords: Any) -> Any:
         return self.fn.warmup(*args, **keywords)
 
-    def _select(
+    def _reason_to_wait(self, tensors: list[torch.Tensor]) -> str | None:
+        """It is asked at each such launch, so it comes before the cost of making a subject."""
+        if self._dispatcher.is_waiting():
+            return reasons.WAITING
+        is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)
+        return None if is_plain and tensors[0].numel() else "a tensor is empty, or a subclass"
+
+    def _subject_for(
         self,
         given: dict[str, Any],
         tensors: list[torch.Tensor],
         traits: dict[str, object],
         grid: Any,
-    ) -> tuple[Any, Account]:
-        """The kernel to launch, or None if the original runs only this time, and why."""
-        if self._dispatch.is_waiting():
-            return None, Account(reasons.WAITING)
-        if any(
-            type(x) not in (torch.Tensor, torch.nn.Parameter) or (not x.numel() and x is tensors[0])
-            for x in tensors
-        ):
-            return None, Account("a tensor is empty, or a subclass")
-
-        def find_subject() -> KernelSubject:
-            device = device_for(self.fn, tensors)
-            if device is None:
-                raise Declined("its tensors are not on one device that Triton runs on")
-            if device.is_capturing():
-                raise NotNow(reasons.CAPTURING)
-            tolerance = self.tolerance or settings.current().tolerance
-            return KernelSubject(self.fn, self._functions, device, given, traits, grid, tolerance)
-
-        return self._dispatch.plan(find_subject, _rewritten_kernel)
+    ) -> KernelSubject:
+        device = device_for(self.fn, tensors)
+        if device is None:
+            raise Declined("its tensors are not on one device that Triton runs on")
+        if device.is_capturing():
+            raise NotNow(reasons.CAPTURING)
+        tolerance = self.tolerance or settings.current().tolerance
+        return KernelSubject(self.fn, self._functions, device, given, traits, grid, tolerance)

@@ -5,17 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autoselect import triton_internals
-from autoselect.dtypes import FLOATS
-from autoselect.errors import UnsupportedError
+from autoselect.core import triton_internals
+from autoselect.core.dtypes import FLOATS, NUMBER
+from autoselect.core.errors import UnsupportedError
 from autoselect.kernel.document import Document, Edit
 from autoselect.kernel.replacement import Rewrite, innermost_first, operand_texts
 from autoselect.kernel.sites import Spot
-from autoselect.kernel.values import NUMBER
+from autoselect.selection.recipe import Pick
 
-_SHORT_NAMES = {name: form.short for name, form in FLOATS.items()}
-_SHORT_NAMES |= {name: name for name in (NUMBER, "int1", "int32", "int64")}
-_BY_SHORT_NAME = {short: name for name, short in _SHORT_NAMES.items()}
+_LONG_NAMES = {form.short: name for name, form in FLOATS.items()}
 
 
 @dataclass(frozen=True)
@@ -34,26 +32,30 @@ class Signature:
         tensor = next(dtype for dtype in self.operands if dtype != NUMBER)
         return [tensor if dtype == NUMBER else dtype for dtype in self.operands]
 
-    def __str__(self) -> str:
-        *operands, result = (_SHORT_NAMES.get(x, x) for x in (*self.operands, self.result))
-        return result if set(operands) == {result} else f"{'/'.join(operands)}>{result}"
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """As a pick holds them."""
+        return (
+            (self.result,) if set(self.operands) == {self.result} else (*self.operands, self.result)
+        )
 
     @classmethod
-    def parse(cls, text: str, arity: int) -> "Signature":
-        operands, _, result = text.rpartition(">")
-        names = [
-            _BY_SHORT_NAME.get(n, "")
-            for n in (*(operands.split("/") if operands else [result] * arity), result)
-        ]
-        signature = cls(tuple(names[:-1]), names[-1])
-        if len(signature.operands) != arity or not all(names):
-            raise UnsupportedError(f"{text} does not name a site's dtypes")
-        return signature
+    def of(cls, pick: Pick, arity: int) -> "Signature":
+        dtypes = pick.dtypes * (arity + 1) if len(pick.dtypes) == 1 else pick.dtypes
+        if len(dtypes) != arity + 1 or not set(dtypes) <= {
+            *FLOATS,
+            NUMBER,
+            "int1",
+            "int32",
+            "int64",
+        }:
+            raise UnsupportedError(f"{pick.place} does not name a site's dtypes")
+        return cls(dtypes[:-1], dtypes[-1])
 
 
 def _dtype(value: Any) -> str:
     name = str(getattr(value, "dtype", NUMBER))
-    return _BY_SHORT_NAME.get(name, name)
+    return _LONG_NAMES.get(name, name)
 
 
 def observe(

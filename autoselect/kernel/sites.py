@@ -4,16 +4,19 @@ import ast
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from autoselect.catalogue.compounds import COMPOUNDS, LOOP_DIVISION
 from autoselect.catalogue.definition import Definition
+from autoselect.core.dtypes import NUMBER
 from autoselect.formula import primitives, tree
 from autoselect.formula.scope import JitSource
 from autoselect.formula.tree import Node
 from autoselect.kernel import patterns, promises
-from autoselect.kernel.compounds import COMPOUNDS, LOOP_DIVISION
 from autoselect.kernel.document import Document, Span
 from autoselect.kernel.functions import Function, Walker, assigned
 from autoselect.kernel.patterns import Pattern
-from autoselect.kernel.values import INTEGER, NUMBER, Values
+from autoselect.kernel.values import INTEGER, Values
+from autoselect.precision.sites import is_exact
+from autoselect.selection.recipe import Pick
 
 # An operand is a stretch of the source, or text that names it at that point.
 Operand = Span | str
@@ -90,6 +93,13 @@ class Site(Spot):
     @property
     def identity(self) -> list[object]:
         return [self.text, self.op.source_digest, *sorted(self.promises)]
+
+    def formula(self, pick: Pick, dtypes: Sequence[str]) -> Node:
+        """Of a variant in its place, on operands of these dtypes."""
+        return self.op.formula(pick, tree.arguments(dtypes))
+
+    def is_exact(self, pick: Pick, dtypes: Sequence[str]) -> bool:
+        return is_exact(self.written, dtypes, self.formula(pick, dtypes))
 
 
 class _Finder(Walker):

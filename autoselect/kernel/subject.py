@@ -11,41 +11,39 @@ from typing import Any
 import numpy as np
 import torch
 
-from autoselect import settings
 from autoselect.backends.layout import power_of_two
-from autoselect.backends.protocol import LaunchSpace
-from autoselect.catalogue import published
+from autoselect.backends.protocol import LaunchSettings
 from autoselect.catalogue.definition import gate_of
-from autoselect.catalogue.subject import IN_HALF
-from autoselect.digest import digest
-from autoselect.dtypes import HALVES, dtype_name
-from autoselect.errors import UnsupportedError
+from autoselect.core import settings
+from autoselect.core.digest import digest
+from autoselect.core.dtypes import NUMBER, dtype_name
+from autoselect.core.errors import UnsupportedError
+from autoselect.core.keys import Key
+from autoselect.core.tolerance import Tolerance
+from autoselect.core.triton_internals import compiler_flags, is_jit
 from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
-from autoselect.formula.program import Program
 from autoselect.formula.scope import TritonName, meaning
-from autoselect.kernel import integers, live, promises, replacement, signatures
-from autoselect.kernel.demands import ABSENT, Typed
+from autoselect.kernel import integers, live, promises, signatures
 from autoselect.kernel.devices import Device, Interpreter
 from autoselect.kernel.flow import find_demands
 from autoselect.kernel.functions import Function
 from autoselect.kernel.integers import IntegerSite
 from autoselect.kernel.reach import find_reach
-from autoselect.kernel.rewritten import Rewritten
+from autoselect.kernel.replacement import Substitution, substitution_for
+from autoselect.kernel.rewritten import Rewritten, rewritten
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.signatures import Signature
-from autoselect.kernel.site_gate import SiteGate, is_exact
 from autoselect.kernel.sites import Site, Spot, find_sites
-from autoselect.kernel.values import NUMBER
+from autoselect.precision.demands import ABSENT, Typed
+from autoselect.precision.sites import SiteRule
+from autoselect.precision.verdict import Verdict
 from autoselect.selection import storage
-from autoselect.selection.candidates import Field
-from autoselect.selection.subject import Formulations, Runner, picks_of
-from autoselect.store.decision import Key, Outcome, Verdict
-from autoselect.store.miss import Miss
-from autoselect.tolerance import Tolerance
-from autoselect.triton_internals import compiler_flags, is_jit
-
-AS_WRITTEN = "as_written"
+from autoselect.selection.candidates import Candidates
+from autoselect.selection.recipe import Candidate, Pick
+from autoselect.selection.search import SearchSpace
+from autoselect.selection.store.decision import Outcome
+from autoselect.selection.subject import Runner, Subject
 
 
 def _typed(value: object) -> Typed:
@@ -84,8 +82,8 @@ def _has_integer_form(site: IntegerSite, signature: Signature) -> bool:
     return site.has_another_form(operands, signature.result) and not site.unpromised(operands)
 
 
-class KernelSubject:
-    launch_space: LaunchSpace = {}  # noqa: RUF012
+class KernelSubject(Subject[Rewritten]):
+    device: Device | Interpreter
 
     def __init__(
         self,
@@ -100,23 +98,18 @@ class KernelSubject:
         """`given` holds arguments and options by name; `traits` is what the key takes of each."""
         self.jit, self.functions, self.device = jit, functions, device
         self.given, self.grid, self.tolerance = given, grid, tolerance
-        self.untimed, self.device_identity, self.synchronise = (
-            device.untimed,
-            device.identity,
-            device.synchronise,
-        )
-        self.stopwatch = device.stopwatch
-        self.location: str | None = f"{functions[0].document.path}:{functions[0].definition.lineno}"
+        self.untimed = device.untimed
+        self.location = f"{functions[0].document.path}:{functions[0].definition.lineno}"
         of_ops = find_sites(functions)
         types = {name: _typed(value) for name, value in given.items()}
         self._demands = find_demands(functions[0], of_ops, types)
         self._fuses = device.fuses(given)
         self.sites = _labelled([*of_ops, *_admitted_integer_sites(functions)])
         self.sandbox: Sandbox | None = None
-        self._formulations = Formulations({})
+        self._space = SearchSpace()
         tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
         largest = max(tensors, key=lambda x: (x.is_floating_point(), x.numel()))
-        self._shape = tuple(largest.shape)
+        self.operands = [largest]
         exact = settings.current().shape_key == "exact"
         size = (
             "x".join(map(str, largest.shape)) if exact else f"up to {power_of_two(largest.numel())}"
@@ -167,44 +160,37 @@ class KernelSubject:
                 raise UnsupportedError("a tensor is stored in a private format")
             reach = functools.partial(find_reach, self.functions[0], self.given, self.grid)
             self.sandbox = Sandbox(self.given, self.device.free_bytes(), reach)
-            self._formulations = self._choices(self.observe())
-            if self._formulations.axes:
+            self._space = self._choices(self.observe())
+            if self._space.axes:
                 self.sandbox.learn(functools.partial(self.launch, self.jit))
         except UnsupportedError as error:
-            self._formulations = Formulations(
-                {}, excluded=[Outcome("rewrites", "unsupported", reason=str(error))]
+            self._space = SearchSpace(
+                excluded=[Outcome("rewrites", "unsupported", reason=str(error))]
             )
-        return self._shape
+        return tuple(self.operands[0].shape)
 
     def _site_verdict(
-        self, site: Site, gate: SiteGate, signature: Signature, variant: str
+        self, site: Site, rule: SiteRule, signature: Signature, pick: Pick
     ) -> Verdict:
-        written = text.one_line(site.written, "abcdefgh")
-        circumstances = [
-            self.key.device,
-            self.key.toolchain,
-            self.key.tolerance,
-            site.op.source_digest,
-            repr(self._demands[site].rules),
-            self._fuses,
-            *sorted(site.promises),
-        ]
-        return storage.verdict(
-            digest(circumstances, written, str(signature), variant), lambda: gate.judge(variant)
+        name = digest(
+            [self.key.device, self.key.toolchain, self.key.tolerance, self._fuses],
+            [site.op.source_digest, repr(self._demands[site].rules), *sorted(site.promises)],
+            text.one_line(site.written, "abcdefgh"),
+            [pick.dtypes, pick.variant, pick.in_half],
         )
+        return storage.verdict(name, lambda: rule.judge(site.formula(pick, signature.probed)))
 
-    def _admits(self, site: Site | IntegerSite, signature: Signature, variant: str) -> bool:
+    def _admits(self, site: Site | IntegerSite, signature: Signature, pick: Pick) -> bool:
         if isinstance(site, IntegerSite):
-            return _has_integer_form(site, signature)
-        return signature.is_float and (
-            not self._demands[site].discontinuity
-            or is_exact(site.op, site.written, signature.probed, variant)
-        )
+            return pick.variant == integers.VARIANT and _has_integer_form(site, signature)
+        if pick.variant not in site.op.variants or not signature.is_float:
+            return False
+        return not self._demands[site].discontinuity or site.is_exact(pick, signature.probed)
 
     def _alternatives(
         self, label: str, site: Site, signature: Signature
-    ) -> tuple[list[str], list[Outcome]]:
-        gate = SiteGate(
+    ) -> tuple[list[Pick], list[Outcome]]:
+        rule = SiteRule(
             site.op,
             site.written,
             signature.probed,
@@ -214,40 +200,34 @@ class KernelSubject:
             site.promises,
             functools.partial(self.device.compute, fuses=self._fuses),
         )
-        names = [name for name in site.op.variants if name != site.variant]
-        if set(signature.probed) <= set(HALVES):
-            in_half = [name + IN_HALF for name in names]
-            names += [
-                n for n in in_half if self.device.computes_in_half(Program(gate.formula(n), ()))
-            ]
-        names = [name for name in names if self._admits(site, signature, name)]
-        gains = published.gains(site.op.name, signature.probed[0])
-        field, admitted = Field(self), []
-        for name in sorted(names, key=lambda name: name.removesuffix(IN_HALF) not in gains):
-            field.record(f"{label}={name}", "untimed")
-            judge = functools.partial(self._site_verdict, site, gate, signature, name)
-            if field.check(f"{label}={name}", judge):
-                admitted.append(name)
-        refused = [outcome for outcome in field.outcomes.values() if outcome.reason]
+        candidates, admitted = Candidates(self), []
+        for each in site.op.picks(signature.probed, self.device.computes_in_half):
+            pick = replace(each, site=label, dtypes=signature.dtypes)
+            if pick.variant != site.variant and self._admits(site, signature, pick):
+                candidates.record(pick.name, "untimed")
+                judge = functools.partial(self._site_verdict, site, rule, signature, pick)
+                if candidates.check(pick.name, judge):
+                    admitted.append(pick)
+        refused = [outcome for outcome in candidates.outcomes.values() if outcome.reason]
         return admitted, [
             replace(o, reason=f"line {site.syntax.lineno}: {o.reason}") for o in refused
         ]
 
-    def _integer_axes(self, seen: Mapping[Spot, set[Signature]]) -> dict[str, list[str]]:
+    def _integer_picks(self, seen: Mapping[Spot, set[Signature]]) -> list[Pick]:
         """They need no gate of their own: each is exact, or the line has promised that it is."""
-        taken: dict[str, IntegerSite] = {}
-        for name, site in self.sites.items():
+        taken: dict[Pick, IntegerSite] = {}
+        for label, site in self.sites.items():
             if isinstance(site, IntegerSite) and len(seen.get(site, ())) == 1:
                 [signature] = seen[site]
                 is_free = not any(map(site.excludes, taken.values()))
                 if is_free and _has_integer_form(site, signature):
-                    taken[f"{name}:{signature}"] = site
-        return {axis: [AS_WRITTEN, integers.VARIANT] for axis in taken}
+                    taken[Pick(integers.VARIANT, site=label, dtypes=signature.dtypes)] = site
+        return list(taken)
 
-    def _choices(self, seen: Mapping[Spot, set[Signature]]) -> Formulations:
-        axes = self._integer_axes(seen)
+    def _choices(self, seen: Mapping[Spot, set[Signature]]) -> SearchSpace:
+        axes: list[list[Pick | None]] = [[None, pick] for pick in self._integer_picks(seen)]
         excluded: list[Outcome] = []
-        for name, site in self.sites.items():
+        for label, site in self.sites.items():
             found = seen.get(site, set())
             if not isinstance(site, Site) or not any(signature.is_float for signature in found):
                 continue
@@ -255,43 +235,61 @@ class KernelSubject:
             if step or len(found) > 1:
                 why = f"it feeds {step}" if step else "it is reached with several dtypes"
                 reason = f"line {site.syntax.lineno}: {why}"
-                excluded.append(Outcome(name, "unsupported", reason=reason))
+                excluded.append(Outcome(label, "unsupported", reason=reason))
             if len(found) > 1:
                 continue
-            [signature] = found
-            admitted, refused = self._alternatives(f"{name}:{signature}", site, signature)
+            admitted, refused = self._alternatives(label, site, *found)
             excluded += refused
             if admitted:
-                axes[f"{name}:{signature}"] = [AS_WRITTEN, *admitted]
-        return Formulations(axes, excluded=excluded, baseline=AS_WRITTEN)
+                axes.append([None, *admitted])
+        return SearchSpace(axes, excluded=excluded)
 
-    def formulations(self) -> Formulations:
-        return self._formulations
+    def search_space(self) -> SearchSpace:
+        return self._space
 
-    def _picks(self, name: str) -> dict[Spot, replacement.Pick]:
-        picks: dict[Spot, replacement.Pick] = {}
-        for label, variant in picks_of(name).items():
-            site_name, _, dtypes = label.partition(":")
-            site = self.sites.get(site_name)
-            variants = site.op.variants if isinstance(site, Site) else [integers.VARIANT]
-            if site is None or variant.removesuffix(IN_HALF) not in variants:
-                raise UnsupportedError(f"{label}={variant} is not a site and one of its variants")
-            signature = Signature.parse(dtypes, len(site.operands))
-            if not self._admits(site, signature, variant):
-                raise UnsupportedError(f"{label} may not be changed")
-            picks[site] = replacement.pick_for(variant, signature.operands, signature.result)
-        if any(one.excludes(other) for one, other in itertools.combinations(picks, 2)):
+    def _substitutions(self, candidate: Candidate) -> dict[Spot, Substitution]:
+        found: dict[Spot, Substitution] = {}
+        for pick in candidate.picks:
+            if (site := self.sites.get(pick.site)) is None:
+                raise UnsupportedError(f"the kernel has no site {pick.site}")
+            signature = Signature.of(pick, len(site.operands))
+            if not self._admits(site, signature, pick):
+                raise UnsupportedError(f"{pick.name} is not a change that may be made")
+            found[site] = substitution_for(pick, signature.operands, signature.result)
+        if any(one.excludes(other) for one, other in itertools.combinations(found, 2)):
             raise UnsupportedError("it changes one expression twice")
-        return picks
+        return found
 
-    def build(self, names: Sequence[str]) -> "list[Rewritten | Exception]":
+    def build(self, candidates: Sequence[Candidate]) -> list[Rewritten | Exception]:
+        kernel = self.functions, self.key.source, self.device
         built: list[Rewritten | Exception] = []
-        for name in names:
+        for candidate in candidates:
             try:
-                built.append(Rewritten(self, self._picks(name)))
+                built.append(rewritten(candidate, self._substitutions(candidate), *kernel))
             except Exception as error:
                 built.append(error)
         return built
+
+    def machine_code(self, built: Rewritten, settings: LaunchSettings) -> str:
+        return self.device.machine_code(built.kernel, self.launch, built.code)
+
+    def gate(self, built: Rewritten, settings: LaunchSettings) -> Verdict:
+        assert self.sandbox is not None
+        return self.sandbox.judge(functools.partial(self.launch, built.kernel), self.tolerance)
+
+    def confirm(self, built: Rewritten, settings: LaunchSettings) -> Verdict:
+        """The gate already runs at the real shape. A second run catches a result that varies."""
+        return self.gate(built, settings)
+
+    def runner(self, built: Rewritten, settings: LaunchSettings) -> Runner:
+        assert self.sandbox is not None
+        return self.sandbox.runner(functools.partial(self.launch, built.kernel))
+
+    def describe(self, built: Rewritten) -> str:
+        return built.formula
+
+    def patch(self, built: Rewritten) -> str:
+        return built.patch
 
     def incumbent_runner(self) -> Runner:
         launch = functools.partial(self.launch, self.jit)
@@ -300,28 +298,8 @@ class KernelSubject:
     def incumbent_error(self) -> float | None:
         return 0.0
 
-    def dispatched_incumbent(self) -> Runner | None:
-        return None
-
     def incumbent_code(self) -> str | None:
-        return (
-            self.device.machine_code(self.jit, self.launch, "") if self._formulations.axes else None
-        )
-
-    def miss(self) -> Miss:
-        key, current = self.key, settings.current()
-        return Miss(
-            key.id,
-            key.subject,
-            "kernel",
-            key.dtype,
-            self.device.type,
-            key.tolerance,
-            current.shape_key,
-            torch.get_num_threads(),
-            (self._shape,),
-            (),
-        )
+        return self.device.machine_code(self.jit, self.launch, "") if self._space.axes else None
 
     def release(self) -> None:
-        self.given, self.grid, self.sandbox = {}, None, None
+        self.operands, self.given, self.grid, self.sandbox = (), {}, None, None

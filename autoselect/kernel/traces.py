@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from autoselect.kernel.abstract import flattened
-from autoselect.kernel.demands import Typed, Types, promoted
 from autoselect.kernel.sites import Spot
+from autoselect.precision.demands import Typed, Types, promoted
 
 # Beside a constant of this size, what a flush to zero loses is below any tolerance.
 _ABSORBS = 1e-20

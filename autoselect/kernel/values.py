@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from autoselect.dtypes import FLOATS
-from autoselect.errors import UnsupportedError
+from autoselect.core.dtypes import FLOATS, NUMBER
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula import primitives, tree
 from autoselect.formula.reader import Reader
 from autoselect.formula.scope import JitSource, Scope, TritonName, resolve
 from autoselect.formula.tree import Node
 
-INTEGER, FLOAT, NUMBER = "integer", "float", "number"
+INTEGER, FLOAT = "integer", "float"
 _MAKE_INTEGERS = ("arange", "program_id", "num_programs", "cdiv", "argmax", "argmin", "randint")
 _KEEP_DTYPE = ("sum", "max", "min", "cumsum", "trans", "reshape", "broadcast_to", "expand_dims")
 _serial_numbers = itertools.count()

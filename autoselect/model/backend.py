@@ -10,26 +10,17 @@ from typing import Any
 from torch import fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from autoselect import torch_internals
 from autoselect.backends import require_triton
-from autoselect.errors import InputError, summary
-from autoselect.model import (
-    constants,
-    leftovers,
-    losses,
-    partition,
-    pins,
-    places,
-    raising,
-    rewriting,
-)
+from autoselect.core import modes, torch_internals
+from autoselect.core.errors import InputError, summary
+from autoselect.core.tolerance import Tolerance
+from autoselect.model import constants, losses, partition, pins, places, raising, rewriting, skipped
 from autoselect.model.options import parse_options
 from autoselect.model.places import Note
-from autoselect.model.stacking import Host, take_what_pays
-from autoselect.selection import forks, usage
-from autoselect.selection.dispatch import report_fallback
-from autoselect.selection.tally import Account, Place
-from autoselect.tolerance import Tolerance
+from autoselect.model.stacking import InnerCompiler, take_what_pays
+from autoselect.runtime import forks
+from autoselect.runtime.call_counts import Place
+from autoselect.runtime.dispatcher import report_fallback
 
 
 def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
@@ -51,16 +42,16 @@ def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
 
 
 def _rewrite(
-    module: fx.GraphModule, tolerance: str | Tolerance | None, host: Host | None
+    module: fx.GraphModule, tolerance: str | Tolerance | None, inner: InnerCompiler | None
 ) -> list[Note]:
     """Returns what it has left unaccelerated."""
     notes: list[Note] = []
     for node in module.graph.nodes:
         if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-            node.target = node.target if host else checkpointed
-            notes += _rewrite(getattr(module, node.args[0].target), tolerance, host)
+            node.target = node.target if inner else checkpointed
+            notes += _rewrite(getattr(module, node.args[0].target), tolerance, inner)
         else:
-            notes += leftovers.notes_inside(module, node)
+            notes += skipped.notes_inside(module, node)
     try:
         # The graph changes only in ways that keep its meaning, so a failure leaves it runnable.
         with torch_internals.real_tensors():
@@ -69,21 +60,23 @@ def _rewrite(
             partition.normalise(module.graph)
             losses.split_cross_entropy(module.graph)
             chains = partition.find_chains(module.graph)
-            notes += leftovers.notes_on(module, chains)
-            if host:
-                notes += take_what_pays(module.graph, chains, tolerance, host)
+            notes += skipped.notes_on(module, chains)
+            if inner:
+                notes += take_what_pays(module.graph, chains, tolerance, inner)
             else:
                 rewriting.fuse(chains, tolerance)
     except Exception as error:
         report_fallback("a captured graph", error)
-        notes.append((Place("a captured graph"), Account(f"autoselect failed: {summary(error)}")))
+        notes.append((Place("a captured graph"), f"autoselect failed: {summary(error)}"))
     torch_internals.regenerate(module)
     return notes
 
 
-def _compiled(module: fx.GraphModule, inputs: Sequence[Any], host: Host) -> Callable[..., Any]:
-    as_traced, compiled = module.forward, host.compile(module, inputs)
-    return lambda *given: (as_traced if usage.wants_originals.get() else compiled)(*given)
+def _compiled(
+    module: fx.GraphModule, inputs: Sequence[Any], inner: InnerCompiler
+) -> Callable[..., Any]:
+    as_traced, compiled = module.forward, inner.compile(module, inputs)
+    return lambda *given: (as_traced if modes.wants_originals.get() else compiled)(*given)
 
 
 def compile_graph(
@@ -104,10 +97,10 @@ def compile_graph(
         raise InputError(
             f"the autoselect backend has the options tolerance and compiler, not {min(others)!r}"
         )
-    host = None if ours.compiler is None else Host(ours.compiler, others)
+    inner = None if ours.compiler is None else InnerCompiler(ours.compiler, others)
     # The graph outlives this call, so it gets its regions even while `verify` runs the original.
-    with forks.preparing(), usage.originals_only(False):
+    with forks.preparing(), modes.originals_only(False):
         may_repeat = raising.is_repeatable(module)
-        notes = _rewrite(module, ours.tolerance, host)
-        run = _compiled(module, example_inputs, host) if host else module.forward
+        notes = _rewrite(module, ours.tolerance, inner)
+        run = _compiled(module, example_inputs, inner) if inner else module.forward
     return places.with_notes(raising.cleaning_up(run, module, may_repeat), notes)

@@ -15,7 +15,7 @@ from torch import nn
 
 from autoselect.catalogue import registry
 from autoselect.model import losses
-from autoselect.op import Op
+from autoselect.runtime.op import Op
 
 _HELPER_DEPTH = 3
 # They have a `sqrt` or a `log` that is not a tensor's.
@@ -24,9 +24,9 @@ _NOT_TORCH = ("math", "np", "numpy", "logger", "logging")
 
 @functools.cache
 def _op_names() -> frozenset[str]:
-    ops = [op._definition for op in registry.built_in_ops().values()]
-    # An op's later spellings are such as `max`, which is mostly a reduction.
-    spelled = [name for op in ops for name in (op.name, *op.spellings[:1])]
+    ops = registry.BUILT_IN.values()
+    # An op's later aliases are such as `max`, which is mostly a reduction.
+    spelled = [name for op in ops for name in (op.name, *op.aliases[:1])]
     return frozenset([*spelled, losses.NAME, "normalize", "expit"])
 
 

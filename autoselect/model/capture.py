@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from autoselect import torch_internals
-from autoselect.callers import users_line
+from autoselect import saved
+from autoselect.core import modes, torch_internals
+from autoselect.core.callers import users_line
+from autoselect.core.calls import is_autograd_watched
+from autoselect.core.tolerance import Tolerance
 from autoselect.model import blocks, copies, pins, places, submodules
 from autoselect.model.options import Compiler, Options
 from autoselect.model.pins import RegionLabel
 from autoselect.model.raising import RunTheOriginal
 from autoselect.model.submodules import Part
-from autoselect.pointwise.recognition import is_autograd_watched
-from autoselect.selection import forks, reasons, tally, usage
-from autoselect.selection.tally import Account, Place
-from autoselect.tolerance import Tolerance
+from autoselect.runtime import call_counts, forks, reasons
+from autoselect.runtime.call_counts import Place
 
 if TYPE_CHECKING:
     from autoselect.model.dynamo import Trace
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _ours = threading.local()
 _OUTSIDE_BLOCKS = (
     Place("code outside the blocks"),
-    Account('capture="blocks" leaves out each module that holds a stack of layers'),
+    'capture="blocks" leaves out each module that holds a stack of layers',
 )
 
 
@@ -91,7 +92,7 @@ class Captured:
         return self.__wrapped__(*args, **kwargs)
 
     def reason_to_step_aside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if usage.is_off():
+        if modes.is_off():
             return reasons.OFF
         if _being_traced():
             return "it runs under a tracer, a transform or a dispatch mode"
@@ -106,16 +107,16 @@ class Captured:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mode: AbstractContextManager[object] = nullcontext()
         if reason := self.reason_to_step_aside(args, kwargs):
-            if tally.active:
-                tally.record(Place(self._name(), location=users_line()), Account(reason))
+            if call_counts.active:
+                call_counts.skip(Place(self._name(), location=users_line()), reason)
         elif not self.compiles:
-            if tally.active and self.options.capture == "blocks":
-                tally.record(*_OUTSIDE_BLOCKS)
+            if call_counts.active and self.options.capture == "blocks":
+                call_counts.skip(*_OUTSIDE_BLOCKS)
         elif trace := self.trace(None):
             try:
                 return self.run_trace(trace, *self._leading_arguments, args, kwargs)
             except RunTheOriginal:
-                mode = usage.originals_only()
+                mode = modes.originals_only()
         with mode, pins.pinning(self.pinned) if self.pinned else nullcontext():
             return self.original(args, kwargs)
 
@@ -128,8 +129,8 @@ class Captured:
                 return trace.run(*arguments)
         finally:
             _ours.depth -= 1
-            for place, reason in list(trace.failures) if tally.active else ():
-                tally.record(place, Account(reason))
+            for place, reason in list(trace.failures) if call_counts.active else ():
+                call_counts.skip(place, reason)
 
     def _name(self) -> str:
         return str(getattr(self.__wrapped__, "__qualname__", "a decorated function"))
@@ -214,7 +215,7 @@ class CapturedForward(Captured, copies.Bound):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = (self._own_forward, self.options, self.compiles, self.pinned)
-        return CapturedForward, _arguments_for(self._module, *state)
+        return saved.load, ("forward", *_arguments_for(self._module, *state))
 
 
 def _is_decorated(module: torch.nn.Module) -> bool:

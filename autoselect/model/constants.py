@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoselect import torch_internals
+from autoselect.core import torch_internals
 from autoselect.region import graph
 
 _OF_MATH = re.compile(r"G\[.*\bmath('\])?\.(pi|e|tau)\b")

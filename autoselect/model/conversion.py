@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoselect import torch_internals
-from autoselect.errors import summary
-from autoselect.model import dynamo_internals, leftovers, raising
+from autoselect.core import torch_internals
+from autoselect.core.errors import summary
+from autoselect.core.notices import warn_once
+from autoselect.model import dynamo_internals, raising, skipped
 from autoselect.model.options import Options
-from autoselect.notices import warn_once
-from autoselect.selection import forks
-from autoselect.selection.tally import Place
+from autoselect.runtime import forks
+from autoselect.runtime.call_counts import Place
 
 # Of one function. At 256, whoever made them, `torch.compile` too would stop tracing it.
 MAX_TRACES = 200
@@ -161,8 +161,8 @@ class Converter:
             self._strengthen(guards, history, classes.union(map(type, given)))
         notes = Counter(
             # A place apart from that of the graph's own note, so that the two do not add up.
-            (place._replace(module=""), str(account.reason))
-            for place, account in itertools.starmap(leftovers.graph_break, found)
+            (place._replace(module=""), reason)
+            for place, reason in itertools.starmap(skipped.graph_break, found)
         )
         self.failures += notes
         if guards is None or (notes and (is_entry or history.discarded < MAX_DISCARDED)):

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from autoselect import torch_internals
-from autoselect.torch_internals import REDIRECTION, REPLICATE
+from autoselect.core import torch_internals
+from autoselect.core.torch_internals import REDIRECTION, REPLICATE
 
 
 class Bound:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from autoselect import torch_internals
+from autoselect.core import torch_internals
 from autoselect.model import dynamo_internals, places
 from autoselect.model.backend import compile_graph
 from autoselect.model.conversion import Converter
 from autoselect.model.options import Options
-from autoselect.selection.tally import Place
+from autoselect.runtime.call_counts import Place
 
 # Dynamo shares a function's traces only between callers with the very same backend and compartment.
 _shared: dict[object, tuple[Callable[..., Any], int]] = {}

@@ -19,9 +19,9 @@ from typing import Any
 
 import torch
 
-from autoselect import torch_internals
-from autoselect.callers import LIBRARIES
-from autoselect.torch_internals import find
+from autoselect.core import torch_internals
+from autoselect.core.callers import LIBRARIES
+from autoselect.core.torch_internals import find
 
 # How Dynamo names an argument of the traced frame, or an item of one.
 _ARGUMENT = re.compile(r"L\['\w+'\](\[[^\]]+\])*")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoselect import torch_internals
+from autoselect.core import torch_internals
 from autoselect.region import graph
 
 # A random op draws nothing if one of these is 0 or False.

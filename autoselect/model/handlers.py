@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from autoselect.callers import LIBRARIES
+from autoselect.core.callers import LIBRARIES
 from autoselect.region import graph
 
 #: What torch's ops raise. A checkpoint ends its recomputation with an exception of another kind.

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from autoselect.errors import InputError, unknown
-from autoselect.tolerance import Tolerance, parse_tolerance
+from autoselect.core.errors import InputError, unknown
+from autoselect.core.tolerance import Tolerance, parse_tolerance
 
 # A Dynamo backend, or its name.
 Compiler = str | Callable[..., Any]

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoselect.dtypes import dtype_name
-from autoselect.errors import UnsupportedError
+from autoselect.core.dtypes import dtype_name
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.terms import reduces, sites
 from autoselect.formula.tree import Node
 from autoselect.model.aliasing import Aliasing
 from autoselect.region import graph, references, written_out
 from autoselect.region.roundings import feeding_roundings
-from autoselect.region.spellings import NotFusable, read_step, restores_last_dimension
+from autoselect.region.torch_calls import NotFusable, read_step, restores_last_dimension
 
 MAX_STEPS = 48
 MAX_OPERANDS = 12

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from autoselect import saved
 
 
 class RegionLabel(NamedTuple):
@@ -15,6 +17,9 @@ class RegionLabel(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.formula} at {self.location}" if self.location else self.formula
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return saved.load, ("region label", *self)
 
 
 @dataclass

@@ -16,10 +16,10 @@ import torch
 from torch import fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autoselect.callers import LIBRARIES
+from autoselect.core.callers import LIBRARIES
 from autoselect.region import graph
-from autoselect.selection import tally
-from autoselect.selection.tally import Account, Place
+from autoselect.runtime import call_counts
+from autoselect.runtime.call_counts import Place
 
 # What a traced frame calls its module: a trampoline of ours, a method, or the root's trampoline.
 _OWNERS = ("module", "self", "function")
@@ -30,7 +30,8 @@ _serial_numbers = itertools.count()
 _paths = WeakIdKeyDictionary()
 _running_in = ContextVar("running_in", default="")
 
-Note = tuple[Place, Account]
+# A place where no kernel runs, and why.
+Note = tuple[Place, str]
 
 
 def unique_name() -> str:
@@ -68,9 +69,10 @@ def in_the_same_module(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def record(place: Place, account: Account, elements: int | None = None) -> None:
+def in_model(place: Place) -> Place:
+    """With its path from the top of the model."""
     path = ".".join(filter(None, [_running_in.get(), place.module]))
-    tally.record(place._replace(module=path or None), account, elements)
+    return place._replace(module=path or None)
 
 
 def _traced_module() -> str:
@@ -87,12 +89,12 @@ def with_notes(run: Callable[..., Any], notes: Sequence[Note]) -> Callable[..., 
     """A graph that tells `explain` which module it runs in, and what it leaves unaccelerated."""
 
     def run_graph(*inputs: Any) -> Any:
-        if not tally.active:
+        if not call_counts.active:
             return run(*inputs)
         token = _running_in.set(_traced_module())
         try:
-            for place, account in notes:
-                record(place, account)
+            for place, reason in notes:
+                call_counts.skip(in_model(place), reason)
             return run(*inputs)
         finally:
             _running_in.reset(token)

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.backends import cuda
 
-from autoselect import torch_internals
+from autoselect.core import torch_internals
 from autoselect.model import handlers
 from autoselect.model.effects import Effects
 from autoselect.region import graph

@@ -4,15 +4,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from autoselect.core.tolerance import Tolerance
 from autoselect.model import partition, places
-from autoselect.model.dispatcher import region_function
+from autoselect.model.call_site import region_function
 from autoselect.model.partition import Chain
 from autoselect.region import graph
 from autoselect.region.names import common_name
+from autoselect.region.original import TracedCode, as_module
 from autoselect.region.region import Region
-from autoselect.region.site_code import SiteCode, as_module
-from autoselect.selection.tally import Place
-from autoselect.tolerance import Tolerance
+from autoselect.runtime.call_counts import Place
 
 
 class Call(NamedTuple):
@@ -24,12 +24,12 @@ class Call(NamedTuple):
 
 
 def region_in(chain: Chain) -> Region:
-    code = SiteCode(as_module(chain.operands, chain.steps, chain.results))
-    spelling = tuple(
+    code = TracedCode(as_module(chain.operands, chain.steps, chain.results))
+    calls = tuple(
         graph.name(step) + ("_" if graph.writes_in_place(step) else "") for step in chain.steps
     )
     location = graph.location(chain.first_site)
-    return Region(chain.formula, len(chain.operands), code, spelling, chain.destination, location)
+    return Region(chain.formula, len(chain.operands), code, calls, chain.destination, location)
 
 
 def place_of(chain: Chain, region: Region) -> Place:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from autoselect.pointwise.trial_data import span
-from autoselect.torch_internals import leaves_of, state_tables
+from autoselect.backends import ACCELERATOR_TYPES
+from autoselect.core.torch_internals import leaves_of, state_tables
+from autoselect.precision.trial_data import span
 
 _WIDEST_ELEMENT = 16
 
@@ -109,7 +110,7 @@ class Snapshot:
     @contextmanager
     def restored_afterwards(self, inputs: Any) -> Iterator[None]:
         tensors = [*self.tensors, *(x for x in leaves_of(inputs) if isinstance(x, torch.Tensor))]
-        devices = {x.device for x in tensors if x.device.type in ("cuda", "npu")}
+        devices = {x.device for x in tensors if x.device.type in ACCELERATOR_TYPES}
         generators = [
             (getattr(torch, d.type), d, getattr(torch, d.type).get_rng_state(d)) for d in devices
         ]

@@ -12,14 +12,15 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from autoselect import torch_internals
+from autoselect import saved
+from autoselect.core import modes, torch_internals
+from autoselect.core.calls import is_autograd_watched
 from autoselect.model import blocks, copies, places
 from autoselect.model.options import Options
 from autoselect.model.pins import RegionLabel
 from autoselect.model.raising import RunTheOriginal
-from autoselect.pointwise.recognition import is_autograd_watched
-from autoselect.selection import tally, usage
-from autoselect.selection.tally import Account, Place
+from autoselect.runtime import call_counts
+from autoselect.runtime.call_counts import Place
 
 if TYPE_CHECKING:
     from autoselect.model.dynamo import Trace
@@ -42,12 +43,13 @@ class Owner(Protocol):
 
 
 class Part(NamedTuple):
-    """Pickles hold these."""
-
     path: str
     module: nn.Module
     is_captured: bool
     is_one_step: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return saved.load, ("part", *self)
 
 
 def _is_plain(value: object) -> bool:
@@ -85,7 +87,7 @@ class Entry(copies.Bound):
         trace, owner = self._trace, self._owner
         # The way below costs more than a small block gains. A trace's guards ask most of the same.
         if trace and not (
-            trace.failures or owner.pinned or usage.is_off() or is_autograd_watched()
+            trace.failures or owner.pinned or modes.is_off() or is_autograd_watched()
         ):
             given = (trace.own, trace.compartment, module, args, kwargs)
             if (result := torch_internals.if_traced(*given, otherwise=_UNTRACED)) is not _UNTRACED:
@@ -93,8 +95,8 @@ class Entry(copies.Bound):
         if owner.reason_to_step_aside(args, kwargs):
             return _UNTRACED
         if reason := self._obstacle(args, kwargs):
-            if tally.active:
-                tally.record(Place(type(module).__name__, module=self._part.path), Account(reason))
+            if call_counts.active:
+                call_counts.skip(Place(type(module).__name__, module=self._part.path), reason)
             self._trace = None
             return _UNTRACED
         trace = owner.trace(type(module))
@@ -109,7 +111,7 @@ class Entry(copies.Bound):
         return type(None), ()
 
     def _has_that_object(self, kwargs: dict[str, Any]) -> bool:
-        return not (tally.active or _is_plain(kwargs[self._object_keyword]))
+        return not (call_counts.active or _is_plain(kwargs[self._object_keyword]))
 
     def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         # Traced apart from their model, hooks lose state that they share with it.

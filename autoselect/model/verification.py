@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from autoselect.backends import DEVICE_TYPES
-from autoselect.errors import InputError
+from autoselect.core import modes
+from autoselect.core.errors import InputError
+from autoselect.core.notices import AutoselectWarning
+from autoselect.core.torch_internals import is_autocast_on, leaves_of, state_tables
 from autoselect.model import capture, pins
 from autoselect.model.options import Options
 from autoselect.model.pins import RegionLabel
 from autoselect.model.snapshot import Snapshot, fresh_copy, widened
-from autoselect.notices import AutoselectWarning
-from autoselect.selection import usage
-from autoselect.selection.dispatch import forget_all_plans
-from autoselect.torch_internals import is_autocast_on, leaves_of, state_tables
+from autoselect.precision.models import FLOAT32_LIMIT, relative_error, target_in_half
+from autoselect.runtime.dispatcher import forget_all_plans
 
-FLOAT32_LIMIT = 1e-5
 _HALVES = (torch.float16, torch.bfloat16)
 _NOTHING_SELECTED = (
     "autoselect: nothing was selected, so verify compared the model with itself. Either it has no "
@@ -57,20 +57,6 @@ def _tensors(output: Any) -> list[torch.Tensor]:
     return found
 
 
-def _relative_error(got: torch.Tensor, target: torch.Tensor) -> float:
-    if got.shape != target.shape:
-        return math.inf
-    if not (target.is_floating_point() or target.is_complex()):
-        return 0.0 if torch.equal(got, target) else math.inf
-    wide = torch.complex128 if target.is_complex() else torch.float64
-    got, target = got.to(wide), target.to(wide)
-    same = (got == target) | (got.isnan() & target.isnan())
-    difference = float((got - target).masked_fill(same, 0).norm())
-    size = float(target[target.isfinite()].norm())
-    error = difference and (difference / size if size else math.inf)
-    return math.inf if math.isnan(error) else error
-
-
 class _Trial:
     def __init__(
         self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -79,7 +65,7 @@ class _Trial:
         self.module = owner if isinstance(owner, torch.nn.Module) else None
         self.model, self.inputs = model, (args, kwargs)
         self.snapshot = Snapshot(self.module)
-        with usage.originals_only():
+        with modes.originals_only():
             self.original = self._run()
             if not self.original:
                 raise InputError("verify needs a model that returns at least one tensor")
@@ -106,26 +92,17 @@ class _Trial:
             precise = self._run(widen=True)
         except RuntimeError:  # A function that closes over half weights cannot be widened.
             precise = []
-        rounding = max(torch.finfo(dtype).eps for dtype in halves or _HALVES)
-        targets = []
-        for position, output in enumerate(self.original):
-            comparable = output.is_floating_point() and len(precise) == len(self.original)
-            own = _relative_error(output, precise[position]) if comparable else math.inf
-            has_yardstick = 0 < own < math.inf
-            targets.append(
-                (precise[position], max(2 * own, FLOAT32_LIMIT))
-                if has_yardstick
-                else (output, rounding)
-            )
-        return targets
+        wide = precise if len(precise) == len(self.original) else [None] * len(self.original)
+        pairs = zip(self.original, wide, strict=True)
+        return [target_in_half(*pair, halves or _HALVES) for pair in pairs]
 
     def measure(self, pinned: frozenset[RegionLabel]) -> tuple[Verification, list[RegionLabel]]:
-        with pins.pinning(pinned) as in_force, usage.verifying():
+        with pins.pinning(pinned) as in_force, modes.verifying():
             outputs = self._run()
         if len(outputs) != len(self.targets):
             return Verification(False, math.inf, FLOAT32_LIMIT), list(in_force.seen)
         pairs = [
-            (_relative_error(x, t), limit)
+            (relative_error(x, t), limit)
             for x, (t, limit) in zip(outputs, self.targets, strict=True)
         ]
         error, limit = max(pairs, key=lambda pair: (pair[0] > pair[1], pair[0]))
@@ -177,9 +154,9 @@ def verify(
     """
     trial = _Trial(model, inputs, keyword_inputs)
     forget_all_plans()  # So that each kernel is chosen again, and counted.
-    kernels_before = usage.kernels_chosen
+    kernels_before = modes.kernels_chosen
     result, regions = trial.measure(frozenset())
-    if usage.kernels_chosen == kernels_before:
+    if modes.kernels_chosen == kernels_before:
         warnings.warn(_NOTHING_SELECTED, AutoselectWarning, stacklevel=2)
     culprits = [] if result.ok else trial.culprits(regions)
     if fix and culprits:

@@ -1,1 +1,1 @@
-"""A chain of torch calls as one kernel: read from the calls, and judged against them."""
+"""A chain of torch calls as one kernel, forward and backward. A single op is the shortest."""

@@ -8,18 +8,18 @@ import torch
 
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Launch
-from autoselect.errors import UnsupportedError
+from autoselect.core.calls import signature
+from autoselect.core.errors import UnsupportedError
+from autoselect.core.torch_internals import without_function_modes
 from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input
 from autoselect.formula.terms import sites
 from autoselect.formula.tree import Node
-from autoselect.pointwise.differentiable import Gradients
-from autoselect.pointwise.recognition import signature
-from autoselect.pointwise.rehearsal import Conduct
 from autoselect.region import derivatives, lowering, references
+from autoselect.region.differentiable import Gradients
+from autoselect.region.dry_run import OutputSpec
 from autoselect.region.region import Region
-from autoselect.torch_internals import without_function_modes
 
 Item = TypeVar("Item")
 
@@ -54,7 +54,7 @@ def backward_of(
     inputs: Sequence[Input],
     wanted: Sequence[int],
     broadcast: Collection[int],
-    conduct: Conduct,
+    spec: OutputSpec,
 ) -> Backward:
     users = [site.value for site in sites(region.written) if not site.value.built_in]
     if any(map(references.has_backward_of_its_own, users)):
@@ -70,7 +70,7 @@ def backward_of(
     ]
     kept = _read_by(formulas, count)
     # An operand that the original does not save would have to be copied.
-    reads_result = conduct.saves_result and not conduct.saved.issuperset(kept)
+    reads_result = spec.saves_result and not spec.saved.issuperset(kept)
     if reads_result:
         formulas = [tree.replaced(f, {root: result}) for f in formulas]
         kept = _read_by(formulas, count)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from autoselect.catalogue.definition import Definition
-from autoselect.errors import UnsupportedError
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.primitives import PRIMITIVES
 from autoselect.formula.terms import BOTH_BOUNDS, Term

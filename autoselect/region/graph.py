@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoselect.callers import LIBRARIES
-from autoselect.dtypes import FLOATS, dtype_name
+from autoselect.core.callers import LIBRARIES
+from autoselect.core.dtypes import FLOATS, dtype_name
 
 _AUGMENTED = {
     operator.iadd: "add",
@@ -72,7 +72,7 @@ def shape(node: fx.Node) -> tuple[str, ...]:
     return tuple(map(str, value(node).shape))
 
 
-def _spelling(node: fx.Node) -> str:
+def _called_name(node: fx.Node) -> str:
     if node.op == "call_method":
         return str(node.target)
     target: Any = getattr(node.target, "overloadpacket", node.target)
@@ -85,8 +85,8 @@ def _spelling(node: fx.Node) -> str:
 
 def name(node: fx.Node) -> str:
     """The same for `torch.relu`, `F.relu`, `x.relu` and `x.relu_`. Empty if it is not torch's."""
-    spelling = _spelling(node)
-    return _AUGMENTED.get(node.target) or spelling.strip("_")  # type: ignore[arg-type]
+    called = _called_name(node)
+    return _AUGMENTED.get(node.target) or called.strip("_")  # type: ignore[arg-type]
 
 
 def _flag_position(node: fx.Node) -> int:
@@ -102,15 +102,11 @@ def arguments(node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def writes_in_place(node: fx.Node) -> bool:
-    spelling = _spelling(node)
+    called = _called_name(node)
     positional_flag = any(node.args[_flag_position(node) :][:1])
     return (
         node.target in _AUGMENTED
-        or (
-            spelling.endswith("_")
-            and not spelling.endswith("__")
-            and spelling not in ("and_", "or_")
-        )
+        or (called.endswith("_") and not called.endswith("__") and called not in ("and_", "or_"))
         or bool(node.kwargs.get("inplace"))
         or positional_flag
     )

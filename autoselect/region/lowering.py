@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from autoselect.catalogue.definition import Definition
-from autoselect.catalogue.subject import IN_HALF, variant_formula
-from autoselect.dtypes import HALVES, short_name
-from autoselect.errors import UnsupportedError
+from autoselect.core.dtypes import HALVES, short_name
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula import primitives, text, tree
 from autoselect.formula.terms import PART_OF_SUM, ScalarUse, Term, primitive_of, sites, unmarked
 from autoselect.formula.tree import Node
+from autoselect.selection.recipe import Candidate
 
 # The sites of one op in one dtype all take the same variant.
 Axis = tuple[Definition, str]
@@ -31,7 +31,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
 
 
 def axes(region: Node) -> dict[Axis, str]:
-    """Each with a label that a candidate's name can hold."""
+    """Each with the label that picks know it by."""
     labels: dict[Axis, str] = {}
     for axis in dict.fromkeys((site.value, site.dtype) for site in sites(region)):
         label = re.sub(r"\W", "_", axis[0].name)
@@ -80,12 +80,11 @@ def _scalar(node: Node, value: Node, device: torch.device) -> Node:
     return tree.node("const", "float32", value=number)
 
 
-def picked(labels: Mapping[Axis, str], picks: Mapping[str, str]) -> AtSite:
-    if picks.keys() != set(labels.values()) or any(p.endswith(IN_HALF) for p in picks.values()):
+def picked(labels: Mapping[Axis, str], candidate: Candidate) -> AtSite:
+    picks = {pick.site: pick for pick in candidate.picks if not pick.in_half}
+    if picks.keys() != set(labels.values()):
         raise UnsupportedError("it does not pick one variant for each op")
-    return lambda site, args: variant_formula(
-        site.value, picks[labels[site.value, site.dtype]], args
-    )
+    return lambda site, args: site.value.formula(picks[labels[site.value, site.dtype]], args)
 
 
 def lower(

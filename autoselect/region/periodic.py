@@ -8,39 +8,35 @@ from dataclasses import replace
 
 import torch
 
-from autoselect.backends.layout import analyse
-from autoselect.backends.protocol import Backend, default_settings
+from autoselect.backends.layout import layout_of
+from autoselect.backends.protocol import default_settings
 from autoselect.catalogue.definition import Definition
-from autoselect.catalogue.subject import OpSubject
+from autoselect.catalogue.variant import Variant
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
-from autoselect.store.decision import Verdict
-from autoselect.tolerance import Tolerance
-
-_STEPS = {
-    function.__name__: Definition(function.__name__, function, function)
-    for function in (torch.sin, torch.cos)
-}
+from autoselect.precision.verdict import Verdict
+from autoselect.region.op_subject import OpSubject
+from autoselect.region.tensor_subject import TensorSubject
+from autoselect.selection.recipe import Candidate, Pick
 
 
-class _Step(OpSubject):
-    def formula(self, name: str) -> Node:
-        return tree.apply(name, tree.convert(tree.argument(0, self.dtype), "float32"))
-
-    def describe(self, name: str, formula: Node) -> str:
-        return f"tl.{name}(x)"
+def _as_op(name: str) -> Definition:
+    op = Definition(name, getattr(torch, name), getattr(torch, name))
+    op.add(Variant(name, lambda given: tree.apply(name, *given), "written"))
+    return op
 
 
-def verdicts(region: Node, backend: Backend, tolerance: str | Tolerance) -> list[Verdict]:
+_STEPS = {name: _as_op(name) for name in ("sin", "cos")}
+
+
+def verdicts(region: Node, subject: TensorSubject) -> list[Verdict]:
     """Of both functions, if the region has either: each is the other's derivative."""
     found = []
     for dtype in sorted({node.dtype for node in tree.walk(region) if node.op in _STEPS}):
         for name, op in _STEPS.items():
-            operands = op.example((2, 64), dtype, backend.device)
-            layout = analyse(operands)
-            assert layout is not None
-            step = _Step(op, backend, operands, layout, tolerance)
-            [built] = step.build([name])
+            operands = op.example((2, 64), dtype, subject.backend.device)
+            step = OpSubject(op, subject.backend, operands, layout_of(operands), subject.tolerance)
+            [built] = step.build([Candidate((Pick(name),))])
             if isinstance(built, Exception):
                 raise built
             verdict = step.gate(built, default_settings(step.launch_space))

@@ -11,14 +11,14 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from autoselect.catalogue.definition import Definition
-from autoselect.errors import UnsupportedError, summary
+from autoselect.core.autograd import own_autograd
+from autoselect.core.errors import UnsupportedError, summary
+from autoselect.core.torch_internals import with_function_modes
 from autoselect.formula import tree
 from autoselect.formula.terms import node_of, reduces
 from autoselect.formula.tree import Node
-from autoselect.pointwise.rehearsal import own_autograd
 from autoselect.region import graph
-from autoselect.region.spellings import NotFusable, read_step
-from autoselect.torch_internals import with_function_modes
+from autoselect.region.torch_calls import NotFusable, read_step
 
 _FILLED_WITH: dict[str, Callable[..., float]] = {
     "scalar_tensor": lambda value: value,
@@ -79,7 +79,7 @@ def _or_raise(found: list[Node] | UnsupportedError) -> list[Node]:
 
 
 def formula(op: Definition) -> Node:
-    """The reference in float32, over catalogue ops. Raises UnsupportedError with the obstacle."""
+    """The reference in float32, over built-in ops. Raises UnsupportedError with the obstacle."""
     return _or_raise(_traced(op, False))[0]
 
 

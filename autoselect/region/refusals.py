@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from autoselect.dtypes import FLOATS
+from autoselect.core.calls import Function
+from autoselect.core.dtypes import FLOATS
 from autoselect.formula import primitives, terms, tree
-from autoselect.pointwise import trial_data
-from autoselect.pointwise.recognition import Function
+from autoselect.precision import trial_data
 from autoselect.region.region import Region
 
 

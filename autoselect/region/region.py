@@ -1,18 +1,24 @@
-"""A region: the user's own calls at one site, and our reading of them."""
+"""A region: the user's own calls at one call site, and our reading of them."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
+from autoselect.backends.layout import row_major_strides
 from autoselect.catalogue.definition import Definition
-from autoselect.digest import digest
+from autoselect.core.calls import Function
+from autoselect.core.digest import digest
+from autoselect.core.dtypes import dtype_name
+from autoselect.core.torch_internals import is_autocast_on
 from autoselect.formula import terms, tree
 from autoselect.formula.tree import Node
-from autoselect.pointwise.recognition import Function
-from autoselect.pointwise.rehearsal import Rehearsals
+from autoselect.precision.steps import Original
 from autoselect.region import lowering, references, written_out
-from autoselect.region.site_code import OpCode, SiteCode
+from autoselect.region.dry_run import DryRuns, OutputSpec
+from autoselect.region.original import OpCode
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +27,8 @@ class Region:
 
     written: Node
     operands: int
-    code: SiteCode | OpCode
-    spelling: tuple[str, ...]
+    code: Original
+    calls: tuple[str, ...]
     destination: int | None
     location: str | None
     rounds_every_step: bool = False
@@ -89,14 +95,14 @@ class Region:
         return root.value if is_lone and not root.value.may_be_inexact else None
 
     @functools.cached_property
-    def rehearsals(self) -> Rehearsals:
+    def dry_runs(self) -> DryRuns:
         calls_users_code = not all(site.value.built_in for site in terms.sites(self.written))
-        return Rehearsals(self.original, self.destination is not None or calls_users_code)
+        return DryRuns(self.original, self.destination is not None or calls_users_code)
 
     @functools.cached_property
     def _structure(self) -> str:
         dtypes = [node.dtype for node in tree.walk(terms.unmarked(self.written))]
-        return digest(lowering.describe(self.written, self.operands), dtypes, self.spelling)
+        return digest(lowering.describe(self.written, self.operands), dtypes, self.calls)
 
     @property
     def source_digest(self) -> str:
@@ -110,3 +116,14 @@ def region_of(op: Definition, dtype: str) -> Region:
     inputs = [tree.argument(k, dtype) for k in range(op.arity)]
     site = tree.node("site", dtype, inputs, op)
     return Region(site, len(inputs), OpCode(op, dtype), (op.name,), None, None)
+
+
+def output_spec_of(
+    op: Definition, operands: Sequence[Tensor], shape: Sequence[int], training: bool = False
+) -> OutputSpec | None:
+    """Of an op's incumbent. The plainest calls need no dry run, which would cost a whole op."""
+    is_plain = op.built_in and not training and not is_autocast_on()
+    if is_plain and all(x.stride() == row_major_strides(x.shape) for x in operands):
+        return OutputSpec(operands[0].dtype)
+    dry_runs = region_of(op, dtype_name(operands[0].dtype)).dry_runs
+    return dry_runs.output_spec(operands, shape, training)

@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from autoselect.catalogue import tracing
-from autoselect.errors import UnsupportedError
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.region import graph, references
-from autoselect.region.spellings import is_spelling
+from autoselect.region.torch_calls import is_readable
 
 # These do not read the last bits of a tensor.
 _OF_SHAPE_OR_KIND = (
@@ -84,7 +84,7 @@ def _is_continuous(node: fx.Node) -> bool:
             return False
         return all(step.dtype != "bool" for step in steps)
     name = graph.name(node)
-    is_known = name in _CONTINUOUS or is_spelling(name) or "_pool" in name or name.endswith("_loss")
+    is_known = name in _CONTINUOUS or is_readable(name) or "_pool" in name or name.endswith("_loss")
     return is_known and not node.kwargs.get("rounding_mode")
 
 

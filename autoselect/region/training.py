@@ -1,33 +1,36 @@
 """A region that needs gradients: forward and backward kernels, raced together against autograd."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from autoselect.backends.layout import Argument, Layout, analyse
-from autoselect.backends.protocol import Backend, Kernel, Launch, LaunchSettings
-from autoselect.catalogue.subject import variant_formula
-from autoselect.digest import digest
-from autoselect.errors import UnsupportedError
+from autoselect.backends.layout import Argument, Layout
+from autoselect.backends.protocol import Backend, LaunchSettings
+from autoselect.catalogue.definition import Definition
+from autoselect.core.autograd import own_autograd
+from autoselect.core.calls import Function
+from autoselect.core.digest import digest
+from autoselect.core.errors import UnsupportedError
+from autoselect.core.tolerance import Tolerance
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
-from autoselect.pointwise import trial_data
-from autoselect.pointwise.built import UNWRITTEN, Built
-from autoselect.pointwise.differentiable import Differentiable
-from autoselect.pointwise.recognition import Function
-from autoselect.pointwise.rehearsal import own_autograd
+from autoselect.precision import trial_data
+from autoselect.precision.agreement import agree_despite_order
+from autoselect.precision.gate import Oracle
+from autoselect.precision.regions import RegionOracle
+from autoselect.precision.verdict import UNWRITTEN, Verdict, without_values
 from autoselect.region.backward import backward_of, by_kernel
-from autoselect.region.cases import Case
-from autoselect.region.expectation import Expectation
+from autoselect.region.built import BuiltKernel
+from autoselect.region.differentiable import Differentiable
+from autoselect.region.op_subject import admitted_variants
 from autoselect.region.region import Region
 from autoselect.region.subject import RegionSubject
-from autoselect.selection.gate import without_values
-from autoselect.selection.subject import Runner, picks_of
-from autoselect.store.decision import Verdict
-from autoselect.tolerance import Tolerance
+from autoselect.selection.recipe import Candidate
+from autoselect.selection.subject import Built, Runner
 
 
 class TrainingSubject(RegionSubject):
@@ -50,11 +53,11 @@ class TrainingSubject(RegionSubject):
         names = (f"x{k} summed" if k in shared else f"x{k}" for k in self.wanted)
         suffix = f", with the gradient of {', '.join(names)}"
         super().__init__(region, backend, operands, layout, tolerance, suffix)
-        conduct = self.conduct(operands, layout)
-        if conduct is None:
+        spec = self.output_spec(operands, layout)
+        if spec is None:
             raise UnsupportedError("the original raises on these operands")
         broadcast = counts.keys() - (whole - shared)
-        self.backward = backward_of(region, self.inputs, self.wanted, broadcast, conduct)
+        self.backward = backward_of(region, self.inputs, self.wanted, broadcast, spec)
 
     def leaves(self, operands: Sequence[Any]) -> list[Any]:
         wanted = self.wanted
@@ -63,7 +66,7 @@ class TrainingSubject(RegionSubject):
     def round_trip(self, function: Function) -> Runner:
         leaves = self.leaves(self.trial_operands)
         wanted = [leaves[k] for k in self.wanted]
-        grad = self.incoming(self.trial_layout)
+        grad = self.rule.incoming_gradient(self.trial_layout)
 
         def run() -> object:
             with own_autograd():
@@ -71,136 +74,96 @@ class TrainingSubject(RegionSubject):
 
         return run
 
-    def incoming(self, layout: Layout) -> Any:
-        empty = layout.empty(getattr(torch, self.dtype), self.backend.device)
-        return trial_data.noise_like(empty, 99, positive=False)
-
     def incumbent_runner(self) -> Runner:
         return self.round_trip(self.region.original)
 
-    def expect(self, case: Case, by_value: bool = True) -> Expectation:
-        layout = analyse(case, self.layout.reduces)
-        assert layout is not None
-        grad = self.incoming(layout)
-        return Expectation(self.site, case, grad if by_value else grad.fill_(1), by_value)
+    def runner(self, built: BuiltKernel, settings: LaunchSettings) -> Runner:
+        run = self.function(built, settings, self.leaves(self.trial_operands), self.trial_layout)
+        return self.round_trip(self.as_served(run))
 
-    def attempt(self, built: Built, expected: Expectation, settings: LaunchSettings) -> Verdict:
-        assert isinstance(built, _Trainable) and expected.grad is not None
-        outputs = built.outputs(expected.case, expected.grad, expected.layout, settings)
-        return UNWRITTEN if outputs is None else expected.judge(outputs[:1], outputs[1:])
+    def build(self, candidates: Sequence[Candidate]) -> Sequence[BuiltKernel | Exception]:
+        return self.with_gradients(super().build(candidates))
 
-    def build(self, names: Sequence[str]) -> Sequence[Built | Exception]:
-        return self.with_gradients(super().build(names))
-
-    def _backward_program(self, name: str) -> Program:
-        picks = picks_of(name)
+    def _backward_program(self, candidate: Candidate) -> Program:
+        by_label = {pick.site: [pick] for pick in candidate.picks if pick.site}
 
         def variant(site: Node, args: list[Node]) -> Node:
             """An op that the forward pass has no pick for gets its first precise variant."""
-            label = self.region.axes.get((site.value, site.dtype), "")
-            names = [picks[label]] if label in picks else self._admitted(site.value, site.dtype)[0]
-            if not names:
-                raise UnsupportedError(f"no variant of {site.value.name} is precise enough")
-            return variant_formula(site.value, names[0], args)
+            op: Definition = site.value
+            label = self.region.axes.get((op, site.dtype), "")
+            picks = by_label.get(label) or admitted_variants(op, site.dtype, self)[0]
+            if not picks:
+                raise UnsupportedError(f"no variant of {op.name} is precise enough")
+            return op.formula(picks[0], args)
 
         lowered = [tree.convert(self.lower(f, variant), f.dtype) for f in self.backward.formulas]
         inputs = self.backward.arguments(self.inputs, Input(self.dtype), Input(self.dtype))
         return Program(tree.together(lowered), tuple(inputs))
 
-    def with_gradients(self, forwards: Sequence[Built | Exception]) -> list[Built | Exception]:
+    def with_gradients(
+        self, forwards: Sequence[BuiltKernel | Exception]
+    ) -> list[BuiltKernel | Exception]:
         """One more kernel for each, which writes all the gradients."""
-        programs = {b: self._backward_program(b.name) for b in forwards if isinstance(b, Built)}
+        programs = {
+            b: self._backward_program(b.candidate) for b in forwards if isinstance(b, Built)
+        }
         kernels = dict(zip(programs, self.backend.compile(list(programs.values())), strict=True))
 
-        def trainable(forward: Built) -> Built | Exception:
+        def trainable(forward: BuiltKernel) -> BuiltKernel | Exception:
             if isinstance(kernel := kernels[forward], Exception):
                 return kernel
-            return _Trainable(self, forward, self.backend.source(programs[forward]), kernel)
+            code = digest(digest(forward.code, self.backend.source(programs[forward])))
+            return replace(forward, code=code, backward=(self.backward, kernel))
 
         return [trainable(built) if isinstance(built, Built) else built for built in forwards]
 
+    def machine_code(self, built: BuiltKernel, settings: LaunchSettings) -> str:
+        assert built.backward
+        backward, kernel = built.backward
+        of_gradients = kernel.machine_code(backward.layout(self.layout), settings)
+        return digest(super().machine_code(built, settings), of_gradients)
 
-class _Trainable(Built):
-    subject: TrainingSubject
+    def results_for(
+        self, built: BuiltKernel, settings: LaunchSettings, oracle: Oracle
+    ) -> list[Tensor] | None:
+        assert isinstance(oracle, RegionOracle) and oracle.grad is not None
+        return built.run_with_gradients(oracle.operands, oracle.grad, oracle.layout, settings)
 
-    def __init__(
-        self, subject: TrainingSubject, forward: Built, backward_source: str, backward: Kernel
-    ) -> None:
-        sources = digest(forward.code, backward_source)
-        super().__init__(subject, forward.name, forward.program, sources, forward.kernel)
-        self._forward, self._backward = forward, backward
-
-    def launch(self, layout: Layout, launch_settings: LaunchSettings) -> Launch:
-        return self._forward.launch(layout, launch_settings)
-
-    def _backward_launch(self, layout: Layout, settings: LaunchSettings) -> Launch:
-        return self._backward.bind(self.subject.backward.layout(layout), settings)
-
-    def outputs(
-        self, operands: Sequence[Any], grad: torch.Tensor, layout: Layout, settings: LaunchSettings
-    ) -> list[torch.Tensor] | None:
-        """The result and the unsummed gradients. None if part of one was left unwritten."""
-        backward, results = self.subject.backward, self.run(operands, layout, settings)
-        if results is None:
-            return None
-        gradients = [layout.empty(dtype, grad.device) for dtype in backward.dtypes]
-        given = backward.arguments(operands, results[0], grad)
-        write = partial(self._backward_launch(layout, settings), *gradients, *given)
-        return [*results, *gradients] if trial_data.fills(gradients, write) else None
-
-    def confirm(self, settings: LaunchSettings) -> Verdict:
-        verdict = super().confirm(settings)
-        if not verdict.passed:
+    def confirm(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
+        if not (verdict := super().confirm(built, settings)).passed:
             return verdict
-        subject, layout = self.subject, self.subject.trial_layout
-        grad = subject.incoming(layout)
-        outputs = self.outputs(subject.timed_part, grad, layout, settings)
+        layout = self.trial_layout
+        grad = self.rule.incoming_gradient(layout)
+        outputs = built.run_with_gradients(self.timed_part, grad, layout, settings)
         if outputs is None:
             return UNWRITTEN
         sample = trial_data.Sample(layout, grad.device)
-        case = sample.of_operands(subject.timed_part)
-        result, *gradients = map(sample.of_output, outputs)
-        verdict = Expectation(subject.site, case, sample.of_output(grad)).judge([result], gradients)
-        if not verdict.passed:
+        oracle = self.rule.on_sample(sample.of_operands(self.timed_part), sample.of_output(grad))
+        if not (verdict := oracle.judge(list(map(sample.of_output, outputs)))).passed:
             return without_values(verdict)
-        return self._served_gradients(grad, outputs[1:], settings)
-
-    def _served_gradients(
-        self, grad: torch.Tensor, terms: Sequence[torch.Tensor], settings: LaunchSettings
-    ) -> Verdict:
-        """Whether autograd, given our function, ends with what the kernels were seen to write."""
-        subject = self.subject
-        leaves = subject.leaves(subject.timed_part)
-        wanted = [leaves[k] for k in subject.wanted]
+        # Autograd, given our function, must end with what the kernels were seen to write.
+        leaves = self.leaves(self.timed_part)
         with own_autograd():
-            result = self.as_served(leaves, subject.trial_layout, settings)(*leaves)
-        served = torch.autograd.grad(result, wanted, grad)
-        for got, unsummed in zip(served, terms, strict=True):
-            expected = unsummed.sum_to_size(got.shape).to(got.dtype)
-            # Loose, since a device may sum in another order each time.
-            slack = 0.02 * float(expected.nan_to_num(0, 0, 0).abs().max())
-            if not torch.allclose(got, expected, rtol=0, atol=slack, equal_nan=True):
+            result = self.as_served(self.function(built, settings, leaves, layout))(*leaves)
+        served = torch.autograd.grad(result, [leaves[k] for k in self.wanted], grad)
+        for got, terms in zip(served, outputs[1:], strict=True):
+            if not agree_despite_order(got, terms.sum_to_size(got.shape).to(got.dtype)):
                 return Verdict(None, "through autograd, it gives other gradients than its kernels")
         return Verdict(0.0)
 
-    def _unchecked_plan(
-        self, operands: Sequence[Any], layout: Layout, launch_settings: LaunchSettings
+    def unchecked_function(
+        self, built: BuiltKernel, settings: LaunchSettings, operands: Sequence[Any], layout: Layout
     ) -> Function:
-        subject, backward = self.subject, self.subject.backward
-        conduct = subject.conduct(operands, layout)
-        if conduct is None:
+        assert built.backward
+        (backward, kernel), spec = built.backward, self.output_spec(operands, layout)
+        if spec is None:
             raise UnsupportedError("the original raises on these operands")
-        launch = self._backward_launch(layout, launch_settings)
+        launch = kernel.bind(backward.layout(layout), settings)
         return Differentiable(
-            super()._unchecked_plan(operands, layout, launch_settings),
-            by_kernel(backward, launch, layout, operands, subject.backend.can_read),
+            super().unchecked_function(built, settings, operands, layout),
+            by_kernel(backward, launch, layout, operands, self.backend.can_read),
             backward.kept,
-            subject.region.original,
-            conduct,
+            self.region.original,
+            spec,
             operands,
         )
-
-    def runner(self, settings: LaunchSettings) -> Runner:
-        subject = self.subject
-        run = self.as_served(subject.leaves(subject.trial_operands), subject.trial_layout, settings)
-        return subject.round_trip(run)

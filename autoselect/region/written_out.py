@@ -4,7 +4,7 @@ import functools
 
 from autoselect.catalogue import registry
 from autoselect.catalogue.definition import Definition
-from autoselect.dtypes import HALVES
+from autoselect.core.dtypes import HALVES
 from autoselect.formula import primitives, tree
 from autoselect.formula.matching import match
 from autoselect.formula.terms import Term
@@ -15,9 +15,8 @@ _KINKS = (*primitives.EXTREMA, "lt", "le", "gt", "ge")
 
 @functools.cache
 def _patterns() -> list[tuple[Definition, Node]]:
-    x = tree.argument(0, "float32")
-    ops = [op._definition for op in registry.built_in_ops().values()]
-    return [(op, op.read(op.variants[name], (x,))) for op in ops for name in op.written_out]
+    ops = registry.BUILT_IN.values()
+    return [(op, op.formula_in_float32(name)) for op in ops for name in op.written_out]
 
 
 def _before_kinks(root: Node) -> set[Node]:

@@ -1,1 +1,1 @@
-"""Choosing between candidates. Nothing here names a device or an op."""
+"""Candidates, the search, the race and the store. Nothing here names a device or an op."""

@@ -1,4 +1,4 @@
-"""The field of one selection: who entered, who was turned away, and why."""
+"""The candidates of one selection: compiling and gating them, and what became of each."""
 
 import math
 import statistics
@@ -7,18 +7,21 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from autoselect.backends.protocol import default_settings
-from autoselect.errors import (
+from autoselect.backends import pool
+from autoselect.backends.protocol import LaunchSettings, default_settings
+from autoselect.core.errors import (
     CompileError,
     PostponedError,
     ToolchainError,
     UnsupportedError,
     summary,
 )
+from autoselect.precision.verdict import Verdict
 from autoselect.selection import watch
-from autoselect.selection.race import Entrant
-from autoselect.selection.subject import Formulation, Subject
-from autoselect.store.decision import Outcome, Status, Verdict
+from autoselect.selection.race import TimedCandidate
+from autoselect.selection.recipe import Candidate
+from autoselect.selection.store.decision import Outcome, Status
+from autoselect.selection.subject import AnySubject, Built
 
 Result = TypeVar("Result")
 
@@ -32,29 +35,29 @@ def significant(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-class Field:
-    def __init__(self, subject: Subject) -> None:
+class Candidates:
+    def __init__(self, subject: AnySubject) -> None:
         self.subject = subject
         self.key_id = subject.key.id
         self.defaults = default_settings(subject.launch_space)
         self.outcomes: dict[str, Outcome] = {}
-        self.built: dict[str, Formulation] = {}
+        self.built: dict[Candidate, Built | Exception] = {}
         self.first_with_code: dict[str, str] = {}
 
     def record(self, name: str, status: Status, reason: str | None = None) -> None:
         known = self.outcomes.get(name, Outcome(name, status))
         self.outcomes[name] = replace(known, status=status, reason=reason)
 
-    def record_time(self, entrant: Entrant) -> None:
-        times = [seconds * 1e6 for seconds in entrant.times if seconds < math.inf]
-        if entrant.median == math.inf:
+    def record_time(self, timed: TimedCandidate) -> None:
+        times = [seconds * 1e6 for seconds in timed.times if seconds < math.inf]
+        if timed.median == math.inf:
             return
         low, middle, high = map(significant, statistics.quantiles(times * 2, method="inclusive"))
-        known = self.outcomes[entrant.name]
-        if entrant.stopwatch:
-            self.outcomes[entrant.name] = replace(known, device_time_us=middle)
+        known = self.outcomes[timed.name]
+        if timed.stopwatch:
+            self.outcomes[timed.name] = replace(known, device_time_us=middle)
         else:
-            self.outcomes[entrant.name] = replace(known, time_us=middle, spread_us=(low, high))
+            self.outcomes[timed.name] = replace(known, time_us=middle, spread_us=(low, high))
 
     def attempt(self, name: str, action: Callable[[], Result]) -> Result | Exception:
         """A failure belongs to the candidate, unless it is the machine's."""
@@ -90,22 +93,38 @@ class Field:
             self.outcomes[name] = replace(known, error=verdict.error, example=verdict.example)
         return verdict.passed
 
-    def admit(self, names: Sequence[str]) -> list[str]:
-        """Build, drop duplicates, and gate. Returns the names that may race."""
+    def compile(self, jobs: Sequence[tuple[Built, LaunchSettings]]) -> None:
+        """All at once. One that fails does so again when it is needed, and is recorded then."""
+
+        def compile_one(job: tuple[Built, LaunchSettings]) -> None:
+            self.attempt(job[0].candidate.name, partial(self.subject.machine_code, *job))
+
+        if not watch.must_run_alone():
+            pool.compile_all(compile_one, jobs, self.subject.device.start_thread)
+
+    def build(self, candidates: Sequence[Candidate]) -> None:
+        new = [candidate for candidate in candidates if candidate not in self.built]
+        made = self.subject.build(new)
+        self.built.update(zip(new, made, strict=True))
+        self.compile([(built, self.defaults) for built in made if isinstance(built, Built)])
+
+    def admit(self, candidates: Sequence[Candidate]) -> list[Built]:
+        """Compiles all, then drops duplicates and gates the rest. Gives those that may race."""
+        self.build(candidates)
         admitted = []
-        for name, formulation in zip(names, self.subject.build(names), strict=True):
+        for candidate in candidates:
+            name, built = candidate.name, self.built[candidate]
             self.record(name, "untimed")
-            if isinstance(formulation, Exception):
-                self.fail(name, formulation)
-            elif self._is_new(name, formulation) and self.check(
-                name, partial(formulation.gate, self.defaults)
+            if isinstance(built, Exception):
+                self.fail(name, built)
+            elif self._is_new(name, built) and self.check(
+                name, partial(self.subject.gate, built, self.defaults)
             ):
-                self.built[name] = formulation
-                admitted.append(name)
+                admitted.append(built)
         return admitted
 
-    def _is_new(self, name: str, formulation: Formulation) -> bool:
-        code = self.attempt(name, lambda: formulation.machine_code(self.defaults))
+    def _is_new(self, name: str, built: Built) -> bool:
+        code = self.attempt(name, partial(self.subject.machine_code, built, self.defaults))
         if isinstance(code, Exception):
             self.fail(name, code)
             return False

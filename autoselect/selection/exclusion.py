@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from autoselect.errors import PostponedError
+from autoselect.core.errors import PostponedError
+from autoselect.core.files import private_folder
 from autoselect.selection import watch
-from autoselect.store.files import private_folder
 
 WAIT_S = 15.0
 # Offline warming has nobody waiting for an answer.

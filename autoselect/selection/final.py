@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
-from autoselect.selection.race import Entrant, Race
-from autoselect.selection.subject import Subject
+from autoselect.selection.race import Race, TimedCandidate
+from autoselect.selection.subject import AnySubject
 
 _WON_BY_DISPATCH = "not clearly faster than torch itself, but faster than passing the call on to it"
 _LAUNCH_BOUND = "launch-bound: it saves less than its launch costs, so it runs only in a graph"
@@ -34,14 +34,16 @@ class Result:
     captured: bool
     note: str | None
     #: Both sides of every duel, with their times.
-    entrants: list[Entrant]
+    timed: list[TimedCandidate]
 
     @property
     def is_launch_bound(self) -> bool:
         return self.note == _LAUNCH_BOUND
 
 
-def _beats_dispatched(subject: Subject, race: Race, leader: Entrant, incumbent: Entrant) -> bool:
+def _beats_dispatched(
+    subject: AnySubject, race: Race, leader: TimedCandidate, incumbent: TimedCandidate
+) -> bool:
     """On a short call, a kernel that only ties is still quicker than passing the call on."""
     run = subject.dispatched_incumbent() if incumbent.calls > 1 else None
     if run is None:
@@ -49,22 +51,24 @@ def _beats_dispatched(subject: Subject, race: Race, leader: Entrant, incumbent: 
     return race.beats(leader.fresh(), replace(incumbent.fresh(), run=run), margin=1.0)
 
 
-def hold(subject: Subject, race: Race, leader: Entrant, incumbent: Entrant) -> Result:
+def hold(
+    subject: AnySubject, race: Race, leader: TimedCandidate, incumbent: TimedCandidate
+) -> Result:
     challenger, defender = leader.by_wall_clock(), incumbent.by_wall_clock()
-    entrants = [challenger, defender]
+    timed = [challenger, defender]
     outright = race.beats(challenger, defender)
     eager = captured = outright or _beats_dispatched(subject, race, challenger, defender)
     if leader.stopwatch:
         on_device = [leader.fresh(), incumbent.fresh()]
         captured = race.beats(on_device[0], on_device[1])
-        entrants += on_device
+        timed += on_device
     if forced := _forced.get():
-        return replace(forced, entrants=entrants)
+        return replace(forced, timed=timed)
     if subject.key.kind == "kernel":  # Both sides pay for the same launch.
-        return Result(captured, captured, None, entrants)
+        return Result(captured, captured, None, timed)
     if eager and not captured:
-        return Result(eager, captured, _EAGER_ONLY, entrants)
+        return Result(eager, captured, _EAGER_ONLY, timed)
     if captured and not eager:
         waits_for_host = challenger.median > on_device[0].median
-        return Result(eager, captured, _LAUNCH_BOUND if waits_for_host else _COLD_ONLY, entrants)
-    return Result(eager, captured, _WON_BY_DISPATCH if eager and not outright else None, entrants)
+        return Result(eager, captured, _LAUNCH_BOUND if waits_for_host else _COLD_ONLY, timed)
+    return Result(eager, captured, _WON_BY_DISPATCH if eager and not outright else None, timed)

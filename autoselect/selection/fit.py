@@ -6,14 +6,15 @@ from contextlib import suppress
 
 import torch
 
-from autoselect import settings
 from autoselect.backends import DEVICE_TYPES, backend_for, is_present
 from autoselect.backends.protocol import Backend
-from autoselect.errors import ToolchainError
-from autoselect.notices import warn_once
+from autoselect.core import settings
+from autoselect.core.errors import ToolchainError
+from autoselect.core.keys import BUILD_FIELDS, Key
+from autoselect.core.notices import warn_once
 from autoselect.selection import storage
-from autoselect.store import bundle
-from autoselect.store.decision import BUILD_FIELDS, Decision, Key
+from autoselect.selection.store import bundle
+from autoselect.selection.store.decision import Decision
 
 _INSTRUCTIONS = "tuned on a processor with other instructions"
 

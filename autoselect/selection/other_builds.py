@@ -6,12 +6,13 @@ would lose every gain. It keeps their winners, once today's build of each has pa
 
 from dataclasses import replace
 
-from autoselect import settings
 from autoselect.backends.protocol import default_settings
+from autoselect.core import settings
+from autoselect.core.keys import Key
 from autoselect.selection import storage
-from autoselect.selection.subject import Choice, Subject
-from autoselect.store import bundle
-from autoselect.store.decision import Decision, Key
+from autoselect.selection.store import bundle
+from autoselect.selection.store.decision import Decision
+from autoselect.selection.subject import AnySubject, Choice
 
 
 def _stored(key: Key, bundles_only: bool) -> list[Decision]:
@@ -32,24 +33,24 @@ def _stored(key: Key, bundles_only: bool) -> list[Decision]:
     ]
 
 
-def _gated_again(subject: Subject, decision: Decision) -> Choice | None:
-    name = decision.replacement
-    if name is None:
-        return Choice(decision, None)
+def _gated_again(subject: AnySubject, decision: Decision) -> Choice | None:
+    recipe = decision.replacement_recipe
+    if recipe is None:
+        return Choice(decision)
     kept = {n: v for n, v in decision.settings.items() if v in subject.launch_space.get(n, ())}
     launch = default_settings(subject.launch_space) | kept
-    [formulation] = subject.build([name])
-    if isinstance(formulation, Exception):
+    [built] = subject.build([recipe])
+    if isinstance(built, Exception) or recipe.name != decision.replacement:
         return None
     subject.prepare()
-    if not subject.formulations().offers(name):  # A variant in it may fail its own gate.
+    if not subject.search_space().offers(recipe):  # A variant in it may fail its own gate.
         return None
-    if not (formulation.gate(launch).passed and formulation.confirm(launch).passed):
+    if not (subject.gate(built, launch).passed and subject.confirm(built, launch).passed):
         return None
-    return Choice(replace(decision, settings=launch), formulation)
+    return Choice(replace(decision, settings=launch), built)
 
 
-def carried_over(subject: Subject, bundles_only: bool) -> Choice | None:
+def carried_over(subject: AnySubject, bundles_only: bool) -> Choice | None:
     """Nothing is timed, and nothing is stored."""
     stored = _stored(subject.key, bundles_only)
     return next(filter(None, (_gated_again(subject, decision) for decision in stored)), None)

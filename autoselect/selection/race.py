@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from autoselect import budget
 from autoselect.backends.protocol import Stopwatch
+from autoselect.core import budget
 from autoselect.selection import disturbance
 from autoselect.selection.subject import Runner
 
@@ -44,7 +44,7 @@ def _odds(wins: int, losses: int) -> float:
 
 
 @dataclass(eq=False)
-class Entrant:
+class TimedCandidate:
     name: str
     run: Runner
     synchronise: Callable[[], None] = lambda: None
@@ -68,43 +68,47 @@ class Entrant:
         slowed = disturbance.has_slowed_down(self.times, self.fastest, self.calls)
         return slowed or self.held_up > len(self.times) / 2
 
-    def fresh(self) -> "Entrant":
+    def fresh(self) -> "TimedCandidate":
         """Without the times that got it here, which are biased by having been the best."""
         return replace(self, times=[], held_up=0)
 
-    def by_wall_clock(self) -> "Entrant":
-        return Entrant(self.name, self.run, self.synchronise) if self.stopwatch else self.fresh()
+    def by_wall_clock(self) -> "TimedCandidate":
+        return (
+            TimedCandidate(self.name, self.run, self.synchronise)
+            if self.stopwatch
+            else self.fresh()
+        )
 
 
 # The seconds that a number of back-to-back calls takes; inf if they fail.
-Clock = Callable[[Entrant, int], float]
+Clock = Callable[[TimedCandidate, int], float]
 
 
-def wall_clock(entrant: Entrant, calls: int) -> float:
-    run = entrant.run
+def wall_clock(candidate: TimedCandidate, calls: int) -> float:
+    run = candidate.run
     # Asking takes time, so only those whose batches are long enough to have lost a core ask.
-    is_watched = entrant.last_batch_s > disturbance.TIME_SLICE_S
+    is_watched = candidate.last_batch_s > disturbance.TIME_SLICE_S
     waits = disturbance.waits_for_a_core() if is_watched else None
     if calls > 1:
-        run()  # Untimed: the entrant before has left the processor's caches to its own liking.
-    entrant.synchronise()
+        run()  # Untimed: the candidate before has left the processor's caches to its own liking.
+    candidate.synchronise()
     start = time.perf_counter()
     for _ in range(calls):
         run()
-    entrant.synchronise()
+    candidate.synchronise()
     seconds = time.perf_counter() - start
     if waits and disturbance.was_held_up(seconds, waits):
-        entrant.held_up += 1
+        candidate.held_up += 1
     return seconds
 
 
-def device_clock(entrant: Entrant, calls: int) -> float:
-    assert entrant.stopwatch is not None
-    return sum(entrant.stopwatch(entrant.run) for _ in range(calls))
+def device_clock(candidate: TimedCandidate, calls: int) -> float:
+    assert candidate.stopwatch is not None
+    return sum(candidate.stopwatch(candidate.run) for _ in range(calls))
 
 
-def own_clock(entrant: Entrant, calls: int) -> float:
-    return (device_clock if entrant.stopwatch else wall_clock)(entrant, calls)
+def own_clock(candidate: TimedCandidate, calls: int) -> float:
+    return (device_clock if candidate.stopwatch else wall_clock)(candidate, calls)
 
 
 class Race:
@@ -113,42 +117,44 @@ class Race:
         # A generator of our own leaves the user's `random` state alone.
         self._shuffle = random.Random(0).shuffle
 
-    def _time(self, entrant: Entrant, calls: int) -> float:
-        entrant.last_batch_s = seconds = self._clock(entrant, calls)
+    def _time(self, candidate: TimedCandidate, calls: int) -> float:
+        candidate.last_batch_s = seconds = self._clock(candidate, calls)
         if seconds > 0:
-            entrant.fastest = min(entrant.fastest, seconds / calls)
+            candidate.fastest = min(candidate.fastest, seconds / calls)
         return seconds
 
-    def _calibrate(self, entrant: Entrant) -> None:
-        self._clock(entrant, 1)  # The first call pays for loading.
+    def _calibrate(self, candidate: TimedCandidate) -> None:
+        self._clock(candidate, 1)  # The first call pays for loading.
         calls = 1
         # Events need no batch, and a second call would find the cache warm.
-        while calls < MAX_CALLS and not entrant.stopwatch:
-            elapsed = self._time(entrant, calls)
+        while calls < MAX_CALLS and not candidate.stopwatch:
+            elapsed = self._time(candidate, calls)
             # One disturbed timing would leave it shorter batches than its rivals, for good.
             if BATCH_S <= elapsed < DISTURBANCE_S:
-                elapsed = min(elapsed, self._time(entrant, calls))
+                elapsed = min(elapsed, self._time(candidate, calls))
             if elapsed >= BATCH_S:
                 break
             calls = min(MAX_CALLS, math.ceil(calls * 1.2 * BATCH_S / max(elapsed, BATCH_S / 50)))
-        entrant.calls, entrant.held_up = calls, 0
+        candidate.calls, candidate.held_up = calls, 0
 
-    def round(self, entrants: Sequence[Entrant]) -> None:
-        order = list(entrants)
+    def round(self, candidates: Sequence[TimedCandidate]) -> None:
+        order = list(candidates)
         self._shuffle(order)
-        for entrant in order:
-            if not entrant.calls:
-                self._calibrate(entrant)
-            seconds = self._time(entrant, entrant.calls) / entrant.calls
-            entrant.times.append(seconds if seconds > 0 else math.inf)
+        for candidate in order:
+            if not candidate.calls:
+                self._calibrate(candidate)
+            seconds = self._time(candidate, candidate.calls) / candidate.calls
+            candidate.times.append(seconds if seconds > 0 else math.inf)
 
-    def heat(self, entrants: Sequence[Entrant], deadline: float = math.inf) -> list[Entrant]:
+    def heat(
+        self, candidates: Sequence[TimedCandidate], deadline: float = math.inf
+    ) -> list[TimedCandidate]:
         """Those with a finite time, fastest first. Clear losers stop running early.
 
         The machine's speed drifts, so a time is compared only with others of its own round.
         """
-        running, spent = list(entrants), 0.0
-        over_best: dict[Entrant, list[float]] = {entrant: [] for entrant in entrants}
+        running, spent = list(candidates), 0.0
+        over_best: dict[TimedCandidate, list[float]] = {candidate: [] for candidate in candidates}
         for number in range(1, HEAT_ROUNDS[1] + 1):
             self.round(running)
             times = {e: e.times[-1] for e in running if e.times[-1] < math.inf}
@@ -161,10 +167,12 @@ class Race:
                 settled = number >= HEAT_ROUNDS[0] and (spent > HEAT_S or len(running) == 1)
                 if settled or not running or budget.now() > deadline:
                     break
-        timed = (entrant for entrant in entrants if entrant.median < math.inf)
+        timed = (candidate for candidate in candidates if candidate.median < math.inf)
         return sorted(timed, key=lambda e: statistics.median(over_best[e]))
 
-    def beats(self, challenger: Entrant, incumbent: Entrant, margin: float = MARGIN) -> bool:
+    def beats(
+        self, challenger: TimedCandidate, incumbent: TimedCandidate, margin: float = MARGIN
+    ) -> bool:
         wins, spent = 0, 0.0
         for number in range(1, DUEL_ROUNDS[1] + 1):
             self.round([challenger, incumbent])

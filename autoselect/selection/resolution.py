@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from autoselect import settings
 from autoselect.backends.protocol import fits
-from autoselect.errors import PostponedError
-from autoselect.notices import warn_once
+from autoselect.core import settings
+from autoselect.core.errors import PostponedError
+from autoselect.core.notices import warn_once
 from autoselect.selection import exclusion, fit, other_builds, storage, watch
 from autoselect.selection.selector import select
-from autoselect.selection.subject import Choice, Subject
-from autoselect.store import bundle, ranks
-from autoselect.store.decision import Decision
+from autoselect.selection.store import bundle, ranks
+from autoselect.selection.store.decision import Decision
+from autoselect.selection.subject import AnySubject, Choice
 
 # On a machine that is always busy, the last of this many disturbed races stands.
 MAX_RACES = 3
@@ -34,33 +34,33 @@ def decisions() -> list[Decision]:
     return list(_used.values())
 
 
-def _place(subject: Subject) -> tuple[object, ...]:
+def _place(subject: AnySubject) -> tuple[object, ...]:
     return (settings.current().cache_dir, settings.current().bundles, subject.key.id)
 
 
-def _usable(subject: Subject, decision: Decision | None) -> Choice | None:
+def _usable(subject: AnySubject, decision: Decision | None) -> Choice | None:
     """A stored decision is data: it counts only if it names what we would have built."""
     if decision is None or decision.id != subject.key.id:
         return None
-    if decision.replacement is None:
-        return Choice(decision, None)
-    if not fits(decision.settings, subject.launch_space):
+    if (recipe := decision.replacement_recipe) is None:
+        return Choice(decision)
+    if recipe.name != decision.replacement or not fits(decision.settings, subject.launch_space):
         return None
-    [formulation] = subject.build([decision.replacement])
-    if isinstance(formulation, Exception) or formulation.code != decision.code:
+    [built] = subject.build([recipe])
+    if isinstance(built, Exception) or built.code != decision.code:
         return None
-    return Choice(decision, formulation)
+    return Choice(decision, built)
 
 
-def _first_usable(subject: Subject, found: Iterable[Decision | None]) -> Choice | None:
+def _first_usable(subject: AnySubject, found: Iterable[Decision | None]) -> Choice | None:
     return next(filter(None, (_usable(subject, decision) for decision in found)), None)
 
 
-def _bundled(subject: Subject) -> list[Decision]:
+def _bundled(subject: AnySubject) -> list[Decision]:
     return bundle.index(settings.current().bundles).get(subject.key.id, [])
 
 
-def _stored(subject: Subject) -> Iterator[Decision]:
+def _stored(subject: AnySubject) -> Iterator[Decision]:
     yield from _bundled(subject)
     if cached := storage.with_cache(lambda cache: cache.get(Decision, subject.key.id)):
         yield cached
@@ -82,7 +82,7 @@ def is_worth_storing(decision: Decision) -> bool:
     return {outcome.status for outcome in decision.candidates[1:]} - {"duplicate"} != {"failed"}
 
 
-def _tune(subject: Subject, earlier: list[Decision]) -> Choice | None:
+def _tune(subject: AnySubject, earlier: list[Decision]) -> Choice | None:
     """`earlier` are the stored decisions that did not stand."""
     try:
         decision = select(subject, settings.current().budget_s)
@@ -91,7 +91,7 @@ def _tune(subject: Subject, earlier: list[Decision]) -> Choice | None:
     if not is_worth_storing(decision):
         reason = next(c.reason for c in decision.candidates if c.status == "failed")
         warn_once(f"failed {reason}", f"no candidate for {decision.subject} could run: {reason}")
-        return Choice(decision, None)
+        return Choice(decision)
     decision = replace(decision, races=1 + sum(d.races for d in earlier[-1:] if d.disturbed))
 
     def outranks(stored: Decision, _: Decision) -> bool:
@@ -101,13 +101,13 @@ def _tune(subject: Subject, earlier: list[Decision]) -> Choice | None:
     return _usable(subject, standing[0] if standing else decision)
 
 
-def _find_or_tune(subject: Subject, warming: bool) -> Choice | None:
+def _find_or_tune(subject: AnySubject, warming: bool) -> Choice | None:
     standing = (decision for decision in _stored(subject) if _stands(decision, warming))
     if choice := _first_usable(subject, standing):
         return choice
     earlier = list(_stored(subject))
     try:
-        with exclusion.one_process(subject.device_identity):
+        with exclusion.one_process(subject.device.identity()):
             # Another process may have raced while this one waited.
             new = (d for d in _stored(subject) if d not in earlier or _stands(d, warming))
             choice = _usable(subject, ranks.adopted(subject.key)) or _first_usable(subject, new)
@@ -118,7 +118,7 @@ def _find_or_tune(subject: Subject, warming: bool) -> Choice | None:
         return choice
 
 
-def _record_miss(subject: Subject) -> None:
+def _record_miss(subject: AnySubject) -> None:
     if _place(subject) not in _missed:
         _missed.add(_place(subject))
         reason = fit.why_missed(subject.key)
@@ -126,7 +126,7 @@ def _record_miss(subject: Subject) -> None:
         storage.with_cache(lambda cache: cache.put({miss.key_id: miss}))
 
 
-def _without_tuning(subject: Subject, bundles_only: bool) -> Choice | None:
+def _without_tuning(subject: AnySubject, bundles_only: bool) -> Choice | None:
     choice = _first_usable(subject, _bundled(subject) if bundles_only else _stored(subject))
     choice = choice or other_builds.carried_over(subject, bundles_only)
     if choice is None and settings.current().mode == "frozen":
@@ -134,12 +134,12 @@ def _without_tuning(subject: Subject, bundles_only: bool) -> Choice | None:
     return choice
 
 
-def _remembered(subject: Subject, warming: bool) -> Choice | None:
+def _remembered(subject: AnySubject, warming: bool) -> Choice | None:
     decision = _in_memory.get(_place(subject))
     return None if warming and decision and decision.disturbed else _usable(subject, decision)
 
 
-def _agreed(subject: Subject, warming: bool) -> Choice | None:
+def _agreed(subject: AnySubject, warming: bool) -> Choice | None:
     """The decision for this process, and for every other rank of its job."""
     choice = _usable(subject, ranks.adopted(subject.key))
     if choice is None and settings.current().mode == "frozen":
@@ -152,7 +152,7 @@ def _agreed(subject: Subject, warming: bool) -> Choice | None:
     return choice
 
 
-def resolve(subject: Subject, warming: bool = False) -> Choice | None:
+def resolve(subject: AnySubject, warming: bool = False) -> Choice | None:
     """None is a miss, where nothing may be tuned. Raises PostponedError if tuning has to wait."""
     is_offline = warming or watch.is_supervised()
     # What a race found, now or in the past, would make the bits depend on the clock.

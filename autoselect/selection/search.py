@@ -1,31 +1,80 @@
-"""Searching a space too large to enumerate, with Optuna's TPE."""
+"""The candidates that a subject offers, and Optuna's TPE for when they are too many to list."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, TypeVar
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
-from autoselect import budget
-
-Value = TypeVar("Value", int, str)
+from autoselect.core import budget
+from autoselect.selection.recipe import Candidate, Pick
+from autoselect.selection.store.decision import Outcome
 
 ENUMERATE_UP_TO = 16
 TPE_TRIALS = 40
+# TPE is asked for this many points at a time, so that they can be compiled together.
+_BATCH = 4
+
+Value = TypeVar("Value")
+# For each axis, the position of one of its values.
+_Point = tuple[int, ...]
 
 
+def combined(picks: Iterable[Pick | None]) -> Candidate:
+    return Candidate(tuple(filter(None, picks)))
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    #: The choices for each site. None leaves a site as the incumbent has it.
+    axes: Sequence[Sequence[Pick | None]] = ()
+    #: Whole candidates, which are always tried.
+    listed: Sequence[Candidate] = ()
+    #: What was ruled out before the selection, for the report.
+    excluded: Sequence[Outcome] = ()
+    published_gains: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_small(self) -> bool:
+        return math.prod(map(len, self.axes)) <= ENUMERATE_UP_TO
+
+    def combinations(self) -> list[Candidate]:
+        return [combined(picks) for picks in itertools.product(*self.axes) if any(picks)]
+
+    def single_changes(self) -> list[Candidate]:
+        """Those that differ from the first combination at one site."""
+        first = [picks[0] for picks in self.axes]
+        return [
+            combined([*first[:k], pick, *first[k + 1 :]])
+            for k, picks in enumerate(self.axes)
+            for pick in picks[1:]
+        ]
+
+    def offers(self, candidate: Candidate) -> bool:
+        offered = {pick for picks in self.axes for pick in picks}
+        return candidate in self.listed or offered.issuperset(candidate.picks)
+
+
+@dataclass
 class _Search(Generic[Value]):
-    def __init__(
-        self, space: Mapping[str, Sequence[Value]], cost: Callable[[dict[str, Value]], float]
-    ) -> None:
-        self.space: Mapping[str, Sequence[Value]] = space
-        self._cost: Callable[[dict[str, Value]], float] = cost
-        self.costs: dict[tuple[Value, ...], float] = {}
+    axes: Sequence[Sequence[Value]]
+    cost: Callable[[list[Value]], float]
+    compile_all: Callable[[list[list[Value]]], object]
+    costs: dict[_Point, float] = field(default_factory=dict)
 
-    def cost(self, point: tuple[Value, ...]) -> float:
-        if point not in self.costs:
-            self.costs[point] = self._cost(dict(zip(self.space, point, strict=True)))
-        return self.costs[point]
-
-    def best(self) -> tuple[Value, ...]:
-        return min(self.costs, key=self.costs.__getitem__)
+    def try_all(self, points: Sequence[_Point], deadline: float) -> bool:
+        """False once the time is up."""
+        new = {
+            point: [axis[k] for axis, k in zip(self.axes, point, strict=True)]
+            for point in points
+            if point not in self.costs
+        }
+        self.compile_all(list(new.values()))
+        for point, values in new.items():
+            self.costs[point] = self.cost(values)
+            if budget.now() > deadline:
+                break
+        return budget.now() <= deadline
 
     def sample(self, seconds: float) -> None:
         import optuna
@@ -36,41 +85,42 @@ class _Search(Generic[Value]):
         try:
             sampler = optuna.samplers.TPESampler(n_startup_trials=6, seed=0)
             study = optuna.create_study(sampler=sampler)
-            study.enqueue_trial({axis: values[0] for axis, values in self.space.items()})
-            for _ in range(TPE_TRIALS):  # Up to half of them repeat, and cost nothing.
-                trial = study.ask()
-                point = tuple(
-                    values[values.index(trial.suggest_categorical(axis, values))]
-                    for axis, values in self.space.items()
-                )
-                study.tell(trial, self.cost(point))
-                if budget.now() > deadline:
+            positions: dict[str, Any] = {
+                str(k): optuna.distributions.CategoricalDistribution(range(len(axis)))
+                for k, axis in enumerate(self.axes)
+            }
+            study.enqueue_trial(dict.fromkeys(positions, 0))
+            # Up to half of the trials repeat, and cost nothing.
+            for count in (1, *[_BATCH] * (TPE_TRIALS // _BATCH)):
+                trials = [study.ask(positions) for _ in range(count)]
+                points = [tuple(trial.params[name] for name in positions) for trial in trials]
+                if not self.try_all(points, deadline):
                     break
+                for trial, point in zip(trials, points, strict=True):
+                    study.tell(trial, self.costs[point])
         finally:
             optuna.logging.set_verbosity(verbosity)
 
     def polish(self, deadline: float) -> None:
         """Change one axis at a time: TPE finds the right region, but seldom its best point."""
-        for _ in range(2):
-            for position, values in enumerate(self.space.values()):
-                best = list(self.best())
-                for value in values:
-                    if budget.now() > deadline:
-                        return
-                    best[position] = value
-                    self.cost(tuple(best))
+        for k, axis in [*enumerate(self.axes)] * 2:
+            best = min(self.costs, key=self.costs.__getitem__)
+            along = [(*best[:k], position, *best[k + 1 :]) for position in range(len(axis))]
+            if budget.now() > deadline or not self.try_all(along, deadline):
+                return
 
 
 def explore(
-    space: Mapping[str, Sequence[Value]],
-    cost: Callable[[dict[str, Value]], float],
+    axes: Sequence[Sequence[Value]],
+    cost: Callable[[list[Value]], float],
     deadline: float,
+    compile_all: Callable[[list[list[Value]]], object],
 ) -> None:
-    """Call `cost` once for each point tried, starting from every axis's first value.
+    """Calls `cost` once for each point tried, starting from every axis's first value.
 
-    The deadline is by `budget.now`.
+    `compile_all` is given each batch of points first. The deadline is by `budget.now`.
     A point that fails must cost inf: told that a trial failed, TPE keeps proposing its like.
     """
-    search, half = _Search(space, cost), (deadline - budget.now()) / 2
+    search, half = _Search(axes, cost, compile_all), (deadline - budget.now()) / 2
     search.sample(half)
     search.polish(budget.now() + half)

@@ -2,33 +2,33 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
 from typing import NamedTuple
 
-from autoselect import budget
 from autoselect.backends.protocol import LaunchSettings
-from autoselect.errors import PostponedError
+from autoselect.core import budget
+from autoselect.core.errors import PostponedError
 from autoselect.selection import final, race, search
-from autoselect.selection.candidates import Field, significant
-from autoselect.selection.race import Clock, Entrant, Race
-from autoselect.selection.subject import Formulations, Runner, Subject
-from autoselect.store.decision import Decision, Outcome
+from autoselect.selection.candidates import Candidates, significant
+from autoselect.selection.race import Clock, Race, TimedCandidate
+from autoselect.selection.recipe import Pick
+from autoselect.selection.search import SearchSpace
+from autoselect.selection.store.decision import Decision, Outcome
+from autoselect.selection.subject import AnySubject, Built, Runner
 
-# Launch settings are searched for this many of the fastest formulations.
+# Launch settings are searched for this many of the fastest space.
 LEADERS = 2
 
 
 class Win(NamedTuple):
     """A candidate that replaces the incumbent: in eager calls, in captured ones, or in both."""
 
-    name: str
+    built: Built
     settings: LaunchSettings
-    eager: bool
-    captured: bool
-    is_launch_bound: bool
+    final: final.Result
 
 
 def _now() -> str:
@@ -36,189 +36,206 @@ def _now() -> str:
 
 
 class _Selection:
-    def __init__(self, subject: Subject, budget_s: float, clock: Clock) -> None:
+    def __init__(self, subject: AnySubject, budget_s: float, clock: Clock) -> None:
         self.subject = subject
         self.budget_s = budget_s
         self.clock = clock
-        self.field = Field(subject)
+        self.candidates = Candidates(subject)
+        self.defaults = self.candidates.defaults
         self.race = Race(self._time)
-        self.settings: dict[Entrant, LaunchSettings] = {}
+        self.runs: dict[TimedCandidate, tuple[Built, LaunchSettings]] = {}
         self.errors: dict[str, Exception] = {}
         self.disturbed = False
         self.incumbent = subject.key.incumbent
 
-    def _time(self, entrant: Entrant, calls: int) -> float:
-        seconds = self.field.attempt(entrant.name, lambda: self.clock(entrant, calls))
+    def _time(self, timed: TimedCandidate, calls: int) -> float:
+        seconds = self.candidates.attempt(timed.name, lambda: self.clock(timed, calls))
         if isinstance(seconds, Exception):
-            self.errors[entrant.name] = seconds
+            self.errors[timed.name] = seconds
             return math.inf
         return seconds
 
-    def _entrant(self, name: str, run: Runner) -> Entrant:
-        return Entrant(name, run, self.subject.synchronise, stopwatch=self.subject.stopwatch)
+    def _timed(self, name: str, run: Runner) -> TimedCandidate:
+        device = self.subject.device
+        return TimedCandidate(name, run, device.synchronise, stopwatch=device.stopwatch)
 
-    def _enter(self, name: str, settings: LaunchSettings) -> list[Entrant]:
-        run = self.field.attempt(name, lambda: self.field.built[name].runner(settings))
+    def _ready(self, built: Built, settings: LaunchSettings) -> list[TimedCandidate]:
+        """Empty if it cannot be launched."""
+        name = built.candidate.name
+        run = self.candidates.attempt(name, lambda: self.subject.runner(built, settings))
         if isinstance(run, Exception):
             self.errors[name] = run
             return []
-        entrant = self._entrant(name, run)
-        self.settings[entrant] = settings
-        return [entrant]
+        timed = self._timed(name, run)
+        self.runs[timed] = built, settings
+        return [timed]
 
-    def _relative_cost(self, entrants: list[Entrant], yardstick: Entrant) -> float:
-        """Against a fixed entrant in the same rounds, because the machine's speed drifts."""
+    def _relative_cost(self, ready: list[TimedCandidate], yardstick: TimedCandidate) -> float:
+        """Against a fixed rival in the same rounds, because the machine's speed drifts."""
         beside = yardstick.fresh()
-        for _ in range(3 if entrants else 0):
-            self.race.round([*entrants, beside])
-        cost = entrants[0].median / beside.median if entrants else math.inf
+        for _ in range(3 if ready else 0):
+            self.race.round([*ready, beside])
+        cost = ready[0].median / beside.median if ready else math.inf
         return cost if cost > 0 else math.inf
 
-    def _candidates(self, formulations: Formulations, incumbent: Entrant) -> list[str]:
+    def _admitted(self, space: SearchSpace, incumbent: TimedCandidate) -> list[Built]:
+        """Those that passed the gate. Of a large space, only the best that a search finds."""
         if self.subject.untimed:
-            return self.field.admit(formulations.single_changes())
-        if formulations.count <= search.ENUMERATE_UP_TO or not formulations.labelled:
-            return self.field.admit([*formulations.names(), *formulations.extras])
-        costs: dict[str, float] = {}
+            return self.candidates.admit(space.single_changes())
+        if space.is_small:
+            return self.candidates.admit([*space.combinations(), *space.listed])
+        costs: dict[Built, float] = {}
 
-        def cost(picks: Mapping[str, str]) -> float:
-            name = formulations.name(picks)
-            if not name:
+        def build(points: list[list[Pick | None]]) -> None:
+            self.candidates.build([search.combined(picks) for picks in points if any(picks)])
+
+        def cost(picks: list[Pick | None]) -> float:
+            if not any(picks):
                 return 1.0  # It is the incumbent.
-            if not self.field.admit([name]):
-                return math.inf
-            entrants = self._enter(name, self.field.defaults)
-            costs[name] = self._relative_cost(entrants, incumbent)
-            self._record_heat([name], entrants)
-            return costs[name]
+            for built in self.candidates.admit([search.combined(picks)]):
+                ready = self._ready(built, self.defaults)
+                costs[built] = self._relative_cost(ready, incumbent)
+                self._record_heat([built], ready)
+                return costs[built]
+            return math.inf
 
-        search.explore(formulations.axes, cost, budget.now() + self.budget_s * 0.7)
+        search.explore(space.axes, cost, budget.now() + self.budget_s * 0.7, build)
         best = sorted(costs, key=costs.__getitem__)[: search.ENUMERATE_UP_TO // 2]
-        return [*best, *self.field.admit(formulations.extras)]
+        return [*best, *self.candidates.admit(space.listed)]
 
-    def _record_heat(self, names: list[str], entrants: list[Entrant]) -> None:
-        timed = {entrant.name: entrant for entrant in entrants if entrant.median < math.inf}
-        for name in names:
+    def _record_heat(self, admitted: list[Built], ready: list[TimedCandidate]) -> None:
+        timed = {each.name: each for each in ready if each.median < math.inf}
+        for name in (built.candidate.name for built in admitted):
             if name in timed:
-                self.field.record(name, "slower")
-                self.field.record_time(timed[name])
+                self.candidates.record(name, "slower")
+                self.candidates.record_time(timed[name])
             elif name in self.errors:
-                self.field.fail(name, self.errors[name])
+                self.candidates.fail(name, self.errors[name])
             else:
-                self.field.record(name, "failed", "the clock gave no finite time")
+                self.candidates.record(name, "failed", "the clock gave no finite time")
 
-    def _with_best_settings(self, leaders: list[Entrant], deadline: float) -> list[Entrant]:
-        space = self.subject.launch_space
-        points = [dict(zip(space, p, strict=True)) for p in itertools.product(*space.values())]
-        if len(points) == 1 or not leaders:
+    def _settings_to_try(self, leader: TimedCandidate, deadline: float) -> list[LaunchSettings]:
+        """All, or of a large space the defaults and the best that a search finds."""
+        space, built = self.subject.launch_space, self.runs[leader][0]
+
+        def named(values: Iterable[int]) -> LaunchSettings:
+            return dict(zip(space, values, strict=True))
+
+        if math.prod(map(len, space.values())) <= search.ENUMERATE_UP_TO:
+            return list(map(named, itertools.product(*space.values())))
+        costs: dict[tuple[int, ...], float] = {}
+
+        def compile_all(points: list[list[int]]) -> None:
+            self.candidates.compile([(built, named(values)) for values in points])
+
+        def cost(values: list[int]) -> float:
+            costs[tuple(values)] = self._relative_cost(self._ready(built, named(values)), leader)
+            return costs[tuple(values)]
+
+        search.explore(list(space.values()), cost, deadline, compile_all)
+        best = (named(v) for v in sorted(costs, key=costs.__getitem__)[:3] if costs[v] < math.inf)
+        return [self.defaults, *(settings for settings in best if settings != self.defaults)]
+
+    def _with_best_settings(
+        self, leaders: list[TimedCandidate], deadline: float
+    ) -> list[TimedCandidate]:
+        if not leaders or len(points := self._settings_to_try(leaders[0], deadline)) == 1:
             return leaders
-        if len(points) > search.ENUMERATE_UP_TO:
-            costs: list[tuple[float, dict[str, int]]] = []
+        jobs = [(self.runs[leader][0], point) for leader in leaders[:LEADERS] for point in points]
+        self.candidates.compile(jobs)
+        ranking = self.race.heat([timed for job in jobs for timed in self._ready(*job)], deadline)
+        return [*self._defaults_unless_beaten(ranking), *leaders[LEADERS:]]
 
-            def cost(point: dict[str, int]) -> float:
-                entrants = self._enter(leaders[0].name, point)
-                costs.append((self._relative_cost(entrants, leaders[0]), point))
-                return costs[-1][0]
-
-            search.explore(space, cost, deadline)
-            best = [p for c, p in sorted(costs, key=lambda pair: pair[0])[:3] if c < math.inf]
-            points = [points[0], *(point for point in best if point != points[0])]
-        entrants = [
-            e for lead in leaders[:LEADERS] for p in points for e in self._enter(lead.name, p)
-        ]
-        return [
-            *self._defaults_unless_beaten(self.race.heat(entrants, deadline)),
-            *leaders[LEADERS:],
-        ]
-
-    def _defaults_unless_beaten(self, ranking: list[Entrant]) -> list[Entrant]:
+    def _defaults_unless_beaten(self, ranking: list[TimedCandidate]) -> list[TimedCandidate]:
         """A setting that leads by luck would be stored for good."""
-        usual = next((e for e in ranking if self.settings[e] == self.field.defaults), None)
+        usual = next((e for e in ranking if self.runs[e][1] == self.defaults), None)
         if (
             usual is None
             or usual is ranking[0]
             or self.race.beats(ranking[0].fresh(), usual.fresh())
         ):
             return ranking
-        return [usual, *(entrant for entrant in ranking if entrant is not usual)]
+        return [usual, *(timed for timed in ranking if timed is not usual)]
 
-    def _final(self, finalists: list[Entrant], incumbent: Entrant) -> Win | None:
+    def _final(self, finalists: list[TimedCandidate], incumbent: TimedCandidate) -> Win | None:
         """The fastest finalist that is right with its own settings, if it beats the incumbent."""
         for finalist in finalists:
-            name, settings = finalist.name, self.settings[finalist]
+            name, (built, settings) = finalist.name, self.runs[finalist]
             result = final.hold(self.subject, self.race, finalist, incumbent)
-            self.disturbed |= any(entrant.is_disturbed for entrant in result.entrants)
-            challenger, defender = result.entrants[:2]
+            self.disturbed |= any(timed.is_disturbed for timed in result.timed)
+            challenger, defender = result.timed[:2]
             if is_used := result.eager or result.captured:
-                built = self.field.built[name]
+                checks = (self.subject.gate, self.subject.confirm)
                 if not all(
-                    self.field.check(name, partial(f, settings))
-                    for f in (built.gate, built.confirm)
+                    self.candidates.check(name, partial(f, built, settings)) for f in checks
                 ):
                     continue
-                self.field.record(name, "won" if result.eager else "slower", result.note)
+                self.candidates.record(name, "won" if result.eager else "slower", result.note)
             elif (
-                self.field.outcomes[name].status == "slower" and challenger.median < defender.median
+                self.candidates.outcomes[name].status == "slower"
+                and challenger.median < defender.median
             ):
-                self.field.record(name, "slower", f"not clearly faster than {incumbent.name}")
-            for entrant in result.entrants:
-                self.field.record_time(entrant)
-            win = Win(name, settings, result.eager, result.captured, result.is_launch_bound)
-            return win if is_used else None
+                self.candidates.record(name, "slower", f"not clearly faster than {incumbent.name}")
+            for timed in result.timed:
+                self.candidates.record_time(timed)
+            return Win(built, settings, result) if is_used else None
         return None
 
-    def _record_wall_times(self, entrants: list[Entrant]) -> None:
+    def _record_wall_times(self, ready: list[TimedCandidate]) -> None:
         """For the report. They rank nothing, since on a device they mostly measure the launch."""
-        eager = [entrant.by_wall_clock() for entrant in entrants]
+        eager = [timed.by_wall_clock() for timed in ready]
         for _ in range(race.HEAT_ROUNDS[0]):
             self.race.round(eager)
-        for entrant in eager:
-            self.field.record_time(entrant)
+        for timed in eager:
+            self.candidates.record_time(timed)
 
-    def _run_race(self, names: list[str], incumbent: Entrant, deadline: float) -> Win | None:
-        entrants = [e for name in names for e in self._enter(name, self.field.defaults)]
-        ranking = self.race.heat([incumbent, *entrants], deadline)
+    def _run_race(
+        self, admitted: list[Built], incumbent: TimedCandidate, deadline: float
+    ) -> Win | None:
+        ready = [timed for built in admitted for timed in self._ready(built, self.defaults)]
+        ranking = self.race.heat([incumbent, *ready], deadline)
         if incumbent not in ranking:
             raise self.errors.get(incumbent.name) or PostponedError("the clock gave no finite time")
-        self.disturbed |= sum(entrant.is_disturbed for entrant in ranking) > len(ranking) / 2
-        self.field.record_time(incumbent)
-        self._record_heat(names, entrants)
-        leaders = [entrant for entrant in ranking if entrant is not incumbent]
+        self.disturbed |= sum(timed.is_disturbed for timed in ranking) > len(ranking) / 2
+        self.candidates.record_time(incumbent)
+        self._record_heat(admitted, ready)
+        leaders = [timed for timed in ranking if timed is not incumbent]
         finalists = self._with_best_settings(leaders, deadline)
-        if self.subject.stopwatch:
+        if self.subject.device.stopwatch:
             self._record_wall_times(ranking)
         return self._final(finalists, incumbent)
 
     def _deciding_time(self, name: str) -> float | None:
-        outcome = self.field.outcomes[name]
+        outcome = self.candidates.outcomes[name]
         return outcome.device_time_us if self.subject.key.kind == "kernel" else outcome.time_us
 
     def decide(self) -> Decision:
-        subject, field = self.subject, self.field
-        shape = subject.prepare()
-        formulations = subject.formulations()
-        field.outcomes[self.incumbent] = Outcome(
+        subject, candidates = self.subject, self.candidates
+        shape, space = subject.prepare(), subject.search_space()
+        candidates.outcomes[self.incumbent] = Outcome(
             self.incumbent, "won", error=subject.incumbent_error()
         )
-        incumbent = self._entrant(self.incumbent, subject.incumbent_runner())
+        incumbent = self._timed(self.incumbent, subject.incumbent_runner())
         if code := subject.incumbent_code():
-            field.first_with_code[code] = self.incumbent
+            candidates.first_with_code[code] = self.incumbent
         started = budget.now()
-        names = self._candidates(formulations, incumbent)
+        admitted = self._admitted(space, incumbent)
         win = None
         if subject.untimed:
-            for name in field.built:
-                field.record(name, "untimed", subject.untimed)
-        elif names:
+            for built in admitted:
+                candidates.record(built.candidate.name, "untimed", subject.untimed)
+        elif admitted:
             left = max(self.budget_s - (budget.now() - started), self.budget_s * 0.3)
-            win = self._run_race(names, incumbent, budget.now() + left)
+            win = self._run_race(admitted, incumbent, budget.now() + left)
+        return self._decision(shape, space, win)
 
-        speedup = None if field.outcomes[self.incumbent].time_us is None else 1.0
-        built = field.built[win.name] if win else None
-        winner = win.name if win and win.eager else self.incumbent
-        captured_winner = win.name if win and win.captured else self.incumbent
+    def _decision(self, shape: tuple[int, ...], space: SearchSpace, win: Win | None) -> Decision:
+        subject, candidates = self.subject, self.candidates
+        speedup = None if candidates.outcomes[self.incumbent].time_us is None else 1.0
+        winner = win.built.candidate.name if win and win.final.eager else self.incumbent
+        captured_winner = win.built.candidate.name if win and win.final.captured else self.incumbent
         if winner != self.incumbent:
-            field.record(self.incumbent, "slower")
+            candidates.record(self.incumbent, "slower")
             before, after = (self._deciding_time(name) for name in (self.incumbent, winner))
             speedup = significant(before / after) if before and after else None
         return Decision(
@@ -226,22 +243,23 @@ class _Selection:
             shape=shape,
             winner=winner,
             captured_winner=None if captured_winner == winner else captured_winner,
-            launch_bound=win is not None and win.is_launch_bound,
+            launch_bound=win is not None and win.final.is_launch_bound,
             settings=dict(win.settings) if win else {},
             speedup=speedup,
             tuned_at=_now(),
             candidates=tuple(
-                replace(outcome, published_gain=formulations.published_gains.get(outcome.name))
-                for outcome in (*field.outcomes.values(), *formulations.excluded)
+                replace(outcome, published_gain=space.published_gains.get(outcome.name))
+                for outcome in (*candidates.outcomes.values(), *space.excluded)
             ),
-            code=built.code if built else None,
-            formula=built.formula if built else None,
+            code=win.built.code if win else None,
+            formula=subject.describe(win.built) if win else None,
             location=subject.location,
-            patch=built.patch if built else None,
-            disturbed=self.disturbed or field.failures_left_no_race(),
+            patch=subject.patch(win.built) if win else None,
+            disturbed=self.disturbed or candidates.failures_left_no_race(),
             examples_are_probes=True,
+            recipe=win.built.candidate if win else None,
         )
 
 
-def select(subject: Subject, budget_s: float, clock: Clock | None = None) -> Decision:
+def select(subject: AnySubject, budget_s: float, clock: Clock | None = None) -> Decision:
     return _Selection(subject, budget_s, clock or race.own_clock).decide()

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from autoselect import settings
-from autoselect.notices import warn_once
-from autoselect.store.decision import Verdict
+from autoselect.core import settings
+from autoselect.core.notices import warn_once
+from autoselect.precision.verdict import Verdict
 
 if TYPE_CHECKING:
-    from autoselect.store.cache import DiskCache
+    from autoselect.selection.store.cache import DiskCache
 
 Result = TypeVar("Result")
 
@@ -18,8 +18,8 @@ _unsaved: dict[str, Verdict] = {}
 
 
 def with_cache(action: "Callable[[DiskCache], Result]") -> Result | None:
-    from autoselect.store.cache import DiskCache
-    from autoselect.store.database import StoreError
+    from autoselect.selection.store.cache import DiskCache
+    from autoselect.selection.store.database import StoreError
 
     try:
         return action(DiskCache(settings.current().cache_dir))

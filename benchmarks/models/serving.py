@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 
-from autoselect import autoselect, configure, report, settings
+from autoselect import autoselect, configure
+from autoselect.core import settings
+from autoselect.tools import report
 from benchmarks.harness import seconds
 from benchmarks.models import zoo
 

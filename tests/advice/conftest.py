@@ -1,6 +1,6 @@
 import pytest
 
-from autoselect.targets import a3
+from autoselect.backends.targets import a3
 
 
 @pytest.fixture(autouse=True)

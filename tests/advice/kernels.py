@@ -6,7 +6,7 @@ import textwrap
 
 from typer.testing import CliRunner
 
-from autoselect.cli import app
+from autoselect.tools.cli import app
 
 IMPORTS = "import triton\nimport triton.language as tl\n"
 HEAD = f"""{IMPORTS}raise SystemExit("this file must not be run")

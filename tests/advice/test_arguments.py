@@ -1,9 +1,9 @@
 from pathlib import Path
 
-from autoselect.advice import branches, stated
-from autoselect.advice.arguments import Guess, complete
-from autoselect.advice.files import Files
-from autoselect.advice.usage import Usage
+from autoselect.tools.advice import branches, stated
+from autoselect.tools.advice.arguments import Guess, complete
+from autoselect.tools.advice.files import Files
+from autoselect.tools.advice.usage import Usage
 from tests.advice.kernels import IMPORTS
 
 SOURCE = f"""{IMPORTS}

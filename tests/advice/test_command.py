@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from autoselect.errors import InputError
+from autoselect.core.errors import InputError
 from tests.advice.kernels import FIRST, IMPORTS, LOAD, advise, apply, diff, kernel, report
 from tests.processes import cli
 

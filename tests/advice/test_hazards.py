@@ -2,8 +2,8 @@
 
 import pytest
 
-from autoselect.advice.files import Files
-from autoselect.advice.hazards import find_hazards
+from autoselect.tools.advice.files import Files
+from autoselect.tools.advice.hazards import find_hazards
 from tests.advice.kernels import FIRST, LOAD, kernel
 
 

@@ -2,9 +2,9 @@ import textwrap
 
 import pytest
 
-from autoselect.advice.files import Files
-from autoselect.errors import InputError
+from autoselect.core.errors import InputError
 from autoselect.kernel.sites import find_sites
+from autoselect.tools.advice.files import Files
 
 HEADER = """\
 import triton

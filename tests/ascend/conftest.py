@@ -13,11 +13,11 @@ def npu(monkeypatch):
 def only_device(npu, monkeypatch):
     """Every call on CPU tensors goes to the stand-in."""
     from autoselect.kernel import devices, selected
-    from autoselect.pointwise import dispatch
-    from autoselect.warming import runner
+    from autoselect.runtime import tensor_calls
+    from autoselect.tools.warming import runner
 
     torch.compiler.reset()
-    for module in (dispatch, runner):
+    for module in (tensor_calls, runner):
         monkeypatch.setattr(module, "backend_for", lambda device: npu)
     monkeypatch.setattr(selected, "device_for", lambda jit, tensors: devices.Device(npu))
     return npu

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from autoselect.advice.files import Files
-from autoselect.advice.findings import Request
-from autoselect.advice.trials import Trials
-from autoselect.targets import a3
-from autoselect.targets.hivm.machine import Kernel
+from autoselect.backends.targets import a3
+from autoselect.backends.targets.hivm.machine import Kernel
+from autoselect.tools.advice.files import Files
+from autoselect.tools.advice.findings import Request
+from autoselect.tools.advice.trials import Trials
 from tests.advice.kernels import FIRST, IMPORTS, LOAD, apply, kernel
 from tests.processes import ROOT, cli
 

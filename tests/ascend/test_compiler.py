@@ -9,10 +9,11 @@ import torch
 from autoselect.backends.layout import Layout
 from autoselect.backends.npu import explain_ascend_failure
 from autoselect.backends.protocol import default_settings
+from autoselect.backends.targets import a3
 from autoselect.catalogue import published
-from autoselect.errors import CompileError
-from autoselect.targets import a3
+from autoselect.core.errors import CompileError
 from tests import launches
+from tests.candidates import build
 from tests.catalogue import CATALOGUE, operands_for, subject_for
 from tests.kernel import attention
 from tests.processes import cli
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.ascend_compiler
 
 def launch(npu, subject, name):
     """Launches one candidate, and returns the vector instructions that were loaded."""
-    [built] = subject.build([name])
+    [built] = build(subject, [name])
     settings = default_settings(subject.launch_space)
     out = torch.empty_like(subject.operands[0])
     built.launch(subject.layout, settings)(out, *subject.operands)
@@ -40,8 +41,8 @@ def test_published_rows_whose_sides_are_one_program_are_duplicates(npu, row):
 
 def test_backend_races_one_of_two_variants_with_the_same_binary(npu):
     subject = subject_for("normalise", npu, operands_for("normalise", (300, 1000)))
-    built = subject.build(["reciprocal", "inline_reciprocal", "divide"])
-    codes = [each.machine_code(default_settings(subject.launch_space)) for each in built]
+    built = build(subject, ["reciprocal", "inline_reciprocal", "divide"])
+    codes = [subject.machine_code(each, default_settings(subject.launch_space)) for each in built]
     assert codes[0] == codes[1] != codes[2]
 
 
@@ -61,7 +62,7 @@ def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(monkeypat
     largest = Layout((rows, columns), (columns, 1), rows, columns, subject.layout.accesses, strides)
     space = npu.launch_space(largest)
     points = [dict(zip(space, point, strict=True)) for point in itertools.product(*space.values())]
-    for built in subject.build(list(subject.op.variants)):
+    for built in build(subject, list(subject.op.variants)):
         overflowing = set()
         for settings in points:
             compiled_as = (settings["block"], settings["multibuffer"])
@@ -72,14 +73,14 @@ def test_every_setting_for_the_largest_shapes_fits_or_names_the_buffer(monkeypat
             except CompileError as error:
                 assert "overflows the Unified Buffer" in str(error)
                 overflowing.add(compiled_as)
-        assert all(block > 4096 for block, _ in overflowing), built.name
+        assert all(block > 4096 for block, _ in overflowing), built.candidate.name
 
 
 def test_block_too_big_for_the_chip_fails_with_its_size(npu):
     subject = subject_for("log", npu, operands_for("log", (300, 1000)))
     settings = default_settings(subject.launch_space) | {"block": 32768}
     with pytest.raises(CompileError, match=r"it needs \d+ KiB of 192"):
-        subject.build(["polynomial"])[0].launch(subject.layout, settings)
+        build(subject, ["polynomial"])[0].launch(subject.layout, settings)
 
 
 def test_compile_failure_names_its_cause_and_not_the_missing_last_stage():

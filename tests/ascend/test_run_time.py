@@ -16,11 +16,12 @@ from autoselect.backends import npu as npu_module
 from autoselect.backends import stopwatch, triton_backend
 from autoselect.backends.contract import ContractError
 from autoselect.backends.protocol import default_settings
-from autoselect.cli.report import filtered
-from autoselect.doctor import selftest
-from autoselect.doctor.sample_kernel import add_gate
-from autoselect.pointwise import dispatch, guards
-from autoselect.selection.race import Entrant, wall_clock
+from autoselect.runtime import guards, tensor_calls
+from autoselect.selection.race import TimedCandidate, wall_clock
+from autoselect.tools.cli.report import filtered
+from autoselect.tools.doctor import selftest
+from autoselect.tools.doctor.sample_kernel import add_gate
+from tests.candidates import build
 from tests.catalogue import subject_for
 from tests.stand_ins.ascend import npu_backend
 from tests.stand_ins.timeline import EAGER_LAUNCH
@@ -32,7 +33,7 @@ pytestmark = pytest.mark.ascend_compiler
 def bound(backend, elements, **changes):
     x = torch.empty(elements)
     subject = subject_for("exp", backend, [x])
-    [built] = subject.build(["builtin"])
+    [built] = build(subject, ["builtin"])
     launch = built.launch(subject.layout, default_settings(subject.launch_space) | changes)
     return lambda operand=x: launch(x, operand)
 
@@ -52,7 +53,7 @@ def test_unaligned_operand_goes_through_tritons_own_launch_silently(npu, capsys)
 
 
 def test_task_queue_is_drained_on_both_sides_of_a_timed_batch(npu):
-    wall_clock(Entrant("exp", bound(npu, 5000), npu.synchronise), 3)
+    wall_clock(TimedCandidate("exp", bound(npu, 5000), npu.synchronise), 3)
     kinds = [event if event == "synchronise" else "launch" for event in npu.api.events]
     assert kinds == ["launch", "synchronise", "launch", "launch", "launch", "synchronise"]
 
@@ -64,7 +65,7 @@ def test_launch_runs_on_the_tensors_device_while_another_is_current(monkeypatch)
 
 
 def test_cold_call_during_capture_runs_torch_and_touches_nothing(npu, monkeypatch):
-    monkeypatch.setattr(dispatch, "backend_for", lambda device: npu)
+    monkeypatch.setattr(tensor_calls, "backend_for", lambda device: npu)
     x = torch.randn(5000)
     with npu.api.graph(npu.api.NPUGraph()):
         assert torch.equal(ops.exp(x), x.exp())
@@ -72,7 +73,7 @@ def test_cold_call_during_capture_runs_torch_and_touches_nothing(npu, monkeypatc
 
 
 def test_private_storage_format_never_reaches_a_kernel(npu, monkeypatch):
-    monkeypatch.setattr(dispatch, "backend_for", lambda device: npu)
+    monkeypatch.setattr(tensor_calls, "backend_for", lambda device: npu)
     x = torch.randn(5000)
     x.npu_format = 29
     assert torch.equal(ops.exp(x), x.exp())

@@ -9,16 +9,17 @@ from autoselect import autoselect, configure, decisions, ops
 from autoselect.backends import contract, triton_source
 from autoselect.backends.layout import analyse
 from autoselect.backends.protocol import default_settings
+from autoselect.backends.targets import a3
+from autoselect.backends.targets.hivm import library
+from autoselect.backends.targets.hivm.machine import Kernel
 from autoselect.catalogue import published
-from autoselect.catalogue.subject import IN_HALF
-from autoselect.dtypes import short_name
+from autoselect.core.dtypes import short_name
 from autoselect.formula import primitives, tree
 from autoselect.formula.program import Input, Program
-from autoselect.selection.candidates import Field
-from autoselect.targets import a3, as_compiled, survey
-from autoselect.targets.hivm import library
-from autoselect.targets.hivm.machine import Kernel
+from autoselect.selection.recipe import IN_HALF
+from autoselect.tools import as_compiled, survey
 from tests import launches
+from tests.candidates import admit, build, offered
 from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
 from tests.model.test_wider_regions import ONE_KERNEL, add_and_norm
 from tests.processes import ROOT
@@ -53,21 +54,18 @@ CANCELLING_LIBRARY = {"log1p", "expm1", "softplus", "mish", "elu"}
 
 
 def verdict_as_compiled(op, dtype, name):
-    program = dict(survey.programs(getattr(ops, op), dtype))[name]
-    gate = as_compiled.gate_of(getattr(ops, op)._definition, dtype, "default")
-    return as_compiled.judge(program, *gate)
+    definition = getattr(ops, op)._definition
+    programs = {pick.name: program for pick, program in survey.programs(definition, dtype)}
+    return as_compiled.judge(programs[name], as_compiled.oracle_for(definition, dtype, "default"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("op", CATALOGUE)
 def test_every_variant_goes_through_the_gate_as_compiled(npu, op, dtype):
     subject = subject_for(op, npu, operands_for(op, (48, 512), dtype))
-    names, field = subject.formulations().names(), Field(subject)
-    admitted = field.admit(names)
-    statuses = {name: field.outcomes[name].status for name in names}
-    assert admitted and set(statuses.values()) <= {"untimed", "duplicate", "rejected"}, (
-        field.outcomes
-    )
+    admitted, outcomes = admit(subject, names := offered(subject))
+    statuses = {name: outcomes[name].status for name in names}
+    assert admitted and set(statuses.values()) <= {"untimed", "duplicate", "rejected"}, outcomes
     rejected = {n for n, status in statuses.items() if status == "rejected" and IN_HALF not in n}
     unsafe = set(UNSAFE.get(op, ()))
     if dtype != torch.float16:
@@ -83,9 +81,9 @@ def test_every_variant_goes_through_the_gate_as_compiled(npu, op, dtype):
     given = operands_for(op, (31, 496), dtype)
     expected = CATALOGUE[op][0](*(x.double() for x in given)).to(dtype)
     ragged = subject_for(op, npu, given)
-    for built in ragged.build(admitted):
-        [result] = built.run(ragged.operands, ragged.layout, field.defaults)
-        torch.testing.assert_close(result, expected, msg=built.name)
+    for built in build(ragged, admitted):
+        [result] = built.run(ragged.operands, ragged.layout, default_settings(ragged.launch_space))
+        torch.testing.assert_close(result, expected, msg=built.candidate.name)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -94,14 +92,13 @@ def test_every_variant_of_a_row_op_goes_through_the_gate_as_compiled(npu, op, dt
     """In bfloat16 the rows are too long for one tile, and are read in passes."""
     columns = 4200 if dtype == torch.bfloat16 else 300
     subject = subject_for(op, npu, [torch.empty(4, columns, dtype=dtype)])
-    field = Field(subject)
-    admitted = field.admit(subject.formulations().names())
-    refused = {o.name: o.status for o in field.outcomes.values() if o.name not in admitted}
+    admitted, outcomes = admit(subject, offered(subject))
+    refused = {o.name: o.status for o in outcomes.values() if o.name not in admitted}
     may_be_imprecise = {"unshifted", "one_subtraction", "one_pass", "two_pass", "short_polynomial"}
-    assert admitted and not {"unshifted", "one_pass"} & set(admitted), field.outcomes
+    assert admitted and not {"unshifted", "one_pass"} & set(admitted), outcomes
     for name, status in refused.items():
         assert status == "duplicate" or (status == "rejected" and name in may_be_imprecise), (
-            field.outcomes[name]
+            outcomes[name]
         )
 
 
@@ -197,7 +194,7 @@ def test_last_tile_runs_at_the_end_of_the_int32_range(npu):
     x, out = torch.empty(2, elements, dtype=torch.float16)  # Only the last pages are touched.
     x[-5000:], out[-5000:] = -2, 0
     subject = subject_for("abs", npu, [x])
-    [built] = subject.build(["builtin"])
+    [built] = build(subject, ["builtin"])
     compiled = built.kernel.compiled(analyse([x]), default_settings(subject.launch_space))
     tiles = 2**31 // 4096
     Kernel(compiled.kernel.decode()).run_program(tiles - 1, (tiles, 1, 1), out, x, elements)
@@ -207,7 +204,7 @@ def test_last_tile_runs_at_the_end_of_the_int32_range(npu):
 def test_program_with_an_unknown_instruction_has_no_verdict_and_says_why(monkeypatch):
     monkeypatch.setattr(library, "routine", library.routine.__wrapped__)
     monkeypatch.delitem(library._INSTRUCTIONS, "abs")
-    builtin, *_ = survey.on_a3(ops.abs, "float32")
+    builtin, *_ = survey.on_a3(ops.abs._definition, "float32")
     assert (builtin["compiles"], builtin["precise"]) == (True, None)
     assert builtin["reason"] == "not run, since the compiled program calls vabs_1d_float"
 

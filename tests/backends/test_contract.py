@@ -9,8 +9,8 @@ import torch
 from autoselect import configure
 from autoselect.backends import backend_for, contract
 from autoselect.backends.cpu.backend import CpuBackend
-from autoselect.doctor import selftest
-from autoselect.selection.candidates import Field
+from autoselect.tools.doctor import selftest
+from tests.candidates import admit
 from tests.catalogue import DTYPES, operands_for, subject_for
 
 DEVICES = [
@@ -69,4 +69,4 @@ def test_portable_vectors_and_clang_pass_the_contract_and_the_gate(compiler, mon
         ("maximum", "propagating"),
     ]:
         for dtype in DTYPES:
-            assert Field(subject_for(op, backend, operands_for(op, (64,), dtype))).admit([variant])
+            assert admit(subject_for(op, backend, operands_for(op, (64,), dtype)), [variant])[0]

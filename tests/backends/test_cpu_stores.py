@@ -14,11 +14,12 @@ from autoselect.backends import backend_for
 from autoselect.backends.cpu import compiler, host
 from autoselect.backends.cpu.backend import CpuBackend
 from autoselect.backends.layout import analyse
-from autoselect.dtypes import dtype_name
+from autoselect.core.dtypes import dtype_name
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import apply
-from autoselect.selection import probes
+from autoselect.precision import probes
+from tests.candidates import build
 from tests.catalogue import DTYPES, subject_for
 
 
@@ -118,7 +119,7 @@ def test_fresh_output_is_written_whole_and_no_further(dtype, shape, offset, sett
 def test_lookup_table_with_streaming_at_any_alignment(offset, streaming):
     x = probes.every_half("float16").repeat(33)[:-3]
     subject = subject_for("abs", backend_for(x.device), [x])
-    [built] = subject.build(["lookup_table"])
+    [built] = build(subject, ["lookup_table"])
     whole, out = fresh(len(x), x.dtype, offset)
     built.launch(subject.layout, {"threads": 2, "huge_pages": 1, "streaming": streaming})(out, x)
     assert_equal(out, x.abs())
@@ -128,7 +129,7 @@ def test_lookup_table_with_streaming_at_any_alignment(offset, streaming):
 @pytest.mark.parametrize(("count", "streams"), [(2**19 - 1, False), (2**19, True)])
 def test_output_under_half_the_cache_is_never_streamed(count, streams):
     subject = subject_for("abs", backend_for(torch.device("cpu")), [torch.empty(count)])
-    [built] = subject.build(["builtin"])
+    [built] = build(subject, ["builtin"])
     off, on = (built.launch(subject.layout, {"threads": 1, "streaming": s})._plan for s in (0, 1))
     assert (off != on) == streams
 

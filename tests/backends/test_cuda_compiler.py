@@ -5,12 +5,13 @@ import torch
 
 from autoselect.backends.layout import Layout, analyse
 from autoselect.backends.protocol import default_settings
-from autoselect.dtypes import HALVES
+from autoselect.backends.targets import a3
+from autoselect.core.dtypes import HALVES
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import apply
-from autoselect.targets import a3
 from tests import launches
+from tests.candidates import build, offered
 from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
 from tests.kernel import attention
 
@@ -29,9 +30,9 @@ def test_every_variant_compiles_to_a_cubin(cuda, op):
     """A 16-bit kernel is the float32 one with casts, so each op takes one of the two half types."""
     dtype = DTYPES[1 + list(CATALOGUE).index(op) % 2]
     subject = subject_for(op, cuda, operands_for(op, (64, 1024), dtype))
-    names = subject.formulations().names()
+    names = offered(subject)
     assert len(names) >= 2
-    for built in subject.build(names):
+    for built in build(subject, names):
         compiled = built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
         assert ".target sm_90" in compiled.asm["ptx"]
@@ -41,9 +42,9 @@ def test_every_variant_compiles_to_a_cubin(cuda, op):
 @pytest.mark.parametrize("op", ROW_OPS)
 def test_every_variant_of_a_row_op_compiles_for_long_rows(cuda, op):
     subject = subject_for(op, cuda, [torch.empty(4, 200_000, dtype=torch.bfloat16)])
-    names = subject.formulations().names()
+    names = offered(subject)
     assert len(names) >= 2
-    for built in subject.build(names):
+    for built in build(subject, names):
         compiled = built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
 
@@ -51,14 +52,17 @@ def test_every_variant_of_a_row_op_compiles_for_long_rows(cuda, op):
 def test_same_program_is_recognised_and_a_different_one_is_not(cuda):
     subject = subject_for("silu", cuda, operands_for("silu", (64, 1024)))
     names = ["quotient", "quotient:half", "polynomial"]
-    codes = [b.machine_code(default_settings(subject.launch_space)) for b in subject.build(names)]
+    codes = [
+        subject.machine_code(b, default_settings(subject.launch_space))
+        for b in build(subject, names)
+    ]
     assert codes[0] == codes[1] != codes[2]
 
 
 def test_direct_launch_passes_what_tritons_own_launch_passes(cuda, monkeypatch):
     x = torch.empty(4097)
     subject = subject_for("exp", cuda, [x[:-1]])
-    [built] = subject.build(["builtin"])
+    [built] = build(subject, ["builtin"])
     launch = built.launch(subject.layout, default_settings(subject.launch_space))
     launch(x, x[1:])
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *_, **__: pytest.fail("bound"))
@@ -70,7 +74,7 @@ def test_direct_launch_passes_what_tritons_own_launch_passes(cuda, monkeypatch):
 
 def test_offsets_are_64_bit_only_past_the_int32_range(cuda):
     subject = subject_for("exp", cuda, [torch.empty(64)])
-    [built] = subject.build(["builtin"])
+    [built] = build(subject, ["builtin"])
     for elements, wide in [(2**30, False), (2**31 - 1, True), (2**32, True)]:
         layout = Layout((elements,), (1,), 1, elements, ("full",), (0,))
         ttir = built.kernel.compiled(layout, default_settings(subject.launch_space)).asm["ttir"]

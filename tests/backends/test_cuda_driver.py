@@ -9,14 +9,16 @@ import triton.language as tl
 
 from autoselect import autoselect, backends, configure, decisions, ops
 from autoselect.backends.protocol import default_settings
+from autoselect.backends.targets import a3
 from autoselect.kernel import selected
 from autoselect.kernel.devices import Device
-from autoselect.kernel.site_gate import SiteGate
-from autoselect.pointwise import dispatch
-from autoselect.pointwise.built import Built
+from autoselect.precision.sites import SiteRule
+from autoselect.precision.verdict import Verdict
+from autoselect.region.subject import RegionSubject
+from autoselect.region.tensor_subject import TensorSubject
+from autoselect.runtime import tensor_calls
 from autoselect.selection import fit
-from autoselect.store.decision import Verdict
-from autoselect.targets import a3
+from tests.candidates import build
 from tests.catalogue import subject_for
 from tests.store.samples import decision as made_up
 
@@ -43,10 +45,11 @@ def modules(cuda):
 @pytest.fixture
 def tuned_on_cuda(cuda, monkeypatch, kernels_win):
     """Nothing can compute a GPU's results here, so every candidate is taken to be right."""
-    monkeypatch.setattr(dispatch, "backend_for", lambda device: cuda)
+    monkeypatch.setattr(tensor_calls, "backend_for", lambda device: cuda)
     monkeypatch.setattr(cuda, "launch_space", lambda _: SETTINGS)
-    for check in ("gate", "confirm", "vouch"):
-        monkeypatch.setattr(Built, check, lambda *_: Verdict(0.0))
+    for check in ("gate", "confirm"):
+        monkeypatch.setattr(TensorSubject, check, lambda *_: Verdict(0.0))
+    monkeypatch.setattr(RegionSubject, "gate_for_caller", lambda *_: Verdict(0.0))
 
 
 @pytest.mark.parametrize("start", [0, 1], ids=["aligned", "unaligned"])
@@ -89,7 +92,7 @@ def test_captured_graph_outlives_the_plan_of_a_users_kernel(
 ):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
     monkeypatch.setattr(selected, "device_for", lambda *_: Device(cuda))
-    monkeypatch.setattr(SiteGate, "judge", lambda *_: Verdict(0.0))
+    monkeypatch.setattr(SiteRule, "judge", lambda *_: Verdict(0.0))
     kernel, x, graph = autoselect(triton.jit(gate.fn)), torch.ones(64), cuda.api.NPUGraph()
     kernel[(1,)](x)
     assert decisions()[0].winner != "original"
@@ -143,8 +146,8 @@ def key_and_code(monkeypatch):
     from tests.stand_ins.cuda import cuda_backend
 
     subject = subject_for("tanh", cuda_backend(monkeypatch, "cpu:0"), [torch.empty(64)])
-    [built] = subject.build(["rational"])
-    return subject.key, built.machine_code(default_settings(subject.launch_space))
+    [built] = build(subject, ["rational"])
+    return subject.key, subject.machine_code(built, default_settings(subject.launch_space))
 
 
 def test_tritons_default_for_fusion_does_not_change_a_generated_kernel(monkeypatch):

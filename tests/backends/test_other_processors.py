@@ -40,7 +40,7 @@ def cases():
             .view(torch.bfloat16 if dtype.itemsize == 4 else dtype)
         )
         subject = subject_for(op, backend_for(x.device), [x.to(dtype)])
-        yield subject, subject.build([variant])[0]
+        yield subject, build(subject, [variant])[0]
 
 
 def build(tmp_path, *command):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from autoselect import autoselect, decisions, ops, verify
-from autoselect.pointwise import built
+from autoselect.region import built
 from tests.stand_ins import habits
 from tests.stand_ins.queued_cpu import queued_cpu
 

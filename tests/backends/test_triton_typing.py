@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from autoselect.dtypes import HALVES, short_name
+from autoselect.core.dtypes import HALVES, short_name
 from autoselect.formula import tree
 from tests.stand_ins import triton_backend
 

@@ -5,8 +5,8 @@ from importlib import metadata
 
 import pytest
 
-from autoselect.doctor import installation
-from autoselect.targets import a3
+from autoselect.backends.targets import a3
+from autoselect.tools.doctor import installation
 from tests.processes import ROOT, cli
 
 

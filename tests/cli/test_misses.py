@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from autoselect import AutoselectWarning, configure, export_report, ops, warm
-from autoselect.store import bundle
+from autoselect.selection.store import bundle
 from tests.commands import cli
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autoselect import configure, explain, ops, warm
-from autoselect.warming.shapes import parse_shapes
+from autoselect.tools.warming.shapes import parse_shapes
 
 ranges = st.lists(st.integers(1, 40), min_size=2, max_size=2).map(sorted)
 

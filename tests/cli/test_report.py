@@ -11,9 +11,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from autoselect import export_report
-from autoselect.report import render
-from autoselect.store import bundle
-from autoselect.store.cache import DiskCache
+from autoselect.selection.store import bundle
+from autoselect.selection.store.cache import DiskCache
+from autoselect.tools.report import render
 from tests import processes
 from tests.commands import cli
 from tests.store.samples import decision

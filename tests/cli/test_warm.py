@@ -8,9 +8,9 @@ import torch
 
 from autoselect import autoselect, configure, decisions, ops
 from autoselect.selection import watch
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision
-from autoselect.store.miss import Miss
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
+from autoselect.selection.store.miss import Miss
 from tests.catalogue import outcome
 from tests.processes import cli, finish, script, start
 
@@ -109,8 +109,8 @@ def test_interrupted_warming_resumes(tmp_path, cache_dir, as_worker):
 def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
     code = """
         import ctypes, pathlib, time
-        from autoselect.pointwise.built import Built
-        real = Built.launch
+        from autoselect.region.built import BuiltKernel
+        real = BuiltKernel.launch
 
         def hang(*_):
             [note] = pathlib.Path(os.environ["AUTOSELECT_SUPERVISOR"]).glob("*.running")
@@ -119,9 +119,9 @@ def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
 
         def launch(built, *args):
             faults = {"builtin": lambda *_: ctypes.string_at(0), "exp_ln2": hang}
-            return faults.get(built.name) or real(built, *args)
+            return faults.get(built.candidate.name) or real(built, *args)
 
-        Built.launch = launch
+        BuiltKernel.launch = launch
         scripted.install()
     """
     arguments = [

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autoselect.errors import InputError
-from autoselect.warming import workload
-from autoselect.warming.shapes import parse_shapes
+from autoselect.core.errors import InputError
+from autoselect.tools.warming import workload
+from autoselect.tools.warming.shapes import parse_shapes
 from tests.processes import ROOT
 
 CLEAN = "op,dtype,shape\ntanh,bf16,4096x4096\nnormalise,fp32,8x128\n"

@@ -11,11 +11,12 @@ from random import Random
 import pytest
 import torch
 
-from autoselect import autoselect, configure, decisions, notices
+from autoselect import autoselect, configure, decisions
 from autoselect.catalogue import registry
-from autoselect.pointwise.dispatch import Dispatcher
-from autoselect.region import spellings
+from autoselect.core import notices
+from autoselect.region import torch_calls
 from autoselect.region.subject import RegionSubject
+from autoselect.runtime import tensor_calls
 from autoselect.selection import race
 from tests.differential import oracle, programs, steps
 from tests.differential.arguments import Arguments
@@ -31,16 +32,16 @@ class Races:
 
     def __init__(self, monkeypatch):
         self.seed, self.kernel_calls = 0, 0
-        formulations, served = RegionSubject.formulations, Dispatcher._served
+        search_space, served = RegionSubject.search_space, tensor_calls._function
 
-        def two_formulations(subject):
+        def two_candidates(subject):
             """Compiling them all would take most of the time."""
-            offered, random = formulations(subject), Random(self.seed)
-            varied = random.choice(list(offered.axes))
-            axes = {
-                axis: random.sample(picks, min(len(picks), 2 if axis == varied else 1))
-                for axis, picks in offered.axes.items()
-            }
+            offered, random = search_space(subject), Random(self.seed)
+            varied = random.choice(offered.axes)
+            axes = [
+                random.sample(picks, min(len(picks), 2 if picks is varied else 1))
+                for picks in offered.axes
+            ]
             return replace(offered, axes=axes)
 
         def counted_plan(*arguments):
@@ -52,14 +53,14 @@ class Races:
 
             return counted
 
-        monkeypatch.setattr(RegionSubject, "formulations", two_formulations)
-        monkeypatch.setattr(Dispatcher, "_served", counted_plan)
+        monkeypatch.setattr(RegionSubject, "search_space", two_candidates)
+        monkeypatch.setattr(tensor_calls, "_function", counted_plan)
         monkeypatch.setattr(race, "own_clock", self._seconds)
 
-    def _seconds(self, entrant, calls):
-        if entrant.name == "torch":
+    def _seconds(self, candidate, calls):
+        if candidate.name == "torch":
             return calls * (1e-3 if self.seed % 4 == 3 else 8e-3)
-        return calls * (2 + zlib.crc32(f"{self.seed} {entrant.name}".encode()) % 5) * 1e-3
+        return calls * (2 + zlib.crc32(f"{self.seed} {candidate.name}".encode()) % 5) * 1e-3
 
 
 def calls_of(random, tuned_on):
@@ -113,9 +114,9 @@ def test_generated_programs_do_what_eager_does(device, start, monkeypatch, recor
         assert any(decision.winner == "torch" and decision.speedup for decision in decisions())
 
 
-def test_every_spelling_that_is_read_is_also_generated():
+def test_every_torch_call_that_is_read_is_also_generated():
     text = " ".join(template for kind, _ in steps.KINDS for template in kind)
     operators = {"truediv", "getitem", "lt", "ge", "eq", "ne"}
-    of_ops = {name for op in registry.built_in_ops().values() for name in op._definition.spellings}
-    read = spellings._READERS.keys() | of_ops
+    of_ops = {name for op in registry.BUILT_IN.values() for name in op.aliases}
+    read = torch_calls._READERS.keys() | of_ops
     assert [name for name in read - operators if name not in text] == []

@@ -13,7 +13,7 @@ from autoselect.backends.cpu.expressions import IN_C
 from autoselect.backends.cpu.reductions import ACCUMULATIONS
 from autoselect.backends.layout import analyse
 from autoselect.backends.triton_source import REDUCED_AT_ONCE, REDUCED_IN_PASSES
-from autoselect.errors import UnsupportedError
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula import primitives, text, tree
 from autoselect.formula.evaluation import IN_TORCH, evaluate
 from autoselect.formula.fingerprint import callable_digest, jit_digest

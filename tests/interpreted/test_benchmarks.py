@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from autoselect.targets import a3
+from autoselect.backends.targets import a3
 from benchmarks import attention, plain_triton
 from benchmarks.harness import Ratio
 from tests.catalogue import CATALOGUE, operands_for

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from triton.runtime import interpreter
 
 from autoselect import autoselect, configure, decisions
+from autoselect.backends.targets import a3
 from autoselect.kernel import devices, sandbox
-from autoselect.targets import a3
 from examples.attention import attention, attention_kernel
 from tests.catalogue import outcome
 from tests.launches import ATTENTION

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from autoselect import autoselect, configure, decisions, explain
+from autoselect.backends.targets import a3
 from autoselect.kernel import devices
-from autoselect.targets import a3
 from tests.libraries import KERNELS, is_imported, submodule, write_package
 
 

@@ -7,12 +7,12 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from autoselect import autoselect, decisions
+from autoselect.backends.targets import a3
 from autoselect.backends.triton_source import define
-from autoselect.errors import UnsupportedError
+from autoselect.core.errors import UnsupportedError
 from autoselect.kernel import live
 from autoselect.kernel.reach import find_reach
 from autoselect.kernel.sandbox import Sandbox
-from autoselect.targets import a3
 
 # triton-ascend has block pointers, and stock Triton has descriptors in their place.
 IN_BLOCKS = ["p = tl.make_block_ptr(X, (4000,), (2,), (8,), (16,), (0,))", "for i in range(5):"]

@@ -8,8 +8,9 @@ import triton.language as tl
 from autoselect import decisions, ops
 from autoselect.backends import backend_for, contract, triton_source
 from autoselect.backends.protocol import default_settings
-from autoselect.pointwise import dispatch
+from autoselect.runtime import tensor_calls
 from tests import launches
+from tests.candidates import build, offered
 from tests.catalogue import CATALOGUE, operands_for, outcome, subject_for
 
 SPECIAL = [
@@ -42,7 +43,7 @@ def as_written(
 
 def run(backend, op, name, operands):
     subject = subject_for(op, backend, operands)
-    [built] = subject.build([name])
+    [built] = build(subject, [name])
     settings = default_settings(subject.launch_space)
     # Few programs, so that each loops over several tiles.
     settings |= {"programs_per_core": 1} if "programs_per_core" in settings else {}
@@ -51,7 +52,7 @@ def run(backend, op, name, operands):
 
 def interpretable(op):
     """The interpreter has no maths library."""
-    found = {n: v for n, v in getattr(ops, op)._definition.variants.items() if n != "library"}
+    found = {n: v.jit for n, v in getattr(ops, op)._definition.variants.items() if n != "library"}
     assert found
     return found
 
@@ -91,9 +92,9 @@ def test_kernels_are_right_with_more_tiles_than_programs_and_a_ragged_tail(inter
     checked = []
     for suffix in ("", ":half") if dtype == torch.float16 else ("",):
         for name in interpretable(op):
-            offered = subject_for(op, interpreted, operands).formulations().names()
+            names = offered(subject_for(op, interpreted, operands))
             # The interpreter's float16 erf returns float64 data, and the store overruns.
-            if name + suffix in offered and not (
+            if name + suffix in names and not (
                 suffix and name in ("error_function", "builtin") and op in ("gelu", "erf")
             ):
                 rtol = 3e-4 if dtype == torch.float32 else 1e-2
@@ -133,7 +134,7 @@ def test_fused_regions_and_their_gradients_match_eager(interpreted, region):
 
 
 def test_whole_selection_runs_on_a_triton_backend(interpreted, monkeypatch, favour):
-    monkeypatch.setattr(dispatch, "backend_for", lambda device: interpreted)
+    monkeypatch.setattr(tensor_calls, "backend_for", lambda device: interpreted)
     favour("exp_ratio", "reciprocal")
     x = torch.linspace(-100, 100, 9001).half()
     torch.testing.assert_close(ops.sigmoid(x), torch.sigmoid(x))
@@ -149,7 +150,7 @@ def test_whole_selection_runs_on_a_triton_backend(interpreted, monkeypatch, favo
 def test_variant_that_only_triton_can_run_is_gated_and_wins(interpreted, monkeypatch, kernels_win):
     from autoselect import Op
 
-    monkeypatch.setattr(dispatch, "backend_for", lambda device: interpreted)
+    monkeypatch.setattr(tensor_calls, "backend_for", lambda device: interpreted)
     magnitude = Op("magnitude", torch.abs)
 
     @magnitude.variant

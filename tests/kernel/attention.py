@@ -10,6 +10,7 @@ from autoselect.kernel.reach import find_reach
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.subject import KernelSubject
 from examples.attention import attention_kernel
+from tests.candidates import build
 
 CANDIDATES = [
     "exp2#1:fp32=exp_ln2",
@@ -32,5 +33,5 @@ def compile_candidates(backend):
     reach = functools.partial(find_reach, functions[0], given, grid)
     subject.sandbox = Sandbox(given, 2**30, reach)
     seen = subject.observe()
-    assert [{str(s) for s in found} for found in seen.values()] == [{"fp32"}] * 5
-    return [built.machine_code({}) for built in subject.build(CANDIDATES)]
+    assert [{s.dtypes for s in found} for found in seen.values()] == [{("float32",)}] * 5
+    return [subject.machine_code(built, {}) for built in build(subject, CANDIDATES)]

@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 
 from autoselect import autoselect, decisions
+from autoselect.backends.targets import a3
 from autoselect.formula import tree
+from autoselect.formula.tree import arguments
 from autoselect.kernel import selected
 from autoselect.kernel.devices import Device
-from autoselect.kernel.site_gate import SiteGate, arguments
-from autoselect.store.decision import Verdict
-from autoselect.targets import a3
+from autoselect.precision.sites import SiteRule
+from autoselect.precision.verdict import Verdict
 
 pytestmark = pytest.mark.skipif(a3.is_installed(), reason="triton-ascend has no NVIDIA compiler")
 
@@ -34,7 +35,7 @@ def mean(x, n):
 def test_winner_for_an_argument_of_1_is_not_launched_with_another(cuda, favour, monkeypatch):
     favour("rounded")
     monkeypatch.setattr(
-        SiteGate, "judge", lambda _, v: Verdict(0.0, None if v == "rounded" else "no")
+        SiteRule, "judge", lambda _, v: Verdict(0.0, None if v.op == "div_rn" else "no")
     )
     kernel = autoselect(triton.jit(mean))
     for n in (1, 7, 9, 2**40):
@@ -51,7 +52,7 @@ def test_site_is_gated_with_the_launchs_own_fusion_and_keyed_by_it(cuda, monkeyp
         asked.append(gate._compute.keywords["fuses"])
         return Verdict(None, "no")
 
-    monkeypatch.setattr(SiteGate, "judge", judge)
+    monkeypatch.setattr(SiteRule, "judge", judge)
     gated = []
     for default, options in [("1", {}), ("0", {}), ("0", {"enable_fp_fusion": True})]:
         monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", default)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from autoselect.advice.files import Files
-from autoselect.kernel.demands import Typed
 from autoselect.kernel.flow import find_demands
 from autoselect.kernel.sites import find_sites
+from autoselect.precision.demands import Typed
+from autoselect.tools.advice.files import Files
 from tests.advice.kernels import FIRST, LOAD, kernel
 
 HELPERS = """

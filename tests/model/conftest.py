@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autoselect import notices
+from autoselect.core import notices
 
 
 @pytest.fixture(autouse=True)

@@ -87,10 +87,10 @@ def test_twelve_sequentials_are_each_captured():
 
 
 def test_three_dtypes_and_twenty_shapes_stay_selected(monkeypatch):
-    from autoselect.pointwise.dispatch import Dispatcher
+    from autoselect.runtime.dispatcher import Dispatcher
 
-    planned, real = [], Dispatcher.plan
-    monkeypatch.setattr(Dispatcher, "plan", lambda *args: planned.append(1) or real(*args))
+    planned, real = [], Dispatcher.find
+    monkeypatch.setattr(Dispatcher, "find", lambda *args: planned.append(1) or real(*args))
     selected = autoselect(lambda x: x.relu() * 2)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         for rank in range(1, 6):

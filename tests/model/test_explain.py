@@ -10,17 +10,9 @@ import torch
 import triton
 from torch import nn
 
-from autoselect import (
-    AutoselectWarning,
-    Op,
-    autoselect,
-    configure,
-    explain,
-    export_report,
-    notices,
-    ops,
-)
-from autoselect.selection import tally
+from autoselect import AutoselectWarning, Op, autoselect, configure, explain, export_report, ops
+from autoselect.core import notices
+from autoselect.runtime import call_counts
 from tests.cli.test_report import HOSTILE, in_browser
 from tests.model.layers import WIDTH, Mlp, Stack, calls, watched
 
@@ -56,7 +48,7 @@ def test_warm_op_is_counted_on_any_thread_and_only_inside_the_block(monkeypatch)
     assert (calls(outer), calls(inner), inner.preparing_us > 0) == ({"tanh": 6}, {"tanh": 1}, True)
     assert inner.saved_us == pytest.approx(3e3)
     model = autoselect(Mlp())
-    monkeypatch.setattr(tally, "record", lambda *_: pytest.fail("counted outside a block"))
+    monkeypatch.setattr(call_counts, "record", lambda *_: pytest.fail("counted outside a block"))
     ops.tanh(x), model(torch.randn(8, WIDTH))
 
 
@@ -126,7 +118,7 @@ def test_block_that_raises_or_runs_nothing_of_ours_is_still_explained():
     with pytest.raises(ZeroDivisionError), explain() as seen:
         ops.tanh(torch.ones(9))
         print(1 / 0)
-    assert calls(seen) == {"tanh": 1} and not tally.active
+    assert calls(seen) == {"tanh": 1} and not call_counts.active
     assert "Nothing here went through autoselect" in str(watched(torch.ones, 3)[1])
 
 

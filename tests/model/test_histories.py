@@ -24,8 +24,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from autoselect import autoselect, verify
-from autoselect.model import dispatcher
-from autoselect.torch_internals import has_hooks
+from autoselect.core.torch_internals import has_hooks
+from autoselect.runtime import region_calls
 from tests.model.layers import graphs_of, replica_of, watched
 from tests.tensor_kinds import outcome
 
@@ -281,7 +281,7 @@ class History(stateful.RuleBasedStateMachine):
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|fork|Sparse)")
 def test_generated_histories_agree_with_eager(monkeypatch):
     monkeypatch.setattr(History, "completed", 0)
-    monkeypatch.setattr(dispatcher, "_shared", {})  # Held on to, so that histories share plans.
+    monkeypatch.setattr(region_calls, "_shared", {})  # Held on to, so that histories share plans.
     settings = hypothesis.settings(
         max_examples=LAST - FIRST,
         stateful_step_count=STEPS,

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from autoselect import AutoselectWarning, autoselect, configure, decisions, ops
 from autoselect.model import partition
-from autoselect.region import spellings
+from autoselect.region import torch_calls
 from autoselect.selection import race
 from tests import scripted
 
@@ -57,7 +57,7 @@ def test_read_of_an_alias_sees_the_write_before_it(read, either_winner):
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_misread_op_is_caught_by_the_gate(trains, monkeypatch):
-    monkeypatch.setattr(ops.log._definition, "spellings", ("log", "log2"))
+    monkeypatch.setattr(ops.log._definition, "aliases", ("log", "log2"))
     x = (torch.rand(999) + 2).requires_grad_(trains)
     assert torch.equal(autoselect(lambda v: v.log2() * 3)(x), x.log2() * 3)
     [decision] = decisions()
@@ -65,21 +65,21 @@ def test_misread_op_is_caught_by_the_gate(trains, monkeypatch):
 
 
 def test_misread_lone_op_does_not_borrow_the_other_ops_kernel(monkeypatch):
-    monkeypatch.setattr(ops.log._definition, "spellings", ("log", "log2"))
+    monkeypatch.setattr(ops.log._definition, "aliases", ("log", "log2"))
     x = torch.rand(999) + 2
     ops.log(x)
     assert torch.equal(autoselect(lambda v: v.log2())(x), x.log2())
 
 
 def test_misread_site_does_not_run_the_kernel_of_the_site_that_it_resembles(monkeypatch):
-    monkeypatch.setattr(spellings.graph, "name", _reading("log2", "log"))
+    monkeypatch.setattr(torch_calls.graph, "name", _reading("log2", "log"))
     x = torch.rand(999) + 2
     autoselect(lambda v: v.log() * 5)(x)
     with pytest.warns(AutoselectWarning, match="runs unchanged at"):
         assert torch.equal(autoselect(lambda v: v.log2() * 5)(x), x.log2() * 5)
 
 
-def _reading(written, read, name=spellings.graph.name):
+def _reading(written, read, name=torch_calls.graph.name):
     return lambda node: read if name(node) == written else name(node)
 
 
@@ -184,9 +184,9 @@ def test_in_place_region_refuses_an_inference_tensor_as_eager_does(either_winner
 def test_in_place_region_is_always_timed_on_fresh_data(monkeypatch):
     smallest = []
 
-    def clock(entrant, calls):
-        smallest.append(min(float(entrant.run().abs().max()) for _ in range(30)))
-        return scripted.clock()(entrant, calls)
+    def clock(candidate, calls):
+        smallest.append(min(float(candidate.run().abs().max()) for _ in range(30)))
+        return scripted.clock()(candidate, calls)
 
     monkeypatch.setattr(race, "wall_clock", clock)
     autoselect(lambda x: x.mul_(0.1).tanh_())(torch.randn(99))

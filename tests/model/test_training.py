@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from autoselect import AutoselectWarning, autoselect, configure, decisions
 from autoselect.backends.cpu.backend import CpuBackend
-from autoselect.selection import dispatch
+from autoselect.runtime import dispatcher
 from examples.train import train_step, transformer
 from tests.catalogue import CATALOGUE, operands_for
 from tests.launches import REGIONS, region_operands
@@ -209,7 +209,7 @@ def test_checkpoint_that_recomputes_in_another_mode_raises(function, modes):
 
 
 def test_tuning_put_off_under_a_checkpoint_is_not_taken_up_by_its_recomputation(monkeypatch):
-    monkeypatch.setattr(dispatch, "RETRY_AFTER_S", 0.0)
+    monkeypatch.setattr(dispatcher, "RETRY_AFTER_S", 0.0)
     operands = leaves()
     with monkeypatch.context() as short, pytest.warns(AutoselectWarning, match="put off"):
         short.setattr(CpuBackend, "free_bytes", lambda backend: 0)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from autoselect import AutoselectWarning, autoselect, configure, ops, verify
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
 from tests.model.layers import graphs_of
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from autoselect import autoselect, configure, decisions
 from autoselect.backends.cpu.backend import CpuKernel
-from autoselect.selection.dispatch import forget_all_plans
+from autoselect.runtime.dispatcher import forget_all_plans
 from tests.launches import rms_norm
 
 

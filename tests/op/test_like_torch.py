@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from autoselect import AutoselectWarning, configure, decisions, ops
 from autoselect.backends.cpu import host
 from autoselect.backends.cpu.backend import CpuBackend
-from autoselect.selection import dispatch
+from autoselect.runtime import dispatcher
 from tests.catalogue import CATALOGUE, DTYPES, operands_for
 
 pytestmark = pytest.mark.usefixtures("kernels_win")
@@ -188,7 +188,7 @@ def test_tuning_leaves_inputs_and_generators_alone_and_keeps_no_tensor():
 
 def test_without_memory_torch_runs_and_tuning_comes_later(monkeypatch):
     x = torch.randn(5000)
-    monkeypatch.setattr(dispatch, "RETRY_AFTER_S", 0)
+    monkeypatch.setattr(dispatcher, "RETRY_AFTER_S", 0)
     with monkeypatch.context() as scarce:
         scarce.setattr(host, "free_bytes", lambda: 2**20)
         with pytest.warns(AutoselectWarning, match="not enough free memory"):

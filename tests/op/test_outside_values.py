@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from autoselect import Op, autoselect, ops
-from autoselect.op.outside_values import LEAST_ELEMENTS, may_read_elsewhere
+from autoselect.runtime.outside_values import LEAST_ELEMENTS, may_read_elsewhere
 from tests.model.layers import calls, watched
 
 SCALE = 2.0

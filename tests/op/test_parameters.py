@@ -11,12 +11,11 @@ import triton.language as tl
 from torch.testing import assert_close
 
 from autoselect import Op, Tolerance, autoselect, configure, decisions, ops, warm
-from autoselect.catalogue import registry
-from autoselect.op import callable as op_callable
+from autoselect.runtime import op as op_callable
 from autoselect.selection import storage
-from autoselect.store.miss import Miss
-from autoselect.warming import jobs, runner
-from autoselect.warming.applicability import ThisMachine
+from autoselect.selection.store.miss import Miss
+from autoselect.tools.warming import jobs, runner
+from autoselect.tools.warming.applicability import ThisMachine
 from tests.catalogue import outcome
 from tests.op.test_users_ops import by_division, op_with
 
@@ -238,4 +237,11 @@ def test_users_op_keeps_a_name_that_a_later_built_in_has():
     assert pickle.loads(pickle.dumps([own, ops.softplus])) == [own, ops.softplus]
     assert warm("softplus", "fp32", [64], progress=False)[0].winner == "by_division"
     assert_close(autoselect(lambda x: F.softplus(x))(X), F.softplus(X))
-    assert registry.registered_ops()["tanh"] is ops.tanh
+
+
+def test_users_op_takes_the_name_of_any_built_in_but_not_its_place_in_a_pickle():
+    op_with("tanh", F.softsign, by_division)
+    [decision] = warm("tanh", "fp32", [64], progress=False)
+    assert decision.outcome("by_division")
+    assert pickle.loads(b"cautoselect.op.callable\nop_named\n(Vtanh\ntR.") is ops.tanh
+    assert pickle.loads(pickle.dumps(ops.tanh)) is ops.tanh

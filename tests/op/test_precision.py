@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from autoselect import Tolerance, configure, decisions, ops
+from autoselect.runtime.op_calls import op_subject_for
+from tests.candidates import build
 from tests.catalogue import CATALOGUE, DTYPES, outcome
 
 RTOL = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -72,12 +74,12 @@ def test_every_candidate_that_can_win_meets_the_contract(device, name, dtype, fa
         assert len(violations(name, operands, op(*placed))) == 0
         [first] = decisions()
         assert first.winner != "torch", "every op has a variant that passes"
-        subject = op._dispatcher.subject_for(
-            [placed[0], placed[1][:, None]] if name == "normalise" else placed
+        subject = op_subject_for(
+            op._definition.usual, [placed[0], placed[1][:, None]] if name == "normalise" else placed
         )
-        for built in subject.build([c.name for c in first.candidates[1:] if c.status == "slower"]):
+        for built in build(subject, [c.name for c in first.candidates[1:] if c.status == "slower"]):
             [result] = built.run(subject.operands, subject.layout, first.settings)
-            assert len(violations(name, operands, result)) == 0, built.name
+            assert len(violations(name, operands, result)) == 0, built.candidate.name
 
 
 @pytest.mark.parametrize(

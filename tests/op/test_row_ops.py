@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from autoselect import configure, decisions, ops, warm
+from autoselect.runtime.op_calls import op_subject_for
+from tests.candidates import build
 from tests.catalogue import DTYPES, ROW_OPS, outcome, row_operands
 from tests.op.test_precision import ATOL, DEVICES, RTOL
 
@@ -57,8 +59,10 @@ def test_every_candidate_that_can_win_is_right_on_hard_rows(device, name, dtype)
     assert decision.winner != "torch"
     others = [c.name for c in decision.candidates[1:] if c.status == "slower"]
     constants = {"layer_norm": (None, None, None, 1e-5), "rms_norm": (None, None, 1e-6)}
-    subject = getattr(ops, name)._dispatcher_for(constants.get(name, (None,))).subject_for(placed)
-    for built in subject.build(others):
+    subject = op_subject_for(
+        getattr(ops, name)._definition.with_constants(constants.get(name, (None,))), placed
+    )
+    for built in build(subject, others):
         [result] = built.run(placed, subject.layout, decision.settings)
         assert_meets_the_contract(name, result, operands)
 

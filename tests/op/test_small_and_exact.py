@@ -46,8 +46,9 @@ def test_variant_that_loses_a_small_or_an_exact_value_is_rejected(
     op, variant, reason, favour, monkeypatch
 ):
     assert op._definition.variants
-    monkeypatch.setattr(op._definition, "registered", {variant.fn.__name__: variant})
+    monkeypatch.setattr(op._definition, "registered", {})
     monkeypatch.setattr(op._definition, "_digest", None)
+    op.variant(variant)
     favour()
     op(torch.ones(100))
     with configure(tolerance="loose"):

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoselect import Op, autoselect, configure, decisions, ops
-from autoselect.pointwise import recognition
+from autoselect.runtime import shortcuts
 from tests.op.test_like_torch import Subclass, assert_same, views
 from tests.processes import cli, python
 
@@ -63,7 +63,7 @@ def test_calls_of_one_element_count_do_not_share_a_shortcut(kernels_win, data, s
     x = data.draw(views(shape)).to(data.draw(st.sampled_from([torch.float32, torch.float16])))
     y = data.draw(views([data.draw(st.sampled_from([n, 1])) for n in shape]))
     y = x if data.draw(st.booleans()) else y.to(x.dtype)
-    if len(ops.div._shortcuts.get(24, ())) == recognition.MAX_SHORTCUTS_IN_BUCKET:
+    if len(ops.div._shortcuts.get(24, ())) == shortcuts.MAX_SHORTCUTS_IN_BUCKET:
         ops.div._shortcuts.clear()
     assert_same(warmed(ops.div, x, y), x / y)
 
@@ -139,7 +139,7 @@ def test_gradient_mode_autocast_and_threads_are_told_apart(kernels_win):
     widening = Op(
         "widening", lambda v: v.float().abs() if torch.is_autocast_enabled("cpu") else v.abs()
     )
-    widening.variant(ops.abs._definition.variants["builtin"])
+    widening.variant(ops.abs._definition.variants["builtin"].jit)
     half = weight.detach().bfloat16()
     assert warmed(widening, half).dtype == torch.bfloat16 and decisions()[-1].winner == "builtin"
     with torch.autocast("cpu"):
@@ -211,7 +211,7 @@ def test_calls_leak_nothing(x):
 def test_a_users_op_is_collected_with_its_shortcuts(kernels_win):
     def make():
         op = Op("passing", torch.abs)
-        op.variant(ops.abs._definition.variants["builtin"])
+        op.variant(ops.abs._definition.variants["builtin"].jit)
         warmed(op, torch.randn(9))
         assert python_calls(op, torch.randn(9)) == []
         return weakref.ref(op)

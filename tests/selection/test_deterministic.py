@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autoselect import autoselect, configure, decisions, ops, warm
-from autoselect.store import bundle
+from autoselect.selection.store import bundle
 from tests.processes import cli, script
 
 # The favoured variant gives 0 here, which only `loose` allows, and torch does not.

@@ -11,13 +11,17 @@ import triton
 import triton.language as tl
 from torch.testing import assert_close
 
-from autoselect import Op, budget, configure, decisions, ops, report, verify, warm
+from autoselect import Op, configure, decisions, ops, verify, warm
 from autoselect.backends.cpu.compiler import Compiler
-from autoselect.errors import InputError
+from autoselect.core import budget
+from autoselect.core.errors import InputError
+from autoselect.runtime.op_calls import op_subject_for
 from autoselect.selection import resolution, search
 from autoselect.selection.selector import select
-from autoselect.store import bundle
-from autoselect.warming import jobs, runner
+from autoselect.selection.store import bundle
+from autoselect.tools import report
+from autoselect.tools.warming import jobs, runner
+from tests.candidates import build
 from tests.catalogue import outcome
 from tests.stand_ins.queued_cpu import INDEX, queued_cpu
 from tests.stand_ins.timeline import EAGER_LAUNCH
@@ -41,7 +45,7 @@ def three_or_five_us(program, settings):
 @pytest.fixture(autouse=True)
 def references_read_nothing(monkeypatch):
     """They name the stand-in device only to take its time, as torch's own ops would."""
-    monkeypatch.setattr("autoselect.op.callable.may_read_elsewhere", lambda reference: False)
+    monkeypatch.setattr("autoselect.runtime.op.may_read_elsewhere", lambda reference: False)
 
 
 @pytest.fixture
@@ -79,7 +83,7 @@ def test_three_microsecond_form_leads_in_100_of_100_noisy_races(device):
     op, x, leaders = halving(device), torch.randn(64), []
     for seed in range(100):
         device.api.timeline.add_noise(seed, 0.15)
-        decision = select(op._dispatcher.subject_for([x]), budget_s=3.0)
+        decision = select(op_subject_for(op._definition.usual, [x]), budget_s=3.0)
         leaders.append((decision.winner, decision.captured_winner, decision.launch_bound))
     assert leaders == [("torch", "multiplied", True)] * 100
 
@@ -222,14 +226,14 @@ def test_compiling_does_not_count_against_the_budget(monkeypatch, kernels_win):
         return compile_all(*arguments)
 
     def cost(point):
-        tried.append(subject.build(["builtin"]))
+        tried.append(build(subject, ["builtin"]))
         return 1.0
 
-    subject = ops.abs._dispatcher.subject_for([torch.randn(64)])
+    subject = op_subject_for(ops.abs._definition.usual, [torch.randn(64)])
     monkeypatch.setattr(Compiler, "functions", slow)
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: seconds[0]))
     monkeypatch.setattr(budget, "_compiling_s", 0.0)
-    search.explore({"block": range(36)}, cost, budget.now() + 3)
+    search.explore([range(36)], cost, budget.now() + 3, len)
     assert len(tried) == 36
 
 

@@ -14,26 +14,27 @@ import pytest
 import torch
 import triton
 
-from autoselect import AutoselectWarning, Op, configure, decisions, ops, report, warm
-from autoselect.errors import PostponedError
+from autoselect import AutoselectWarning, Op, configure, decisions, ops, warm
+from autoselect.core.errors import PostponedError
+from autoselect.runtime.dispatcher import forget_all_plans
 from autoselect.selection import exclusion, race, resolution
-from autoselect.selection.dispatch import forget_all_plans
-from autoselect.selection.race import Entrant, Race
-from autoselect.store import bundle
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision, Outcome
+from autoselect.selection.race import Race, TimedCandidate
+from autoselect.selection.store import bundle
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision, Outcome
+from autoselect.tools import report
 from tests import scripted
 from tests.commands import cli
 
 
-def busy_clock(entrant, calls):
+def busy_clock(candidate, calls):
     """After its first timings, every batch of torch's loses a time slice."""
-    stalled = entrant.name == "torch" and entrant.calls
-    return calls * (2e-4 if entrant.name == "torch" else 1e-4) + 8e-3 * bool(stalled)
+    stalled = candidate.name == "torch" and candidate.calls
+    return calls * (2e-4 if candidate.name == "torch" else 1e-4) + 8e-3 * bool(stalled)
 
 
-def refusing_clock(entrant, calls):
-    pytest.fail(f"{entrant.name} was timed")
+def refusing_clock(candidate, calls):
+    pytest.fail(f"{candidate.name} was timed")
 
 
 @pytest.fixture
@@ -76,8 +77,8 @@ def test_machine_that_is_always_busy_stops_racing_until_it_is_warmed(new_process
 def test_noise_and_a_few_stalls_are_no_disturbance(seed, new_process):
     random = Random(seed)
 
-    def clock(entrant, calls):
-        usual = calls * (3e-4 if entrant.name == "torch" else 1e-4)
+    def clock(candidate, calls):
+        usual = calls * (3e-4 if candidate.name == "torch" else 1e-4)
         return usual * random.uniform(1, 2) + 8e-3 * (random.random() < 0.1)
 
     decision = new_process(clock)
@@ -124,8 +125,8 @@ def test_import_keeps_a_calm_decision_over_a_newer_disturbed_one(new_process, tm
     assert DiskCache(cache_dir).all(Decision) == [calm]
 
 
-def no_launch(entrant, calls):
-    if entrant.name != "torch":
+def no_launch(candidate, calls):
+    if candidate.name != "torch":
         raise RuntimeError("launch failed")
     return calls * 1e-3
 
@@ -176,14 +177,14 @@ def test_waiting_for_a_core_is_noticed_though_every_timing_is_alike():
         while time.thread_time() - start < 0.02:
             pass
 
-    cores, entrant = os.sched_getaffinity(0), Entrant("work", work)
+    cores, candidate = os.sched_getaffinity(0), TimedCandidate("work", work)
     os.sched_setaffinity(0, [min(cores)])  # The rivals inherit it.
     rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3)]
     try:
         for _ in range(5):
-            Race(race.wall_clock).round([entrant])
+            Race(race.wall_clock).round([candidate])
     finally:
         os.sched_setaffinity(0, cores)
         for rival in rivals:
             rival.kill(), rival.wait()
-    assert entrant.is_disturbed
+    assert candidate.is_disturbed

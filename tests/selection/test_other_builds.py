@@ -9,12 +9,12 @@ from torch.testing import assert_close
 from autoselect import autoselect, configure, decisions, ops, warm
 from autoselect.catalogue import definition
 from autoselect.catalogue.definition import Definition
+from autoselect.precision.bounds import Bound
 from autoselect.selection import race, resolution
-from autoselect.store import bundle
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision
-from autoselect.store.miss import Miss
-from autoselect.tolerance import Bound
+from autoselect.selection.store import bundle
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
+from autoselect.selection.store.miss import Miss
 from tests import scripted
 from tests.catalogue import outcome
 from tests.commands import cli
@@ -99,7 +99,7 @@ def test_changed_gate_makes_verdicts_stale_and_a_frozen_process_judges_again(fav
     favour("one_minus_ratio")
     x = torch.full((99,), 1e-8)
     assert not ops.tanh(x).any()
-    monkeypatch.setattr(definition, "gate_edition", lambda: "mended")
+    monkeypatch.setattr(definition, "GATE_VERSION", 0)
     monkeypatch.setattr(Definition, "bound", lambda *_: Bound(1e-5, 1e-30))
     with configure(mode="frozen"):
         assert torch.equal(ops.tanh(x), x.tanh())

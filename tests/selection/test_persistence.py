@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from autoselect import configure, decisions, ops
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
 from tests.processes import python
 
 USERS_OP = """
@@ -36,7 +36,7 @@ def test_second_process_neither_times_nor_compiles(tmp_path, favour):
     favour("rational")
     ops.tanh(torch.randn(5000))
     code = """
-        from autoselect.native.toolchain import Toolchain
+        from autoselect.backends.native.toolchain import Toolchain
         Toolchain.build = lambda *_: sys.exit("compiled")
         scripted.forbid_timing()
         x = torch.randn(70, 70)

@@ -7,11 +7,11 @@ import torch
 
 from autoselect import AutoselectWarning, configure, decisions, ops
 from autoselect.backends.cpu.backend import CpuBackend, CpuKernel
-from autoselect.pointwise.built import Built
+from autoselect.region.tensor_subject import TensorSubject
 from autoselect.selection import race, search
-from autoselect.selection.race import Entrant, Race
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision
+from autoselect.selection.race import Race, TimedCandidate
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
 from tests import scripted
 from tests.catalogue import outcome
 
@@ -19,10 +19,10 @@ from tests.catalogue import outcome
 def noisy_clock(seconds, seed, drift=0.0):
     noise, ticks = random.Random(seed), iter(range(10**9))
 
-    def clock(entrant, calls):
+    def clock(candidate, calls):
         return (
             calls
-            * seconds[entrant.name]
+            * seconds[candidate.name]
             * noise.lognormvariate(0, 0.1)
             * (1 + drift) ** next(ticks)
         )
@@ -32,7 +32,7 @@ def noisy_clock(seconds, seed, drift=0.0):
 
 def duel(challenger, seed, drift=0.0, incumbent=1e-3):
     clock = noisy_clock({"new": challenger, "old": incumbent}, seed, drift)
-    return Race(clock).beats(Entrant("new", list), Entrant("old", list))
+    return Race(clock).beats(TimedCandidate("new", list), TimedCandidate("old", list))
 
 
 def test_equal_candidates_almost_never_replace_the_incumbent_even_as_the_machine_drifts():
@@ -49,42 +49,44 @@ def test_a_gain_smaller_than_the_noise_is_found_where_rounds_are_cheap():
 
 def test_a_duel_of_slow_calls_stays_short():
     for seed in range(50):
-        entrants = Entrant("new", list), Entrant("old", list)
-        Race(noisy_clock({"new": 0.92, "old": 1.0}, seed)).beats(*entrants)
-        assert len(entrants[0].times) <= 41
+        candidates = TimedCandidate("new", list), TimedCandidate("old", list)
+        Race(noisy_clock({"new": 0.92, "old": 1.0}, seed)).beats(*candidates)
+        assert len(candidates[0].times) <= 41
 
 
 def test_heat_drops_clear_losers_early_and_ranks_the_rest():
     seconds = {"slow": 9e-4, "best": 1e-4, "broken": math.inf, "near": 1.15e-4}
-    entrants = [Entrant(name, list) for name in seconds]
-    ranking = Race(noisy_clock(seconds, 0)).heat(entrants)
-    assert [entrant.name for entrant in ranking] == ["best", "near", "slow"]
-    assert len(entrants[0].times) == 2 < len(entrants[1].times)
+    candidates = [TimedCandidate(name, list) for name in seconds]
+    ranking = Race(noisy_clock(seconds, 0)).heat(candidates)
+    assert [candidate.name for candidate in ranking] == ["best", "near", "slow"]
+    assert len(candidates[0].times) == 2 < len(candidates[1].times)
 
 
 def test_one_disturbed_timing_does_not_shorten_an_entrants_batches():
-    delays, entrant = iter([1e-3, 1e-3]), Entrant("new", list)
-    Race(lambda _, calls: calls * 1e-5 + next(delays, 0)).round([entrant])
-    assert entrant.calls >= 30
+    delays, candidate = iter([1e-3, 1e-3]), TimedCandidate("new", list)
+    Race(lambda _, calls: calls * 1e-5 + next(delays, 0)).round([candidate])
+    assert candidate.calls >= 30
 
 
 def test_loser_dropped_while_the_machine_was_quick_does_not_come_first():
     seconds, ticks = {"loser": 2.1e-4, "best": 1e-4, "second": 1.1e-4}, iter(range(10**9))
 
-    def clock(entrant, calls):
-        return calls * seconds[entrant.name] * (1 if next(ticks) < 6 else 3)
+    def clock(candidate, calls):
+        return calls * seconds[candidate.name] * (1 if next(ticks) < 6 else 3)
 
-    ranking = Race(clock).heat([Entrant(name, list, calls=1) for name in seconds])
-    assert [entrant.name for entrant in ranking] == ["best", "second", "loser"]
+    ranking = Race(clock).heat([TimedCandidate(name, list, calls=1) for name in seconds])
+    assert [candidate.name for candidate in ranking] == ["best", "second", "loser"]
 
 
 @pytest.mark.parametrize(("time_of_other", "chosen"), [(0.99, 0), (0.9, 1)])
 def test_default_launch_settings_stay_unless_clearly_beaten(time_of_other, chosen, monkeypatch):
     monkeypatch.setattr(CpuBackend, "launch_space", lambda *_: {"threads": [1], "other": [0, 1]})
-    monkeypatch.setattr(Built, "runner", lambda built, settings: lambda: settings["other"])
+    monkeypatch.setattr(
+        TensorSubject, "runner", lambda _, built, settings: lambda: settings["other"]
+    )
 
-    def clock(entrant, calls):
-        return calls * 1e-3 * (2 if entrant.name == "torch" else time_of_other ** entrant.run())
+    def clock(candidate, calls):
+        return calls * 1e-3 * (2 if candidate.name == "torch" else time_of_other ** candidate.run())
 
     monkeypatch.setattr(race, "wall_clock", clock)
     ops.abs(torch.rand(1000))
@@ -92,13 +94,15 @@ def test_default_launch_settings_stay_unless_clearly_beaten(time_of_other, chose
 
 
 def test_search_starts_from_the_default_never_repeats_and_restores_logging():
-    tried, level = [], optuna.logging.get_verbosity()
+    tried, compiled, level = [], [], optuna.logging.get_verbosity()
 
     def cost(point):
-        tried.append((point["a"], point["b"]))
-        return math.inf if point["a"] > 5 else abs(point["a"] - 4) + abs(point["b"] - 2)
+        assert point in compiled, "a batch is compiled before any of it is timed"
+        a, b = point
+        tried.append((a, b))
+        return math.inf if a > 5 else abs(a - 4) + abs(b - 2)
 
-    search.explore({"a": range(8), "b": range(8)}, cost, math.inf)
+    search.explore([range(8), range(8)], cost, math.inf, compiled.extend)
     assert tried[0] == (0, 0) and (4, 2) in tried
     assert len(tried) == len(set(tried))
     assert optuna.logging.get_verbosity() == level
@@ -106,12 +110,12 @@ def test_search_starts_from_the_default_never_repeats_and_restores_logging():
 
 def test_search_stops_at_its_deadline():
     tried = []
-    search.explore({"a": range(99)}, lambda point: tried.append(point) or 1.0, 0.0)
-    assert tried == [{"a": 0}]
+    search.explore([range(99)], lambda point: tried.append(point) or 1.0, 0.0, len)
+    assert tried == [[0]]
 
 
 def test_incumbent_wins_a_tie_and_every_candidate_is_accounted_for(monkeypatch):
-    monkeypatch.setattr(race, "wall_clock", lambda entrant, calls: calls * 1e-3)
+    monkeypatch.setattr(race, "wall_clock", lambda candidate, calls: calls * 1e-3)
     x = torch.rand(1000)
     assert torch.equal(ops.sqrt(x), x.sqrt())
     [decision] = decisions()
@@ -127,8 +131,8 @@ def test_incumbent_wins_a_tie_and_every_candidate_is_accounted_for(monkeypatch):
 
 @pytest.mark.parametrize(("passing_on", "winner"), [(0.3e-6, "builtin"), (0.0, "torch")])
 def test_tie_goes_to_the_kernel_if_passing_the_call_on_costs_more(passing_on, winner, monkeypatch):
-    def clock(entrant, calls):
-        is_passed_on = entrant.name == "torch" and entrant.run.func is not torch.sqrt
+    def clock(candidate, calls):
+        is_passed_on = candidate.name == "torch" and candidate.run.func is not torch.sqrt
         return calls * (1e-6 + passing_on * is_passed_on)
 
     monkeypatch.setattr(race, "wall_clock", clock)
@@ -152,8 +156,8 @@ def test_published_gain_orders_the_race_but_does_not_pick_the_winner(favour):
 
 
 def test_when_every_time_is_inf_nothing_is_stored(monkeypatch, cache_dir):
-    monkeypatch.setattr(race, "wall_clock", lambda entrant, calls: math.inf)
-    monkeypatch.setattr(ops.sqrt._dispatcher._dispatch, "_retry_at", 0.0)
+    monkeypatch.setattr(race, "wall_clock", lambda candidate, calls: math.inf)
+    monkeypatch.setattr(ops.sqrt._dispatcher, "_retry_at", 0.0)
     x = torch.rand(1000)
     with pytest.warns(AutoselectWarning, match="no finite time"):
         assert torch.equal(ops.sqrt(x), x.sqrt())
@@ -161,10 +165,10 @@ def test_when_every_time_is_inf_nothing_is_stored(monkeypatch, cache_dir):
 
 
 def test_candidate_that_raises_fails_alone(monkeypatch):
-    def clock(entrant, calls):
-        if entrant.name == "builtin":
+    def clock(candidate, calls):
+        if candidate.name == "builtin":
             raise RuntimeError("launch failed")
-        return scripted.clock()(entrant, calls)
+        return scripted.clock()(candidate, calls)
 
     monkeypatch.setattr(race, "wall_clock", clock)
     with configure(tolerance="loose"):  # It admits a second formulation.
@@ -192,9 +196,9 @@ def test_large_launch_space_is_searched_and_the_pair_that_ships_is_the_pair_chec
 
         return faulty
 
-    def clock(entrant, calls):
-        entrant.run()
-        distance = 9 if entrant.name == "torch" else abs(last["a"] - 3) + abs(last["b"] - 3)
+    def clock(candidate, calls):
+        candidate.run()
+        distance = 9 if candidate.name == "torch" else abs(last["a"] - 3) + abs(last["b"] - 3)
         return calls * 1e-3 * (1 + distance)
 
     monkeypatch.setattr(CpuKernel, "bind", bind)

@@ -8,11 +8,13 @@ import torch
 import triton
 
 from autoselect import AutoselectWarning, autoselect, configure, decisions, ops
-from autoselect.doctor.sample_kernel import add_gate
-from autoselect.errors import PostponedError
-from autoselect.selection import dispatch, resolution, storage, usage
+from autoselect.core import modes
+from autoselect.core.errors import PostponedError
+from autoselect.runtime import dispatcher
+from autoselect.selection import resolution, storage
 from autoselect.selection.selector import select
-from autoselect.store.miss import Miss
+from autoselect.selection.store.miss import Miss
+from autoselect.tools.doctor.sample_kernel import add_gate
 from tests.ascend.conftest import npu, only_device  # noqa: F401
 
 
@@ -50,10 +52,10 @@ def served(kind):
 
     def call(x=None):
         x = torch.linspace(-100, 100, 999) if x is None else x
-        before, untouched, state = usage.kernels_chosen, x.clone(), torch.get_rng_state()
+        before, untouched, state = modes.kernels_chosen, x.clone(), torch.get_rng_state()
         torch.testing.assert_close(function(x), torch.sigmoid(x))
         assert torch.equal(x, untouched) and torch.equal(state, torch.get_rng_state())
-        return usage.kernels_chosen > before
+        return modes.kernels_chosen > before
 
     return call
 
@@ -66,7 +68,7 @@ def test_first_call_tunes_and_a_later_process_does_not(kind, served, monkeypatch
     assert any("exp_ratio" in c.name and c.status == "rejected" for c in decision.candidates)
     monkeypatch.setattr(resolution, "select", None)
     monkeypatch.setattr(resolution, "_in_memory", {})
-    dispatch.forget_all_plans()
+    dispatcher.forget_all_plans()
     assert served() and decisions() == [decision]
 
 
@@ -109,6 +111,6 @@ def test_tuning_that_was_put_off_waits_and_is_then_tried_again(served, monkeypat
         assert not served()
     monkeypatch.setattr(resolution, "select", select)
     assert not served()
-    for holder in list(dispatch.plan_holders):
+    for holder in list(dispatcher.plan_holders):
         monkeypatch.setattr(holder, "_retry_at", 0.0, raising=False)
     assert served()

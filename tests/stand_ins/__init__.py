@@ -1,6 +1,6 @@
 """Stand-ins for hardware that is absent. No time taken through one is ever a measurement."""
 
-from autoselect.targets import a3
+from autoselect.backends.targets import a3
 
 
 def triton_backend(monkeypatch, **options):

@@ -1,5 +1,6 @@
 """A stand-in for torch.cuda and torch.npu, for machines that have neither device."""
 
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -19,19 +20,28 @@ class DeviceApi:
     NPUGraph = Graph
 
     def __init__(self, name):
-        self.name, self.current, self.capturing, self.events = name, 0, None, []
+        self.name, self.capturing, self.events = name, None, []
+        self._threads = threading.local()
         self.timeline, self.launches = Timeline(), 0
+
+    @property
+    def current(self):
+        return getattr(self._threads, "device", 0)
 
     def current_device(self):
         return self.current
 
+    def set_device(self, device):
+        self._threads.device = getattr(device, "index", device)
+
     @contextmanager
     def device(self, device):
-        previous, self.current = self.current, getattr(device, "index", device)
+        previous = self.current
+        self.set_device(device)
         try:
             yield
         finally:
-            self.current = previous
+            self.set_device(previous)
 
     def synchronize(self, device):
         assert not self.capturing, "a synchronisation during capture is an error on a device"

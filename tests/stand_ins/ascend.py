@@ -14,7 +14,7 @@ import torch
 import triton
 
 from autoselect.backends.npu import NpuBackend
-from autoselect.targets.hivm.machine import Kernel
+from autoselect.backends.targets.hivm.machine import Kernel
 from tests.stand_ins import habits
 from tests.stand_ins.api import DeviceApi
 

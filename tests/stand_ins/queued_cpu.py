@@ -4,7 +4,7 @@ import torch
 
 from autoselect.backends.cpu.backend import CpuBackend, CpuKernel
 from autoselect.backends.stopwatch import EventStopwatch
-from autoselect.pointwise import dispatch
+from autoselect.runtime import tensor_calls
 from tests.stand_ins import habits
 from tests.stand_ins.api import DeviceApi
 
@@ -37,7 +37,7 @@ def queued_cpu(monkeypatch, kernel_seconds=lambda program, settings: 3e-6):
         return lambda *arguments: backend.api.launch(lambda: launch(*arguments), seconds)
 
     monkeypatch.setattr(CpuKernel, "bind", queued)
-    monkeypatch.setattr(dispatch, "backend_for", lambda device: backend)
+    monkeypatch.setattr(tensor_calls, "backend_for", lambda device: backend)
     backend.api.timeline.install(monkeypatch)
     habits.allocate_row_major(monkeypatch)
     return backend

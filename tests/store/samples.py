@@ -1,4 +1,5 @@
-from autoselect.store.decision import Decision, Example, Outcome
+from autoselect.precision.verdict import Example
+from autoselect.selection.store.decision import Decision, Outcome
 from tests.processes import ROOT
 
 OLD_CACHE = ROOT / "tests" / "fixtures" / "format-1" / "cache"

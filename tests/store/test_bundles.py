@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autoselect import AutoselectWarning, configure, decisions, ops, warm
-from autoselect.errors import InputError
-from autoselect.report import FORMATS, render
-from autoselect.store import bundle
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision, Verdict
-from autoselect.store.miss import Miss
+from autoselect.core.errors import InputError
+from autoselect.precision.verdict import Verdict
+from autoselect.selection.store import bundle
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
+from autoselect.selection.store.miss import Miss
+from autoselect.tools.report import FORMATS, render
 from tests.commands import cli
 from tests.processes import ROOT, obey_permissions, python
 from tests.store.samples import decision

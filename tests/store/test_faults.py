@@ -11,9 +11,9 @@ import torch
 
 from autoselect import AutoselectWarning, configure, decisions, ops
 from autoselect.selection import exclusion
-from autoselect.store import database
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision
+from autoselect.selection.store import database
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
 from tests.processes import finish, obey_permissions, python, script, start
 from tests.store.samples import decision
 
@@ -78,7 +78,7 @@ def test_sixteen_processes_on_a_new_cache_agree_without_a_warning(tmp_path, cach
     "sabotage",
     [
         "scripted.clock = lambda: lambda *_: os.kill(os.getpid(), 9)",
-        "from autoselect.store.database import Connection as C; real = C.write; "
+        "from autoselect.selection.store.database import Connection as C; real = C.write; "
         "C.write = lambda *args: (real(*args), os.kill(os.getpid(), 9))",
     ],
     ids=["while tuning", "inside a write"],
@@ -119,7 +119,7 @@ def test_stalled_writer_delays_nobody_for_long_and_reads_go_on(cache, monkeypatc
 
 def test_stalled_tuner_makes_others_run_torch_and_store_nothing(cache, monkeypatch):
     monkeypatch.setattr(exclusion, "WAIT_S", 0.2)
-    monkeypatch.setattr(ops.exp2._dispatcher._dispatch, "_retry_at", 0.0)
+    monkeypatch.setattr(ops.exp2._dispatcher, "_retry_at", 0.0)
     lock = filelock.FileLock(f"{os.environ['TMPDIR']}/autoselect-{os.getuid()}/cpu.lock")
     with lock, pytest.warns(AutoselectWarning, match="another process kept the device"):
         call()

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from autoselect.store import bundle, database, mounts
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision
+from autoselect.selection.store import bundle, database, mounts
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
 from tests.store.samples import OLD_CACHE, decision
 
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from autoselect import AutoselectWarning, configure, explain, export_report, ops, warm
-from autoselect.report import FORMATS, render
-from autoselect.store import bundle
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision
+from autoselect.selection.store import bundle
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
+from autoselect.tools.report import FORMATS, render
 from tests.commands import cli
 from tests.store.samples import OLD_CACHE, decision
 

@@ -11,14 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autoselect import autoselect, configure, explain, export_report, ops
-from autoselect.pointwise.built import Built
-from autoselect.report import FORMATS, render
-from autoselect.store import bundle, database
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision, Example, Outcome, Verdict
-from autoselect.store.miss import Miss
-from autoselect.store.privacy import relative_path, shareable, with_relative_paths
-from autoselect.store.records import to_json
+from autoselect.precision.verdict import Example, Verdict
+from autoselect.region.built import BuiltKernel
+from autoselect.selection.store import bundle, database
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision, Outcome
+from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.privacy import relative_path, shareable, with_relative_paths
+from autoselect.selection.store.records import to_json
+from autoselect.tools.report import FORMATS, render
 from tests.commands import cli
 from tests.processes import ROOT
 from tests.store.samples import OLD_CACHE, decision
@@ -84,7 +85,7 @@ def test_region_and_miss_are_stored_and_explained_by_a_relative_path(
 def test_rejection_on_the_callers_tensor_stores_none_of_its_values(
     kind, cache_dir, kernels_win, monkeypatch
 ):
-    secret, real = 4242.125, Built.launch
+    secret, real = 4242.125, BuiltKernel.launch
 
     def wrong_on_the_secret(built, *arguments):
         def launch(output, *rest):
@@ -94,7 +95,7 @@ def test_rejection_on_the_callers_tensor_stores_none_of_its_values(
 
         return launch
 
-    monkeypatch.setattr(Built, "launch", wrong_on_the_secret)
+    monkeypatch.setattr(BuiltKernel, "launch", wrong_on_the_secret)
     x, region = torch.full((99,), secret), autoselect(lambda a, b: a.abs() * b)
     calls = {
         "op": lambda: ops.abs(x),

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from autoselect import AutoselectWarning
-from autoselect.store import ranks
-from autoselect.store.cache import DiskCache
-from autoselect.store.decision import Decision
+from autoselect.selection.store import ranks
+from autoselect.selection.store.cache import DiskCache
+from autoselect.selection.store.decision import Decision
 from tests.processes import finish, python, script, start
 from tests.store.samples import decision
 
@@ -20,10 +20,10 @@ OPPOSED = """
     configure(cache_dir=f"{os.environ['AUTOSELECT_CACHE_DIR']}{rank}")
     favouring = scripted.clock(["builtin", "reciprocal", "clamped_ratio", "polynomial"][rank])
 
-    def clock(entrant, calls):
+    def clock(candidate, calls):
         with open(os.environ["TIMINGS"], "a") as log:
             log.write(str(rank))
-        return favouring(entrant, calls)
+        return favouring(candidate, calls)
 
     race.wall_clock = clock
 """

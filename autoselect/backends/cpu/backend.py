@@ -7,17 +7,17 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from autoselect import budget, settings
 from autoselect.backends.cpu import host, openmp
 from autoselect.backends.cpu.compiler import Compiler
 from autoselect.backends.cpu.source import kernel_template
 from autoselect.backends.layout import Layout
+from autoselect.backends.native import extension
+from autoselect.backends.native.launch import CFunction, CLaunch
 from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace, Stopwatch
-from autoselect.digest import digest
-from autoselect.dtypes import FLOATS
+from autoselect.core import budget, settings
+from autoselect.core.digest import digest
+from autoselect.core.dtypes import FLOATS
 from autoselect.formula.program import Program
-from autoselect.native import extension
-from autoselect.native.launch import CFunction, CLaunch
 
 # Below this, waking a thread costs more than the work, and is not even tried.
 _ELEMENTS_PER_THREAD = 2**11
@@ -134,6 +134,9 @@ class CpuBackend:
 
     def as_current(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def start_thread(self) -> None:
+        """There is no device to choose."""
 
     def synchronise(self) -> None:
         """A launch returns when its work is done."""

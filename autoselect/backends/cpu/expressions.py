@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from autoselect.dtypes import FLOATS, HALVES
-from autoselect.errors import UnsupportedError
+from autoselect.core.dtypes import FLOATS, HALVES
+from autoselect.core.errors import UnsupportedError
 from autoselect.formula import primitives
 from autoselect.formula.reader import obstacle
 from autoselect.formula.tree import Node

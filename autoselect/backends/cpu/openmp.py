@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 
-from autoselect import torch_internals
+from autoselect.core import torch_internals
 
 _PAUSE_SOFT = 1
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from autoselect.backends.cpu.expressions import expression, vector_type
 from autoselect.backends.cpu.reductions import ACCUMULATIONS
-from autoselect.dtypes import HALVES
+from autoselect.core.dtypes import HALVES
 from autoselect.formula import passes, primitives, tree
 from autoselect.formula.program import VARIES_ALONG_ROW, Input, Program
 from autoselect.formula.tree import Node

@@ -1,4 +1,4 @@
-"""Which regions are taken from the host. That is settled once, when the graph is compiled."""
+"""Which regions are taken from the inner compiler. That is settled when the graph is compiled."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,26 +6,27 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoselect import torch_internals
-from autoselect.errors import Declined
+from autoselect.core import torch_internals
+from autoselect.core.autograd import own_autograd
+from autoselect.core.errors import Declined
+from autoselect.core.tolerance import Tolerance
 from autoselect.model import rewriting
-from autoselect.model.dispatcher import dispatcher_for, region_function
+from autoselect.model.call_site import region_function
 from autoselect.model.partition import Chain
 from autoselect.model.places import Note
 from autoselect.model.rewriting import Call
 from autoselect.model.stacking import neighbours, opaque
-from autoselect.model.stacking.contest import Contest
-from autoselect.model.stacking.host import Host
+from autoselect.model.stacking.inner_compiler import InnerCompiler
 from autoselect.model.stacking.opaque import Form
-from autoselect.pointwise import trial_data
-from autoselect.pointwise.rehearsal import own_autograd
+from autoselect.model.stacking.subject import StackedSubject
+from autoselect.precision import trial_data
 from autoselect.region import graph
+from autoselect.region.original import as_module
 from autoselect.region.region import Region
-from autoselect.region.site_code import as_module
-from autoselect.selection.dispatch import Dispatch
-from autoselect.selection.tally import Account, Place
-from autoselect.store.decision import Decision
-from autoselect.tolerance import Tolerance
+from autoselect.runtime.call_counts import Place
+from autoselect.runtime.dispatcher import Dispatcher
+from autoselect.runtime.region_calls import dispatcher_for
+from autoselect.selection.store.decision import Decision
 
 # Calling an opaque op costs about as much as torch's whole work on fewer elements.
 LEAST_ELEMENTS = 2**14
@@ -56,7 +57,7 @@ def _form(chain: Chain) -> Form:
     )
 
 
-def _stand_in(node: fx.Node, seed: int, trains: bool) -> Any:
+def _noise_for(node: fx.Node, seed: int, trains: bool) -> Any:
     """No data has reached the region yet, so it is tuned on noise."""
     fake = graph.value(node)
     if graph.is_number(node):
@@ -76,37 +77,36 @@ class _TypedAsTraced(fx.Interpreter):
 
 
 class _Chooser:
-    def __init__(self, tolerance: str | Tolerance | None, host: Host) -> None:
-        self._tolerance, self._host = tolerance, host
-        #: A decision, or why there is none, for each kind of site. Equal layers ask only once.
+    def __init__(self, tolerance: str | Tolerance | None, inner: InnerCompiler) -> None:
+        self._tolerance, self._inner = tolerance, inner
+        #: A decision, or why there is none, for each kind of call site. Equal layers ask only once.
         self._known: dict[object, Decision | str] = {}
 
-    def _check_conduct(self, region: Region, form: Form, operands: Sequence[Any]) -> None:
+    def _check_output_spec(self, region: Region, form: Form, operands: Sequence[Any]) -> None:
         like = form.split(operands)[0][form.shaped_like]
-        conduct = region.rehearsals.conduct(operands, like.shape, bool(form.wanted))
-        if conduct is None:
+        spec = region.dry_runs.output_spec(operands, like.shape, bool(form.wanted))
+        if spec is None:
             raise Declined("its own code raises, or gives another shape, without autocast")
-        if any(result.strides is not None for result in conduct.results):
+        if any(result.strides is not None for result in spec.results):
             raise Declined("unsupported layout: its result is not row-major")
-        if conduct.saves_result:
+        if spec.saves_result:
             raise Declined("its backward pass would keep more in memory than torch does")
 
     def _race(self, chain: Chain, region: Region, form: Form) -> Decision:
         trains = bool(form.wanted)
-        operands = tuple(_stand_in(node, k, trains) for k, node in enumerate(chain.operands))
+        operands = tuple(_noise_for(node, k, trains) for k, node in enumerate(chain.operands))
         steps = as_module(chain.operands, chain.steps, chain.results)
-        self._check_conduct(region, form, operands)
+        self._check_output_spec(region, form, operands)
         with torch.no_grad():
             _TypedAsTraced(steps).run(*operands)
         dispatcher = dispatcher_for(region, self._tolerance)
         with own_autograd(), torch.set_grad_enabled(trains):
-            dispatcher.plan(operands)
-            eager = dispatcher.account(operands)
+            eager = dispatcher.plan_for(operands)
         if eager.reason or eager.decision is None:
             raise Declined(f"in eager calls, {eager.reason}")
         function = region_function(region, self._tolerance, Place(region.name))
-        contest = Contest(self._host, eager.decision, steps, form, function, operands)
-        _, outcome = Dispatch(region.name, False).plan(lambda: contest, lambda *_: True)
+        subject = StackedSubject(self._inner, eager.decision, steps, form, function, operands)
+        outcome = Dispatcher(region.name, None, lambda: subject, lambda *_: None).new_plan(None)
         if outcome.reason or outcome.decision is None:
             raise Declined(outcome.reason)
         if outcome.decision.captured_winner:
@@ -128,7 +128,7 @@ class _Chooser:
         return known
 
     def call_for(self, chain: Chain, region: Region, place: Place) -> Call:
-        """Raises Declined if the host is to keep the region."""
+        """Raises Declined if the inner compiler is to keep the region."""
         form = _form(chain)
         if _size(graph.value(chain.results[-1]).numel()) < LEAST_ELEMENTS:
             raise Declined("it is too small to pay for a call")
@@ -137,17 +137,20 @@ class _Chooser:
         if (decision.speedup or 0) < LEAST_SPEEDUP + passes:
             fused = ", where it would be fused with its neighbours" if passes else ""
             raise Declined(f"{decision.speedup:.2f}x as fast alone is too little here{fused}")
-        function = region_function(region, self._tolerance, place, credit=Account(None, decision))
+        function = region_function(region, self._tolerance, place, credit=decision)
         identity = [region.code.digest, region.source_digest, str(self._tolerance), place]
         token = opaque.register([*identity, decision.id], form, function)
         return Call(opaque.op_for(form), (token, *form.split(chain.operands)), is_listed=True)
 
 
 def take_what_pays(
-    dynamo_graph: fx.Graph, chains: Sequence[Chain], tolerance: str | Tolerance | None, host: Host
+    dynamo_graph: fx.Graph,
+    chains: Sequence[Chain],
+    tolerance: str | Tolerance | None,
+    inner: InnerCompiler,
 ) -> list[Note]:
-    """Returns a note on each region that the host keeps."""
-    chooser, has_images = _Chooser(tolerance, host), neighbours.has_convolutions(dynamo_graph)
+    """Returns a note on each region that the inner compiler keeps."""
+    chooser, has_images = _Chooser(tolerance, inner), neighbours.has_convolutions(dynamo_graph)
     taken, notes = [], []
     for chain in chains:
         region = rewriting.region_in(chain)
@@ -157,7 +160,7 @@ def take_what_pays(
                 raise Declined("it chooses the layout around convolutions")
             taken.append((chain, chooser.call_for(chain, region, place)))
         except Declined as reason:
-            notes.append((place, Account(f"left to {host.name}: {reason}")))
+            notes.append((place, f"left to {inner.name}: {reason}"))
     for chain, call in taken:
         rewriting.put_in_place(chain, call)
     return notes

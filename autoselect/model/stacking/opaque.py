@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoselect import torch_internals
-from autoselect.digest import digest
-from autoselect.pointwise.rehearsal import as_results, own_autograd
-from autoselect.selection import tally
+from autoselect.core import torch_internals
+from autoselect.core.autograd import own_autograd
+from autoselect.core.calls import as_results
+from autoselect.core.digest import digest
+from autoselect.runtime import call_counts
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _backward(
 ) -> list[Tensor]:
     """It runs the region again, so that whatever serves this shape, kernel or torch, will do."""
     region = _regions[token]
-    with torch_internals.above_autograd(), own_autograd(), tally.muted():
+    with torch_internals.above_autograd(), own_autograd(), call_counts.muted():
         leaves = region.leaves(tensors)
         wanted = [leaves[k] for k in region.form.wanted]
         found = torch.autograd.grad(region(leaves, numbers), wanted, grad, materialize_grads=True)

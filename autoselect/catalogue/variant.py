@@ -1,0 +1,29 @@
+"""One way to write an op."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from autoselect.formula.reader import read_or_call
+from autoselect.formula.tree import Node, Operand
+
+Origin = Literal["written", "derived", "fitted"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    #: Gives its formula over the op's arguments, whose dtypes and constant values can shape it.
+    tree: Callable[[Sequence[Operand]], Node]
+    origin: Origin
+    #: What its formula calls those arguments when it is printed.
+    argument_names: tuple[str, ...] = ("x",)
+    #: The Triton function that it is read from, if it has one.
+    jit: Any = None
+
+    @classmethod
+    def of_jit(cls, jit: Any, of_rows: bool) -> "Variant":
+        code = jit.fn.__code__
+        tree = functools.partial(read_or_call, jit, of_rows=of_rows)
+        return cls(jit.fn.__name__, tree, "written", code.co_varnames[: code.co_argcount], jit)

@@ -1,0 +1,1 @@
+"""What every package uses: settings, errors, dtypes, keys and tolerances."""

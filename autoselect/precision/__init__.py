@@ -1,0 +1,1 @@
+"""Probes, references, bounds and verdicts. Whoever owns a subject runs it against these rules."""

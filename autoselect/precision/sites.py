@@ -1,0 +1,130 @@
+"""The rule for a site in a user's kernel, which is its own reference."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from autoselect.core.dtypes import FLOATS
+from autoselect.core.tolerance import Tolerance
+from autoselect.formula import tree
+from autoselect.formula.evaluation import evaluate
+from autoselect.formula.tree import Node
+from autoselect.precision import probes
+from autoselect.precision.bounds import Bound
+from autoselect.precision.demands import Demand
+from autoselect.precision.gate import gate
+from autoselect.precision.op_rule import Specification
+from autoselect.precision.values import ValueOracle
+from autoselect.precision.verdict import Array, Mask, Verdict
+
+# Computes a formula on CPU tensors: through a device's compiler, or else by emulation.
+Compute = Callable[[Node, Sequence[torch.Tensor]], torch.Tensor]
+#: The promises of a line that narrow its probes.
+NO_NAN, MODERATE = "no-nan", "moderate"
+# What even float64 loses of a small number, in such as log(1 + small).
+_CANCELLED = 2.0**-51
+_MODERATE = 2.0**40
+
+
+def retyped(written: Node, dtypes: Sequence[str]) -> Node:
+    """A site's formula, which is read as float32, with its operands' real dtypes."""
+    typed: dict[Node, tree.Operand] = {}
+    for node in tree.walk(written):
+        if node.op in ("input", "const"):
+            typed[node] = node.value if node.op == "const" else tree.arguments(dtypes)[node.value]
+        elif node.op in ("cast", "bitcast"):
+            typed[node] = tree.node(node.op, node.dtype, [typed[node.args[0]]])  # type: ignore[list-item]
+        else:
+            typed[node] = tree.apply(node.op, *(typed[arg] for arg in node.args), value=node.value)
+    result = typed[written]
+    assert isinstance(result, Node)
+    return result
+
+
+def _steps(formula: Node) -> set[Node]:
+    """Only under an exponential is it all one where a minus stands, since exp(-0) is exp(0)."""
+    last = tree.without("cast", formula).op
+    nodes = tree.walk(tree.without("neg", formula) if last in ("exp", "exp2") else formula)
+    return {node for node in nodes if (node.op, node.dtype) != ("cast", "float32")}
+
+
+def is_exact(written: Node, dtypes: Sequence[str], variant: Node) -> bool:
+    """Whether a variant that passes the gate also gives the site's very bits.
+
+    It does if the two take the same steps. Probes that agree could not show it, and two ways to
+    choose, such as `where` and `maximum`, differ in the sign of zero.
+    """
+    return _steps(retyped(written, dtypes)) == _steps(variant)
+
+
+def _bound_at_a_site(
+    op: Specification, tolerance: str | Tolerance, dtype: str, demand: Demand
+) -> Bound:
+    """An op's result may go anywhere. Here we see where it goes, and may ask less."""
+    bound = replace(op, may_be_inexact=False).bound(tolerance, dtype)
+    if tolerance != "default":
+        return bound
+    if not demand.keeps_small and dtype != "float16":  # Its subnormals are not that small.
+        # Only the result may be flushed: the log of a flushed input is far from tiny.
+        bound = replace(bound.with_flushing(), may_flush_subnormals=False)
+    return replace(bound, keeps_exact=bound.keeps_exact and demand.keeps_exact)
+
+
+class SiteRule:
+    def __init__(
+        self,
+        op: Specification,
+        written: Node,
+        dtypes: Sequence[str],
+        result: str,
+        tolerance: str | Tolerance,
+        demand: Demand,
+        promises: Collection[str],
+        compute: Compute = evaluate,
+    ) -> None:
+        self._op, self._written, self._compute = op, written, compute
+        self._dtypes, self._result = dtypes, result
+        self._demand, self._promises = demand, promises
+        bound = _bound_at_a_site(op, tolerance, result, demand)
+        self._bound = replace(bound, probes_nan=bound.probes_nan and NO_NAN not in promises)
+
+    @functools.cached_property
+    def _probes(self) -> list[torch.Tensor]:
+        return probes.operands(self._dtypes, ["full"] * len(self._dtypes))
+
+    @functools.cached_property
+    def _own_results(self) -> torch.Tensor:
+        formula = tree.convert(retyped(self._written, self._dtypes), self._result)
+        return self._compute(formula, self._probes)
+
+    def _reference(self, *operands: torch.Tensor) -> torch.Tensor:
+        """The site's own value, NaN included, but the op's where the site overflows or cancels."""
+        own, true = evaluate(self._written, operands, exact=True), self._op.reference(*operands)
+        given_nan = functools.reduce(torch.logical_or, (x.isnan() for x in operands))
+        is_sound = own.isfinite() & ~((own - true).abs() < _CANCELLED)
+        return torch.where(is_sound | given_nan, own, true)
+
+    def _cannot_occur(self, *operands: Array) -> Mask:
+        """By the line's promise, or by what the kernel divides by."""
+        sizes = np.nan_to_num(np.abs(operands), nan=0, posinf=0)
+        is_extreme = (sizes > 0) & ((sizes < 1 / _MODERATE) | (sizes > _MODERATE))
+        found = np.asarray(is_extreme.any(0) & (MODERATE in self._promises))
+        if not self._demand.may_divide_by_subnormal:
+            found |= (sizes[1] > 0) & (sizes[1] < FLOATS["float32"].smallest_normal)
+        return found
+
+    @functools.cached_property
+    def _oracle(self) -> ValueOracle:
+        basis = (self._probes, self._reference, self._own_results, self._result, self._bound)
+        return ValueOracle(*basis, self._cannot_occur, may_share_faults=True)
+
+    def judge(self, variant: Node) -> Verdict:
+        """`variant` is a formula over operands of the site's dtypes."""
+        step = self._demand.discontinuity
+        if step and not is_exact(self._written, self._dtypes, variant):
+            return Verdict(None, f"it is not exact, and feeds {step}")
+        formula = tree.convert(variant, self._result)
+        return gate(lambda _: [self._compute(formula, self._probes)], [self._oracle])

@@ -1,0 +1,309 @@
+"""What an op and a region have in common as subjects: one formula over a call's tensors."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoselect.backends.layout import Argument, Layout, analyse, layout_of, power_of_two
+from autoselect.backends.native import extension
+from autoselect.backends.outputs import into_new_output, into_new_outputs, into_operand, reordered
+from autoselect.backends.protocol import Backend, LaunchSettings
+from autoselect.core import settings
+from autoselect.core.calls import Function, as_results
+from autoselect.core.digest import digest
+from autoselect.core.dtypes import HALVES, dtype_name
+from autoselect.core.errors import PostponedError, UnsupportedError
+from autoselect.core.keys import Key, Kind
+from autoselect.core.tolerance import Tolerance
+from autoselect.formula import text, tree
+from autoselect.formula.program import Input, Program
+from autoselect.formula.tree import Node
+from autoselect.precision import probes, trial_data
+from autoselect.precision.gate import Oracle, Rule, gate
+from autoselect.precision.verdict import UNWRITTEN, Verdict, without_values, worst_of
+from autoselect.region.built import BuiltKernel
+from autoselect.region.dry_run import OutputSpec
+from autoselect.selection import storage
+from autoselect.selection.recipe import LOOKUP, Candidate
+from autoselect.selection.subject import Runner, Subject
+
+# Tuning holds trial operands, a few outputs, and the gate's probes.
+_OUTPUTS_HELD = 4
+_PROBE_BYTES = 2**27
+_MAX_TRIAL_BYTES = 2**31
+
+_tables: dict[str, Tensor] = {}
+
+
+def _size(layout: Layout, shape_key: str) -> str:
+    if shape_key == "exact":
+        size, row = "x".join(map(str, layout.shape)) or "1", str(layout.columns)
+    else:
+        size, row = (f"up to {power_of_two(n)}" for n in (layout.elements, layout.columns))
+    if not layout.is_flat:
+        size += f" in rows of {row}"
+    if layout.stacks:
+        size += f" on {len(layout.levels)} levels"
+    return size if set(layout.accesses) == {"full"} else f"{size} ({', '.join(layout.accesses)})"
+
+
+class TensorSubject(Subject[BuiltKernel]):
+    """Subclasses say what the candidates are, and give the rule that they are gated by."""
+
+    kind: Kind
+    results = 1
+    #: Those of an op's parameters that are not at their defaults, in words.
+    parameters: tuple[str, ...] = ()
+    #: The operand that receives the result, for an in-place computation.
+    destination: int | None = None
+    #: What fills a lookup table, in words.
+    table_source: str
+    incumbent: Function
+    rule: Rule
+
+    def __init__(
+        self,
+        name: str,
+        source: str,
+        gate: Mapping[str, str],
+        dtype: str,
+        backend: Backend,
+        operands: Sequence[Argument],
+        layout: Layout,
+        tolerance: str | Tolerance,
+    ) -> None:
+        self.backend = self.device = backend
+        self.operands, self.layout = operands, layout
+        self.dtype, self.tolerance = dtype, tolerance
+        # The caller's data at the size that is timed, and noise of the same layout.
+        self.timed_part: Sequence[Argument] = ()
+        self.trial_operands: Sequence[Argument] = ()
+        self._oracles: dict[str, list[Oracle]] = {}
+        #: The run time sets it, to put all that a user's call goes through around a function.
+        self.as_served: Callable[[Function], Function] = lambda run: run
+        self.inputs = tuple(
+            Input(dtype_name(getattr(operand, "dtype", "float32")), access)
+            for operand, access in zip(operands, layout.accesses, strict=True)
+        )
+        self.launch_space = backend.launch_space(layout)
+        size = ", ".join([_size(layout, settings.current().shape_key), *self.parameters])
+        if self.destination is None and not layout.is_ordered_as(
+            self.result_strides(operands, layout)[-1]
+        ):
+            size += ", reordered"
+        self.key = Key(
+            name,
+            self.kind,
+            backend.model(),
+            dtype,
+            size,
+            str(tolerance),
+            source,
+            {**backend.toolchain(), **gate},
+        )
+
+    @abstractmethod
+    def output_spec(self, operands: Sequence[Argument], layout: Layout) -> OutputSpec | None:
+        """Of the incumbent."""
+
+    @abstractmethod
+    def formula(self, candidate: Candidate) -> Node:
+        """Raises UnsupportedError for a recipe that does not fit."""
+
+    @abstractmethod
+    def reference(self, *operands: Any) -> Any:
+        """On float64 CPU tensors."""
+
+    @abstractmethod
+    def table(self, every_value: torch.Tensor) -> torch.Tensor:
+        """The results to look up."""
+
+    def incumbent_runner(self) -> Runner:
+        return self.on_trial_operands(self.incumbent)
+
+    def result_strides(self, operands: Sequence[Argument], layout: Layout) -> list[tuple[int, ...]]:
+        spec = self.output_spec(operands, layout)
+        if spec is None:
+            raise UnsupportedError("the original raises on these operands")
+        return [result.strides_for(layout.shape) for result in spec.results]
+
+    @property
+    def can_look_up(self) -> bool:
+        only = self.inputs == (Input(self.dtype),) and self.results == 1
+        return self.backend.has_lookup and self.dtype in HALVES and only and not self.layout.reduces
+
+    def prepare(self) -> tuple[int, ...]:
+        extension.load()  # The race times the path that will serve the winner.
+        part = trial_data.part_to_time(self.operands, self.layout, self.backend.timed_elements)
+        layout = analyse(part, self.layout.reduces, like=self.layout.strides)
+        if layout is None or layout.accesses != self.layout.accesses:
+            part, layout = list(self.operands), self.layout
+        tensors = [x for x in part if isinstance(x, torch.Tensor)]
+        trial_bytes = sum(trial_data.span(x) * x.element_size() for x in tensors)
+        outputs = (_OUTPUTS_HELD * layout.elements + self.layout.elements) * 4
+        if trial_bytes > _MAX_TRIAL_BYTES or (
+            trial_bytes + outputs + _PROBE_BYTES > self.backend.free_bytes()
+        ):
+            raise PostponedError("there is not enough free memory")
+        self.timed_part, self.trial_layout = part, layout
+        positive = not self._takes_negatives(part)
+        self.trial_operands = [
+            trial_data.noise_like(x, seed, positive) for seed, x in enumerate(part)
+        ]
+        return layout.shape
+
+    def _takes_negatives(self, operands: Sequence[Any]) -> bool:
+        """They would time the NaN path of a logarithm, or cancel in a sum."""
+        if self.layout.reduces:
+            return False
+        negative = [
+            trial_data.widened(torch.full((1, 2), -0.5).to(x.dtype)) if torch.is_tensor(x) else x
+            for x in operands
+        ]
+        return all(result.isfinite().all() for result in as_results(self.reference(*negative)))
+
+    def program(self, candidate: Candidate) -> Program:
+        if candidate == LOOKUP and self.can_look_up:
+            formula = tree.node("lookup", self.dtype, [tree.argument(0, self.dtype)])
+        else:
+            formula = tree.convert(self.formula(candidate), self.dtype)
+        return Program(formula, self.inputs)
+
+    def _lookup_table(self) -> Tensor:
+        if (name := self.verdict_name("table")) not in _tables:
+            every = probes.every_half(self.dtype)
+            _tables[name] = self.table(every).to(every.dtype).contiguous()
+        return _tables[name]
+
+    def build(self, candidates: Sequence[Candidate]) -> Sequence[BuiltKernel | Exception]:
+        results: dict[Candidate, BuiltKernel | Exception] = {}
+        programs, codes = {}, {}
+        for candidate in candidates:
+            try:
+                program = self.program(candidate)
+                codes[candidate], programs[candidate] = (
+                    digest(self.backend.source(program)),
+                    program,
+                )
+            except UnsupportedError as error:
+                results[candidate] = error
+        kernels = self.backend.compile(list(programs.values()))
+        for (candidate, program), kernel in zip(programs.items(), kernels, strict=True):
+            if isinstance(kernel, Exception):
+                results[candidate] = kernel
+            else:
+                table = self._lookup_table() if candidate == LOOKUP else None
+                results[candidate] = BuiltKernel(
+                    candidate, codes[candidate], program, kernel, table
+                )
+        return [results[candidate] for candidate in candidates]
+
+    def machine_code(self, built: BuiltKernel, settings: LaunchSettings) -> str:
+        return built.kernel.machine_code(self.layout, settings)
+
+    def describe(self, built: BuiltKernel) -> str:
+        if built.table is not None:
+            return f"table[x], of all 65,536 results of {self.table_source}"
+        return text.one_line(built.program.formula, [f"x{k}" for k in range(len(self.inputs))])
+
+    def oracles_on_probes(self) -> list[Oracle]:
+        if "probes" not in self._oracles:
+            self._oracles["probes"] = list(self.rule.on_probes(self.operands, self.layout))
+        return self._oracles["probes"]
+
+    def oracles_on_callers_data(self) -> list[Oracle]:
+        if "caller" not in self._oracles and self.timed_part:
+            oracles = self.rule.on_callers_data(self.timed_part, self.trial_layout)
+            self._oracles["caller"] = list(oracles)
+        return self._oracles.get("caller", [])
+
+    def results_for(
+        self, built: BuiltKernel, settings: LaunchSettings, oracle: Oracle
+    ) -> list[Tensor] | None:
+        return built.run(oracle.operands, layout_of(oracle.operands, self.layout.reduces), settings)
+
+    def gate_on_probes(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
+        scalars = self.rule.scalars_used(self.operands, self.layout)
+
+        def judge() -> Verdict:
+            verdict = gate(partial(self.results_for, built, settings), self.oracles_on_probes())
+            return without_values(verdict) if scalars else verdict
+
+        return storage.verdict(digest(self.verdict_name(built.code, settings), scalars), judge)
+
+    def gate(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
+        if not (verdict := self.gate_on_probes(built, settings)).passed:
+            return verdict
+        theirs = gate(partial(self.results_for, built, settings), self.oracles_on_callers_data())
+        return worst_of([verdict, without_values(theirs)])
+
+    def _judge_sample(
+        self, operands: Sequence[Argument], layout: Layout, results: Sequence[Tensor] | None
+    ) -> Verdict:
+        if results is None:
+            return UNWRITTEN
+        sample = trial_data.Sample(layout, results[0].device)
+        oracle = self.rule.on_sample(sample.of_operands(operands))
+        # Even among the trial operands are the caller's numbers.
+        return without_values(oracle.judge(list(map(sample.of_output, results))))
+
+    def confirm(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
+        trial = self.trial_operands, self.trial_layout
+        if not (verdict := self._judge_sample(*trial, built.run(*trial, settings))).passed:
+            return verdict
+        # A served output may be memory that a rival has just filled with the right values.
+        if built.run(self.operands, self.layout, settings) is None:
+            return UNWRITTEN
+        given = list(self.operands)
+        if self.destination is not None:
+            given[self.destination] = trial_data.copy_with_strides(given[self.destination])
+        served = self.as_served(self.function(built, settings, given, self.layout))(*given)
+        return self._judge_sample(self.operands, self.layout, as_results(served))
+
+    def function(
+        self, built: BuiltKernel, settings: LaunchSettings, operands: Sequence[Any], layout: Layout
+    ) -> Function:
+        """What calls like this one run. It allocates as the original does, and launches."""
+        launch, dtypes = built.launch(layout, settings), built.dtypes
+        if self.destination is not None:
+            return into_operand(launch, self.destination)
+        *earlier, strides = self.result_strides(operands, layout)
+        if earlier:
+            forms = list(zip([*earlier, strides], dtypes, strict=True))
+            return into_new_outputs(launch, layout.shape, forms, self.backend.device)
+        if layout.is_ordered_as(strides):
+            return into_new_output(launch, replace(layout, strides=strides), operands, dtypes[0])
+        return reordered(into_new_output(launch, layout, operands, dtypes[0]), strides)
+
+    def runner(self, built: BuiltKernel, settings: LaunchSettings) -> Runner:
+        run = self.function(built, settings, self.trial_operands, self.trial_layout)
+        return self.on_trial_operands(self.as_served(run))
+
+    def on_trial_operands(self, function: Function) -> Runner:
+        if self.destination is None:
+            return functools.partial(function, *self.trial_operands)
+        operands: list[Any] = list(self.trial_operands)
+        fresh = operands[self.destination]
+        target = operands[self.destination] = trial_data.copy_with_strides(fresh)
+
+        def run() -> object:
+            target.copy_(fresh)  # Fed its own results, it would soon time zeros or subnormals.
+            return function(*operands)
+
+        return run
+
+    def verdict_name(self, code: str, launch_settings: LaunchSettings | None = None) -> str:
+        key, compiled = self.key, launch_settings and self.backend.compile_settings(launch_settings)
+        circumstances = [key.subject, key.source, key.device, key.tolerance, self.inputs]
+        row = self.layout.reduces and power_of_two(self.layout.columns)
+        return digest(circumstances, key.toolchain, code, compiled, row, self.parameters)
+
+    def release(self) -> None:
+        self.operands = self.timed_part = self.trial_operands = ()
+        self._oracles.clear()

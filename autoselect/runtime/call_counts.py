@@ -1,0 +1,98 @@
+"""Counts calls while an `explain` block is open. Outside one, a call only looks at `active`."""
+
+import math
+import os
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from autoselect.runtime.plan import Plan
+
+GRAPH_BREAK = "graph break"
+
+
+class Place(NamedTuple):
+    """What was called, and where. `module` is a path in the model, if it lies in one."""
+
+    name: str
+    formula: str | None = None
+    location: str | None = None
+    module: str | None = None
+
+
+@dataclass(eq=False)
+class CallCounts:
+    calls: Counter[tuple[Place, Plan]] = field(default_factory=Counter)
+    skips: Counter[tuple[Place, str]] = field(default_factory=Counter)
+    #: The calls' sizes, summed, in multiples of the size that the decision was timed at.
+    work: defaultdict[tuple[Place, Plan], float] = field(default_factory=lambda: defaultdict(float))
+    #: Spent on tracing, compiling and tuning.
+    preparing_s: float = 0.0
+
+
+active: list[CallCounts] = []
+lock = threading.Lock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+_is_muted = ContextVar("is_muted", default=False)
+
+
+@contextmanager
+def listening(counts: CallCounts) -> Iterator[None]:
+    with lock:
+        active.append(counts)
+    try:
+        yield
+    finally:
+        with lock:
+            active.remove(counts)
+
+
+def is_listening() -> bool:
+    return bool(active) and not _is_muted.get()
+
+
+def skip(place: Place, reason: str) -> None:
+    with lock:
+        for counts in active if is_listening() else ():
+            counts.skips[place, reason] += 1
+
+
+def record(place: Place, plan: Plan, operands: Sequence[Any] = ()) -> None:
+    if plan.reason is not None:
+        skip(place, plan.reason)
+        return
+    # Of a call that a kernel takes, one operand is as large as the result.
+    elements = max((x.numel() for x in operands if isinstance(x, Tensor)), default=0)
+    timed = math.prod(plan.decision.shape) if plan.decision else 0
+    with lock:
+        for counts in active if is_listening() else ():
+            counts.calls[place, plan] += 1
+            counts.work[place, plan] += elements / timed if elements and timed else 1.0
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
+
+
+@contextmanager
+def preparing() -> Iterator[None]:
+    """Its time is counted apart, and the trial calls inside it are not counted at all."""
+    listeners, start = list(active) if is_listening() else [], time.perf_counter()
+    try:
+        with muted():
+            yield
+    finally:
+        for counts in listeners:
+            counts.preparing_s += time.perf_counter() - start

@@ -1,0 +1,63 @@
+"""Which calls of an op a kernel can take."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from autoselect.backends.layout import Layout
+from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.recording import depends_on_dtype
+from autoselect.core import settings
+from autoselect.core.dtypes import dtype_name
+from autoselect.core.errors import Declined
+from autoselect.core.tolerance import Tolerance
+from autoselect.region.dry_run import OutputSpec
+from autoselect.region.op_subject import OpSubject
+from autoselect.region.region import output_spec_of, region_of
+from autoselect.region.tensor_subject import TensorSubject
+from autoselect.region.training import TrainingSubject
+from autoselect.runtime.dispatcher import Dispatcher
+from autoselect.runtime.op_gradient import has_sound_derivative
+from autoselect.runtime.tensor_calls import examine, raced_as_served, tensor_dispatcher
+
+
+def _output_spec(op: Definition, operands: Sequence[Any], layout: Layout) -> OutputSpec:
+    if len(operands) != op.arity or "number" in layout.accesses:
+        raise Declined("the op's kernels take tensors, and no other operands")
+    if len({x.dtype for x in operands}) > 1 or not operands[0].is_floating_point():
+        raise Declined("unsupported dtype: its operands must have one floating dtype")
+    is_plain = layout.accesses[0] == "full" and not {"row", "scalar"} & set(layout.accesses)
+    if op.reduces and not is_plain:
+        raise Declined("unsupported layout: an operand of a row op is expanded")
+    tensors = (None,) * len(operands)
+    if not op.built_in and depends_on_dtype(op.reference, tensors, operands[0].dtype):
+        raise Declined("its reference computes something else in float64, as with `finfo`")
+    spec = output_spec_of(op, operands, layout.shape)
+    if not spec or spec.dtype != operands[0].dtype:
+        raise Declined("torch gives it another dtype or shape, as under autocast, or raises")
+    if spec.written or spec.aliased or spec.earlier:
+        raise Declined("its reference works in place, or gives more than one new tensor")
+    return spec
+
+
+def op_subject_for(
+    op: Definition,
+    operands: Sequence[Any],
+    training: bool = False,
+    tolerance: str | Tolerance | None = None,
+) -> TensorSubject:
+    """Raises Declined for a call that no kernel takes."""
+    backend, layout, _ = examine(operands, op.reduces, partial(_output_spec, op, operands))
+    if training:  # A wrong derivative is worth its warning whoever wins.
+        has_sound_derivative(op, operands[0])
+    op = op.as_torch_has_it(backend.device, operands[0].dtype)
+    call = backend, operands, layout, tolerance or settings.current().tolerance
+    if training and op.reduces:  # torch's backward pass may be the faster, so both are raced.
+        return raced_as_served(TrainingSubject(region_of(op, dtype_name(operands[0].dtype)), *call))
+    subject = OpSubject(op, *call)
+    subject.needs_gradient = training
+    return raced_as_served(subject)
+
+
+def op_dispatcher(op: Definition) -> Dispatcher:
+    return tensor_dispatcher(op.name, op.incumbent, partial(op_subject_for, op))

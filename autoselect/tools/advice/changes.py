@@ -1,0 +1,106 @@
+"""One kernel under examination: its trials, and what changes do to them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from autoselect.core.errors import CompileError
+from autoselect.kernel.functions import Function, reachable
+from autoselect.kernel.integers import find_integer_sites
+from autoselect.kernel.replacement import Substitution
+from autoselect.kernel.signatures import Signature
+from autoselect.kernel.sites import Spot, find_sites
+from autoselect.tools.advice.arguments import Guess, complete
+from autoselect.tools.advice.callers import Unread
+from autoselect.tools.advice.findings import Address, Request
+from autoselect.tools.advice.trials import Trial, Trials
+from autoselect.tools.advice.uses import find_uses
+
+Picks = Mapping[Spot, Substitution]
+
+
+def addressed(picks: Picks) -> dict[Address, Substitution]:
+    return {Address.of(site): pick for site, pick in picks.items()}
+
+
+class Effect(NamedTuple):
+    """Of a change, on each trial that reaches it."""
+
+    before: list[Trial]
+    after: list[Trial]
+
+    def _costs(self) -> Iterator[tuple[tuple[int, int], ...]]:
+        for pair in zip(self.before, self.after, strict=True):
+            yield tuple((trial.work.scalar_steps, trial.work.vector) for trial in pair)
+
+    @property
+    def is_a_gain(self) -> bool:
+        pairs = zip(self.before, self.after, strict=True)
+        if any(b.compiled.lost_multibuffering < a.compiled.lost_multibuffering for b, a in pairs):
+            return False
+        costs = list(self._costs())
+        return all(new <= old for old, new in costs) and any(new < old for old, new in costs)
+
+    @property
+    def changes_every_program(self) -> bool:
+        pairs = zip(self.before, self.after, strict=True)
+        return all(old.compiled.digest != new.compiled.digest for old, new in pairs)
+
+    @property
+    def saves_scalar_steps(self) -> bool:
+        return any(new[0] < old[0] for old, new in self._costs())
+
+    @property
+    def _largest(self) -> tuple[tuple[int, int], ...]:
+        """The scalar steps and the vector work, before and after, where most is saved."""
+        return max(self._costs(), key=lambda c: (c[0][0] - c[1][0], c[0][1] - c[1][1]))
+
+    @property
+    def share(self) -> float:
+        (_, old), (_, new) = self._largest
+        return (old - new) / max(old, 1)
+
+    def __str__(self) -> str:
+        (old_steps, old), (new_steps, new) = self._largest
+        steps = f"scalar steps {old_steps:,} -> {new_steps:,}, " if old_steps != new_steps else ""
+        return f"{steps}vector work {old:,} -> {new:,}"
+
+
+class Changes:
+    """Each change is judged on top of those before it, as the patch will hold them all."""
+
+    def __init__(self, kernel: Function, request: Request, unread: Unread) -> None:
+        self.kernel, self.request, self.functions = kernel, request, reachable(kernel)
+        self.compiler = Trials(kernel, request)
+        self.types = complete(self.compiler.usage, request.given, Guess(0, request.dtype)).types
+        self.sites = find_sites(self.functions)
+        self.integer_sites = find_integer_sites(self.functions)
+        spots = [*self.sites, *self.integer_sites]
+        self.uses = find_uses(kernel, spots, self.compiler.usage, request, unread)
+        #: Empty if the kernel was not compiled.
+        self.trials: list[Trial] = []
+        self.vetoes: set[tuple[Address, str | None]] = set()
+        self._accepted: dict[Spot, Substitution] = {}
+
+    def is_taken(self, site: Spot) -> bool:
+        return any(map(site.excludes, self._accepted))
+
+    def effect(self, picks: Picks) -> Effect | None:
+        """None if it does not compile, or if it would undo an earlier change."""
+        if any(map(self.is_taken, picks)):
+            return None
+        before = [trial for trial in self.trials if trial.seen.keys() & picks.keys()]
+        both = {**self._accepted, **picks}
+        try:
+            after = [replace(self.compiler.compile(t.arguments, both), seen=t.seen) for t in before]
+        except CompileError:
+            return None
+        return Effect(before, after)
+
+    def accept(self, picks: Picks, effect: Effect) -> None:
+        self._accepted.update(picks)
+        for old, new in zip(effect.before, effect.after, strict=True):
+            self.trials[self.trials.index(old)] = new
+
+    def signatures(self, site: Spot) -> set[Signature]:
+        return {found for trial in self.trials for found in trial.seen.get(site, ())}

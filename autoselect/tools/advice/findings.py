@@ -1,0 +1,128 @@
+"""What `advise` is asked, and what it answers. These cross between processes."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from autoselect.core.tolerance import Tolerance
+from autoselect.kernel.document import Span
+from autoselect.kernel.replacement import Substitution
+from autoselect.kernel.sites import Spot
+from autoselect.precision.demands import Demand, Unstated
+from autoselect.tools.advice.stated import Stated
+
+Kind = Literal["unsafe", "buffer", "scalar", "faster"]
+#: In the order of their weight.
+KINDS: tuple[Kind, ...] = ("unsafe", "buffer", "scalar", "faster")
+
+
+@dataclass(frozen=True)
+class Request:
+    #: For floats whose dtype nothing states.
+    dtype: str
+    tolerance: str | Tolerance
+    given: Stated
+    has_compiler: bool
+    lists_all: bool
+    #: Whether the user gave `dtype`. Otherwise it is a guess.
+    states_dtype: bool = False
+
+
+class Address(NamedTuple):
+    """A site, in terms that another process can find it by."""
+
+    file: str
+    span: Span
+    name: str
+
+    @classmethod
+    def of(cls, site: Spot) -> "Address":
+        return cls(site.document.path, site.span, site.name)
+
+
+class Use(NamedTuple):
+    """Of a site, by one kernel."""
+
+    rules: Demand
+    #: Whether its operands are of the types that its other forms are for.
+    suits_other_forms: bool
+    #: The guesses at its operands, and at where its value goes.
+    guessed_operands: frozenset[Unstated]
+    guessed_destinations: frozenset[Unstated]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    file: str
+    line: int
+    message: str
+    #: Orders the findings of one kind.
+    size: float = 0
+    picks: dict[Address, Substitution] = field(default_factory=dict)
+    #: The promise that the line must make before the picks may be applied.
+    condition: str | None = None
+    #: Whether the picks have earned a place in a patch.
+    is_proven: bool = False
+    is_minor: bool = False
+    kernel: str | None = None
+    #: Whether the picks give the very same bits, wherever those go.
+    is_exact: bool = False
+    #: The guessed types that must be stated before the picks may be applied.
+    guesses: frozenset[Unstated] = frozenset()
+
+    @property
+    def needs(self) -> list[str]:
+        return sorted({guess.flag for guess in self.guesses}, reverse=True)
+
+    @property
+    def has_patch(self) -> bool:
+        return self.is_proven and not self.condition and not self.needs
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """`admitted_by` is the profile under which an unsafe one would pass, if there is one."""
+
+    variant: str
+    formula: str
+    is_safe: bool
+    reason: str | None
+    admitted_by: str | None
+    published_gain: str | None
+    instructions: str | None
+
+
+@dataclass(frozen=True)
+class SiteReport:
+    file: str
+    line: int
+    op: str
+    text: str
+    dtype: str
+    dtype_is_assumed: bool
+    #: A step that only an exact form may feed.
+    feeds: str | None
+    instructions: str | None
+    alternatives: list[Alternative]
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    file: str
+    name: str
+    line: int
+    compiled: bool
+    reason: str | None
+    #: Each guess, by the name that `--arg` takes.
+    assumed: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Advice:
+    kernels: list[KernelReport] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    sites: list[SiteReport] = field(default_factory=list)
+    #: Variants that some kernel gains nothing by, or with None, sites that it must keep.
+    vetoes: set[tuple[Address, str | None]] = field(default_factory=set)
+    uses: dict[Address, Use] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)

@@ -1,0 +1,64 @@
+"""The `unsafe` findings, each with its mend if there is one."""
+
+import ast
+import functools
+from collections.abc import Iterator
+
+from autoselect.core.dtypes import dtype_name, short_name
+from autoselect.formula import matching
+from autoselect.formula.evaluation import evaluate
+from autoselect.kernel.replacement import Substitution
+from autoselect.kernel.sites import Site
+from autoselect.selection.recipe import Pick
+from autoselect.tools.advice import replacements
+from autoselect.tools.advice.changes import Changes, Picks, addressed
+from autoselect.tools.advice.findings import Finding
+from autoselect.tools.advice.hazards import Hazard, find_hazards
+
+
+def _dtype_of_load(changes: Changes, load: ast.expr | None) -> str:
+    address = load.args[0] if isinstance(load, ast.Call) and load.args else None
+    if address is not None and address in ast.walk(changes.kernel.definition):
+        for name in sorted(changes.compiler.usage.bases(address) & changes.types.keys()):
+            return changes.types[name].dtype
+    return changes.request.dtype
+
+
+def _stays_finite(hazard: Hazard, site: Site, pick: Substitution) -> bool:
+    """The gate is not enough: an operand may have overflowed before the site."""
+    operands = matching.match(site.written, hazard.formula)
+    if operands is None:
+        return False
+    values = [hazard.values(operand) for operand in operands]
+    dtypes = [dtype_name(each.dtype) for each in values]
+    formula = site.formula(Pick(pick.variant, in_half=not any(pick.casts)), dtypes)
+    return bool(evaluate(formula, values).isfinite().all())
+
+
+def _mend(changes: Changes, hazard: Hazard) -> Picks:
+    for site in (site for site in changes.sites if site.syntax is hazard.syntax):
+        use, tolerance = changes.uses[site], changes.request.tolerance
+        for found in replacements.safe(site, use, replacements.others(site), tolerance):
+            picks: Picks = {site: found.pick}
+            if found.condition or not _stays_finite(hazard, site, found.pick):
+                continue
+            effect = changes.effect(picks)
+            if effect and effect.changes_every_program:
+                changes.accept(picks, effect)
+                return picks
+    return {}
+
+
+def findings(changes: Changes) -> Iterator[Finding]:
+    for hazard in find_hazards(changes.kernel, functools.partial(_dtype_of_load, changes)):
+        picks = _mend(changes, hazard)
+        is_assumed = hazard.follows_a_load and hazard.dtype == changes.request.dtype
+        dtype = short_name(hazard.dtype) + (", assumed" if is_assumed else "")
+        yield Finding(
+            kind="unsafe",
+            file=hazard.function.document.path,
+            line=hazard.syntax.lineno,
+            message=f"it gives {hazard.example} ({dtype})",
+            picks=addressed(picks),
+            is_proven=bool(picks),
+        )
