@@ -6,39 +6,25 @@ from typing import TYPE_CHECKING, Any
 from autoselect import saved  # noqa: F401  (Older pickles need the module names that it adds.)
 
 if TYPE_CHECKING:
-    from autoselect import ops
-    from autoselect.core.notices import AutoselectWarning
-    from autoselect.core.settings import configure
-    from autoselect.core.tolerance import Tolerance
-    from autoselect.decorator import autoselect
-    from autoselect.model.verification import verify
-    from autoselect.runtime.op import Op
-    from autoselect.selection.resolution import decisions
-    from autoselect.selection.store.decision import Decision
-    from autoselect.tools.explaining import explain
-    from autoselect.tools.report import export_report
-    from autoselect.tools.warming import warm
+    from autoselect import ops as ops
+    from autoselect.core.errors import AutoselectWarning as AutoselectWarning
+    from autoselect.core.settings import configure as configure
+    from autoselect.core.tolerance import Tolerance as Tolerance
+    from autoselect.decorator import autoselect as autoselect
+    from autoselect.model.verification import verify as verify
+    from autoselect.runtime.op import Op as Op
+    from autoselect.selection.resolution import decisions as decisions
+    from autoselect.selection.store.decision import Decision as Decision
+    from autoselect.tools.explaining import explain as explain
+    from autoselect.tools.report import export_report as export_report
+    from autoselect.tools.warming import warm as warm
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "AutoselectWarning",
-    "Decision",
-    "Op",
-    "Tolerance",
-    "autoselect",
-    "configure",
-    "decisions",
-    "explain",
-    "export_report",
-    "ops",
-    "verify",
-    "warm",
-]
 
 # Names load on first use, because `autoselect doctor` must start where `import torch` fails.
 _HOMES = {
-    "AutoselectWarning": "core.notices",
+    "AutoselectWarning": "core.errors",
     "Decision": "selection.store.decision",
     "Op": "runtime.op",
     "Tolerance": "core.tolerance",
@@ -50,6 +36,7 @@ _HOMES = {
     "verify": "model.verification",
     "warm": "tools.warming",
 }
+__all__ = [*_HOMES, "ops"]
 
 if not TYPE_CHECKING:
 

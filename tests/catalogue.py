@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from autoselect import ops
 from autoselect.backends.layout import analyse
+from autoselect.region.call import Call
 from autoselect.region.op_subject import OpSubject
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -100,7 +101,7 @@ def subject_for(name, backend, operands):
     if name == "normalise":
         operands = [operands[0], operands[1][..., None]]
     op = getattr(ops, name)._definition.usual
-    return OpSubject(op, backend, operands, analyse(operands, op.reduces), "default")
+    return OpSubject(op, Call(backend, operands, analyse(operands, op.reduces), "default"))
 
 
 def outcome(decision, name):

@@ -20,7 +20,7 @@ from autoselect.backends import is_present
 from autoselect.backends.cpu.compiler import Compiler
 from autoselect.backends.targets import a3
 from autoselect.catalogue import registry
-from autoselect.core import notices
+from autoselect.core import errors
 from autoselect.runtime.dispatcher import forget_all_plans, plan_holders
 from autoselect.selection import race, resolution
 from tests import scripted
@@ -87,7 +87,7 @@ def cache_dir(tmp_path, monkeypatch):
     """Every test starts cold, in this process and in those that it starts."""
     folder = tmp_path / "cache"
     monkeypatch.setenv("AUTOSELECT_CACHE_DIR", str(folder))
-    monkeypatch.setattr(notices, "given", set())
+    monkeypatch.setattr(errors, "_warned", set())
     monkeypatch.setattr(resolution, "_used", {})
     monkeypatch.setattr(registry, "_users", dict(registry._users))
     for holder in list(plan_holders):  # An earlier test may have put tuning off.

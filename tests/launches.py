@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from autoselect.backends.layout import analyse
 from autoselect.backends.protocol import default_settings
 from autoselect.model import partition, rewriting
+from autoselect.region.call import Call
 from autoselect.region.subject import RegionSubject
 from autoselect.region.training import TrainingSubject
 from tests.candidates import build
@@ -65,14 +66,16 @@ def region_of(function, given):
 
 def compiled_product_and_sum(backend):
     region, operands = region_of(lambda a, b, c: (a * b + c).abs(), torch.randn(3, 4096).unbind())
-    subject = RegionSubject(region, backend, operands, analyse(operands), "default")
+    subject = RegionSubject(region, Call(backend, operands, analyse(operands), "default"))
     [built] = build(subject, ["abs=builtin"])
     return built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
 
 
 def training_subject(backend, name, dtype):
     region, operands = region_of(REGIONS[name][0], region_operands(name, dtype, True))
-    return TrainingSubject(region, backend, operands, analyse(operands, region.reduces), "default")
+    return TrainingSubject(
+        region, Call(backend, operands, analyse(operands, region.reduces), "default")
+    )
 
 
 def safe_formulation(subject):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autoselect.backends.layout import Argument, analyse
+from autoselect.backends.layout import Argument, layout_of
 from autoselect.backends.protocol import Backend, LaunchSettings, default_settings
 from autoselect.core.dtypes import FLOATS, dtype_name
 from autoselect.formula import tree
@@ -48,8 +48,7 @@ def _compare(
     made = formula(*(x if x.dtype == "bool" else tree.convert(x, "float32") for x in arguments))
     results = made if isinstance(made, tuple) else (made,)
     root = tree.together([tree.convert(result, dtypes[0]) for result in results])
-    layout = analyse(operands, Program(root, ()).reduces)
-    assert layout is not None
+    layout = layout_of(operands, Program(root, ()).reduces)
     [kernel] = backend.compile([Program(root, tuple(map(Input, dtypes, layout.accesses)))])
     if isinstance(kernel, Exception):
         raise kernel
@@ -96,21 +95,18 @@ def reads_unaligned_and_permuted_tensors(backend: Backend) -> None:
 
 def broadcasts(backend: Backend) -> None:
     shapes = [(37, 131), (37, 1), (131,), ()]
-    _compare(
-        backend,
-        lambda x, row, column, scalar, number: apply(
-            "add", apply("mul", apply("div", x, row), column), apply("mul", scalar, number)
-        ),
-        lambda x, row, column, scalar, number: x / row * column + scalar * number,
-        [*(noise(backend, *shape) for shape in shapes), 3],
-    )
+
+    def formula(x: Any, row: Any, column: Any, scalar: Any, number: Any) -> Any:
+        return x / row * column + scalar * number
+
+    _compare(backend, formula, formula, [*(noise(backend, *shape) for shape in shapes), 3])
 
 
 def sums_rows(backend: Backend) -> None:
     for shape in [(19, 77), (1, 1000)]:
         _compare(
             backend,
-            lambda x: apply("div", x, tree.node("mean", "float32", [_exp(x)])),
+            lambda x: x / apply("mean", _exp(x)),
             lambda x: x / x.exp().mean(-1, keepdim=True),
             [noise(backend, *shape)],
         )
@@ -118,9 +114,8 @@ def sums_rows(backend: Backend) -> None:
 
 def reduces_short_and_long_rows_in_several_passes(backend: Backend) -> None:
     def formula(x: Node) -> tuple[Node, Node]:
-        e = _exp(apply("sub", x, apply("max", x)))
-        weighted = apply("sum", apply("mul", e, apply("mean", e)))
-        return apply("div", e, apply("sum_exp", x)), apply("add", e, weighted)
+        e = _exp(x - apply("max", x))
+        return e / apply("sum_exp", x), e + apply("sum", e * apply("mean", e))
 
     def expected(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         e = (x - x.amax(-1, keepdim=True)).exp()
@@ -151,16 +146,14 @@ def keeps_nan_and_infinity(backend: Backend) -> None:
 
 def gives_one_result_under_every_setting(backend: Backend) -> None:
     x = noise(backend, 300_007)
-    layout = analyse([x])
-    assert layout is not None
+    layout = layout_of([x])
     for name, values in backend.launch_space(layout).items():
         for value in values[1:3]:
             _compare(backend, _exp, torch.exp, [x], {name: value})
 
 
 def tells_programs_apart(backend: Backend) -> None:
-    x, layout = tree.argument(0, "float32"), analyse([noise(backend, 4096)])
-    assert layout is not None
+    x, layout = tree.argument(0, "float32"), layout_of([noise(backend, 4096)])
     formulas = [_exp(x), _exp(tree.cast(x, "float32")), apply("log", x)]
     settings = default_settings(backend.launch_space(layout))
     codes = []

@@ -1,7 +1,7 @@
 """What the CUDA and NPU backends share: building and launching generated Triton kernels."""
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib import metadata
@@ -13,7 +13,12 @@ import triton.language as tl
 
 from autoselect.backends import triton_source
 from autoselect.backends.layout import Layout
-from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace, Stopwatch
+from autoselect.backends.protocol import (
+    Backend,
+    Kernel,
+    Launch,
+    LaunchSettings,
+)
 from autoselect.backends.stopwatch import FLUSH_BYTES, EventStopwatch
 from autoselect.backends.triton_source import Tile
 from autoselect.core import budget
@@ -137,10 +142,8 @@ class TritonKernel:
         return launch
 
 
-class TritonBackend(ABC):
+class TritonBackend(Backend):
     timed_elements = 2**26
-    has_lookup = False
-    launch_is_certain = False
     #: The launch options under which no product is contracted into an addition.
     unfused: ClassVar[dict[str, Any]] = {}
 
@@ -149,7 +152,7 @@ class TritonBackend(ABC):
         self.api = api
         index = api.current_device() if device.index is None else device.index
         self.device = torch.device(device.type, index)
-        self.stopwatch: Stopwatch | None = EventStopwatch(api, self.device)
+        self.stopwatch = EventStopwatch(api, self.device)
         self._kept: dict[Hashable, Any] = {}
 
     def kept(self, code: Hashable, make: Callable[[], Any]) -> Any:
@@ -165,12 +168,6 @@ class TritonBackend(ABC):
 
     @abstractmethod
     def identity(self) -> str: ...
-
-    @abstractmethod
-    def computes_in_half(self, program: Program) -> bool: ...
-
-    @abstractmethod
-    def launch_space(self, layout: Layout) -> LaunchSpace: ...
 
     @abstractmethod
     def options(self, settings: LaunchSettings) -> dict[str, Any]:
@@ -212,9 +209,6 @@ class TritonBackend(ABC):
 
     def compile_settings(self, settings: LaunchSettings) -> dict[str, int]:
         return {"block": settings["block"], **self.options(settings)}
-
-    def can_read(self, tensor: torch.Tensor) -> bool:
-        return True
 
     def free_bytes(self) -> int:
         free, _ = self.api.mem_get_info(self.device.index)

@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autoselect.catalogue.definition import BuiltIn, with_numbers
+from autoselect.catalogue.definition import Definition, built_in_op, with_numbers
 from autoselect.formula.primitives import PRIMITIVES
 from autoselect.formula.terms import Term
 
 _SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
 
 
-def _primitive(name: str, *other_aliases: str, **more: Any) -> BuiltIn:
+def _primitive(name: str, *other_aliases: str, **more: Any) -> Definition:
     """An op that is also a primitive, and so has its derivative."""
     function, derivative = getattr(torch, name), PRIMITIVES[name].derivative
     aliases = (name, *other_aliases)
-    return BuiltIn(name, function, function, derivative, aliases, primitive=name, **more)
+    return built_in_op(name, function, derivative, aliases=aliases, primitive=name, **more)
 
 
 exp = _primitive("exp")
@@ -32,40 +32,14 @@ sigmoid = _primitive("sigmoid", "expit", written_out=("reciprocal",), slope_canc
 # People rely on its sign, as in `exp(-1 / abs(x))`, which -0 would turn from 0 into inf.
 abs = _primitive("abs", "absolute", signs_zero=True)
 
-relu = BuiltIn(
-    "relu",
-    torch.relu,
-    reference=torch.relu,
-    derivative=lambda g, y, x: [(y <= 0).where(0, g)],
-    aliases=("relu",),
-    has_kink=True,
-)
+relu = built_in_op("relu", torch.relu, lambda g, y, x: [(y <= 0).where(0, g)], has_kink=True)
 
-tanh = BuiltIn(
-    "tanh",
-    torch.tanh,
-    reference=torch.tanh,
-    derivative=lambda g, y, x: [g * (1 - y * y)],
-    aliases=("tanh",),
-    primitive="tanh",
-)
+tanh = built_in_op("tanh", torch.tanh, lambda g, y, x: [g * (1 - y * y)], primitive="tanh")
 
 
-log1p = BuiltIn(
-    "log1p",
-    torch.log1p,
-    reference=torch.log1p,
-    derivative=lambda g, y, x: [g / (x + 1)],
-    aliases=("log1p",),
-)
+log1p = built_in_op("log1p", torch.log1p, lambda g, y, x: [g / (x + 1)])
 
-expm1 = BuiltIn(
-    "expm1",
-    torch.expm1,
-    reference=torch.expm1,
-    derivative=lambda g, y, x: [g * (y + 1)],
-    aliases=("expm1",),
-)
+expm1 = built_in_op("expm1", torch.expm1, lambda g, y, x: [g * (y + 1)])
 
 
 def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
@@ -76,23 +50,21 @@ def _softplus_derivative(g: Term, y: Term, x: Term, beta: Any, threshold: Any) -
     return [(x * beta > threshold).where(g, g * (x * beta).apply("sigmoid")), None, None]
 
 
-softplus = BuiltIn(
+softplus = built_in_op(
     "softplus",
     F.softplus,
+    _softplus_derivative,
     reference=_softplus,
-    derivative=_softplus_derivative,
-    aliases=("softplus",),
     signature=lambda input, beta=1.0, threshold=20.0: with_numbers(input, beta, threshold),
     has_kink=True,
 )
 
 
-elu = BuiltIn(
+elu = built_in_op(
     "elu",
     F.elu,
+    lambda g, y, x, alpha: [(x > 0).where(g, g * alpha * x.apply("exp")), None],
     reference=lambda x, alpha=1.0: torch.where(x > 0, x, alpha * torch.expm1(x)),
-    derivative=lambda g, y, x, alpha: [(x > 0).where(g, g * alpha * x.apply("exp")), None],
-    aliases=("elu",),
     signature=lambda input, alpha=1.0: with_numbers(input, alpha),
     has_kink=True,
 )
@@ -105,7 +77,7 @@ def _mish_derivative(g: Term, y: Term, x: Term) -> list[Term]:
     return [g * (gate + x * (e / (1 + e)) * (1 - gate * gate))]
 
 
-mish = BuiltIn("mish", F.mish, reference=F.mish, derivative=_mish_derivative, aliases=("mish",))
+mish = built_in_op("mish", F.mish, _mish_derivative)
 
 
 def _silu_derivative(g: Term, y: Term, x: Term) -> list[Term]:
@@ -113,14 +85,7 @@ def _silu_derivative(g: Term, y: Term, x: Term) -> list[Term]:
     return [g * gate * (1 + x * (1 - gate))]
 
 
-silu = BuiltIn(
-    "silu",
-    F.silu,
-    reference=F.silu,
-    derivative=_silu_derivative,
-    aliases=("silu",),
-    written_out=("times_sigmoid", "quotient"),
-)
+silu = built_in_op("silu", F.silu, _silu_derivative, written_out=("times_sigmoid", "quotient"))
 
 
 def _torchs_gelu_tanh(x: Tensor) -> Tensor:
@@ -141,21 +106,20 @@ def _gelu_derivative(g: Term, y: Term, x: Term) -> list[Term]:
 
 
 # torch's float64 gelu cancels below -7, so these references are written not to.
-gelu_tanh = BuiltIn(
+gelu_tanh = built_in_op(
     "gelu_tanh",
     _torchs_gelu_tanh,
+    _gelu_tanh_derivative,
     reference=lambda x: x * torch.sigmoid(2 * _SQRT_2_OVER_PI * (x + 0.044715 * x**3)),
-    derivative=_gelu_tanh_derivative,
     aliases=("gelu",),
     signature=lambda input, approximate="none": (input,) if approximate == "tanh" else None,
     written_out=("library",),
 )
-gelu = BuiltIn(
+gelu = built_in_op(
     "gelu",
     F.gelu,
+    _gelu_derivative,
     reference=lambda x: 0.5 * x * torch.erfc(-x / math.sqrt(2)),
-    derivative=_gelu_derivative,
-    aliases=("gelu",),
     signature=lambda input, approximate="none": (input,) if approximate == "none" else None,
     written_out=("error_function",),
     # torch_npu's is the tanh form whatever `approximate` says. The two differ by up to 5e-4.
@@ -163,16 +127,16 @@ gelu = BuiltIn(
 )
 
 
-def _quotient(name: str, by_row: bool) -> BuiltIn:
+def _quotient(name: str, by_row: bool) -> Definition:
     """Model code reaches these through its divisions, whose shapes decide between the two."""
-    return BuiltIn(
+    return built_in_op(
         name,
         torch.div,
-        reference=torch.div,
-        derivative=PRIMITIVES["div"].derivative,
+        PRIMITIVES["div"].derivative,
         primitive="div",
         by_row=by_row,
         may_be_inexact=by_row,  # A product with the reciprocal is what normalise is for.
+        aliases=(),
     )
 
 
@@ -180,7 +144,7 @@ div = _quotient("div", by_row=False)
 normalise = _quotient("normalise", by_row=True)
 
 
-def _extremum(name: str, short_name: str, loses: str) -> BuiltIn:
+def _extremum(name: str, short_name: str, loses: str) -> Definition:
     def derivative(g: Term, y: Term, a: Term, b: Term) -> list[Term]:
         share = a.compare("eq", b).where(g * 0.5, g)
         return [a.compare(loses, b).where(0, share), b.compare(loses, a).where(0, share)]
@@ -188,8 +152,8 @@ def _extremum(name: str, short_name: str, loses: str) -> BuiltIn:
     def signature(input: Any, other: Any) -> tuple[Any, ...] | None:
         return (input, other) if torch.is_tensor(other) else None  # `x.max(1)` is a reduction.
 
-    function, aliases = getattr(torch, name), (name, short_name)
-    return BuiltIn(name, function, function, derivative, aliases, signature, has_kink=True)
+    calls = {"aliases": (name, short_name), "signature": signature}
+    return built_in_op(name, getattr(torch, name), derivative, has_kink=True, **calls)
 
 
 minimum = _extremum("minimum", "min", loses="gt")

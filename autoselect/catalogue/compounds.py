@@ -4,129 +4,81 @@ The source does not show which factor is the scale, so there is a variant for ea
 the compiler tells them apart.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
-import triton
-import triton.language as tl
 
 from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.variant import Variant
+from autoselect.core.calls import Function
+from autoselect.formula import tree
+from autoselect.formula.tree import Node
 
-LN2 = tl.constexpr(0.6931471805599453)
+exp, exp2, log, absolute, maximum = (
+    partial(tree.apply, name) for name in ("exp", "exp2", "log", "abs", "maximum")
+)
+LN2 = math.log(2)
 
 
-def _op(
-    name: str,
-    reference: Callable[..., torch.Tensor],
-    written: list[Any],
-    others: list[Any],
-) -> Definition:
-    names = tuple(jit.fn.__name__ for jit in written)
-    op = Definition(name, reference, reference, written_out=names)
-    for jit in (*written, *others):
-        op.variant(jit)
+def _op(name: str, reference: Function, written: int, **forms: Callable[..., Node]) -> Definition:
+    """The first `written` of its forms are those that are looked for in a kernel."""
+    op = Definition(name, reference, reference, written_out=tuple(forms)[:written])
+    for variant, formula in forms.items():
+        op.add(Variant.of_formula(variant, formula))
     return op
 
 
-@triton.jit
-def product(x, y):
-    return tl.exp2(x * y)
-
-
-@triton.jit
-def ln2_in_second(x, y):
-    """The A3 has no exp2, and multiplies by ln 2 itself."""
-    return tl.exp(x * (y * LN2))
-
-
-@triton.jit
-def ln2_in_first(x, y):
-    return tl.exp(y * (x * LN2))
-
-
-@triton.jit
-def minus_outside(x, y):
-    return tl.exp(-(x * y))
-
-
-@triton.jit
-def minus_in_first(x, y):
-    return tl.exp(-x * y)
-
-
-@triton.jit
-def minus_in_second(x, y):
-    return tl.exp(x * -y)
-
-
-@triton.jit
-def left_to_right(x, y, z):
-    return tl.exp(x * y * z)
-
-
-@triton.jit
-def first_apart(x, y, z):
-    return tl.exp(x * (y * z))
-
-
-@triton.jit
-def second_apart(x, y, z):
-    return tl.exp(y * (x * z))
-
-
-@triton.jit
-def plain(x):
-    """inf once e^x overflows: past 88.7, or 11.1 in float16."""
-    return tl.log(1 + tl.exp(x))
-
-
-@triton.jit
-def without_overflow(x):
-    return tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))
-
-
-@triton.jit
-def compensated(x):
+def _compensated(x: Node) -> Node:
     """It puts back what 1 + small rounded away, which is all of a very small result."""
-    small = tl.exp(-tl.abs(x))
+    small = exp(-absolute(x))
     total = 1 + small
-    return tl.maximum(x, 0) + (tl.log(total) + (small - (total - 1)) / total)
-
-
-@triton.jit
-def in_each_pass(x, y):
-    return x / y
-
-
-@triton.jit
-def hoisted(x, y):
-    """The halves stop Huawei's compiler from folding x * (1 / y) back into a division."""
-    return x * (0.5 / (0.5 * y))
-
-
-def _softplus(x: torch.Tensor) -> torch.Tensor:
-    return torch.logaddexp(x, torch.zeros_like(x))
+    return maximum(x, 0) + (log(total) + (small - (total - 1)) / total)
 
 
 #: Only for a divisor that stays the same through the loop around it.
-LOOP_DIVISION = _op("loop_div", torch.div, [in_each_pass], [hoisted])
+LOOP_DIVISION = _op(
+    "loop_div",
+    torch.div,
+    written=1,
+    in_each_pass=lambda x, y: x / y,
+    # The halves stop Huawei's compiler from folding x * (1 / y) back into a division.
+    hoisted=lambda x, y: x * (0.5 / (0.5 * y)),
+)
 COMPOUNDS = (
     _op(
         "scaled_exp2",
         lambda x, y: torch.exp2(x * y),
-        [product],
-        [ln2_in_second, ln2_in_first],
+        written=1,
+        product=lambda x, y: exp2(x * y),
+        # The A3 has no exp2, and multiplies by ln 2 itself.
+        ln2_in_second=lambda x, y: exp(x * (y * LN2)),
+        ln2_in_first=lambda x, y: exp(y * (x * LN2)),
     ),
     _op(
-        "decay", lambda x, y: torch.exp(-x * y), [minus_outside, minus_in_first], [minus_in_second]
+        "decay",
+        lambda x, y: torch.exp(-x * y),
+        written=2,
+        minus_outside=lambda x, y: exp(-(x * y)),
+        minus_in_first=lambda x, y: exp(-x * y),
+        minus_in_second=lambda x, y: exp(x * -y),
     ),
     _op(
         "scaled_exp",
         lambda x, y, z: torch.exp(x * y * z),
-        [left_to_right],
-        [first_apart, second_apart],
+        written=1,
+        left_to_right=lambda x, y, z: exp(x * y * z),
+        first_apart=lambda x, y, z: exp(x * (y * z)),
+        second_apart=lambda x, y, z: exp(y * (x * z)),
     ),
-    _op("softplus", _softplus, [plain], [without_overflow, compensated]),
+    _op(
+        "softplus",
+        lambda x: torch.logaddexp(x, torch.zeros_like(x)),
+        written=1,
+        plain=lambda x: log(1 + exp(x)),  # inf past 88.7, or 11.1 in float16.
+        without_overflow=lambda x: maximum(x, 0) + log(1 + exp(-absolute(x))),
+        compensated=_compensated,
+    ),
     LOOP_DIVISION,
 )

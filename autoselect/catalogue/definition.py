@@ -200,7 +200,7 @@ class Definition(Specification):
 
     @property
     def source_digest(self) -> str:
-        """Of the code that people wrote. A variant that was generated is no part of it."""
+        """Of its Triton functions. Any other variant is known by the code that it generates."""
         if self.general:
             return self.general.source_digest
         variants = self.variants
@@ -232,11 +232,13 @@ class Definition(Specification):
         return f"<{self.name} at {id(self):#x}>"
 
 
-@dataclass(eq=False, repr=False)
-class BuiltIn(Definition):
-    """Its variants are in the module of the same name under `variants/`."""
+def built_in_op(name: str, incumbent: Function, derivative: Any, **more: Any) -> Definition:
+    """Unless `more` says otherwise, it is its own reference, and torch knows it by its name.
 
-    built_in: bool = field(default=True, kw_only=True)
+    Its variants are in the module of that name under `variants/`.
+    """
+    more = {"reference": incumbent, "aliases": (name,), **more}
+    return Definition(name, incumbent, derivative=derivative, built_in=True, **more)
 
 
 @functools.cache

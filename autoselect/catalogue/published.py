@@ -3,8 +3,8 @@
 import functools
 from dataclasses import dataclass
 
-from autoselect.core.data import read_table
 from autoselect.core.dtypes import parse_dtype
+from autoselect.core.files import read_table
 
 
 @dataclass(frozen=True)

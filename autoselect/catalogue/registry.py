@@ -1,14 +1,14 @@
 """Every op by name."""
 
 from autoselect.catalogue import built_in, row_ops
-from autoselect.catalogue.definition import BuiltIn, Definition
+from autoselect.catalogue.definition import Definition
 from autoselect.core.errors import InputError
 
 BUILT_IN: dict[str, Definition] = {
     op.name: op
     for module in (built_in, row_ops)
     for op in vars(module).values()
-    if isinstance(op, BuiltIn)
+    if isinstance(op, Definition)
 }
 # The latest of each name, with the object that its user calls.
 _users: dict[str, tuple[Definition, object]] = {}

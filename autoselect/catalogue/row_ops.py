@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autoselect.catalogue.definition import BuiltIn
+from autoselect.catalogue.definition import built_in_op
 from autoselect.formula.terms import Term
 
 # What stands for an absent weight and an absent bias. Neither changes any value, not even -0.
@@ -33,21 +33,17 @@ def _torchs_log_softmax(x: Tensor) -> Tensor:
     return torch.log_softmax(x, -1)
 
 
-softmax = BuiltIn(
+softmax = built_in_op(
     "softmax",
     _torchs_softmax,
-    reference=_torchs_softmax,
-    derivative=lambda g, y, x: [y * (g - (g * y).apply("sum"))],
-    aliases=("softmax",),
+    lambda g, y, x: [y * (g - (g * y).apply("sum"))],
     signature=_along_the_last_dimension,
     reduces=True,
 )
-log_softmax = BuiltIn(
+log_softmax = built_in_op(
     "log_softmax",
     _torchs_log_softmax,
-    reference=_torchs_log_softmax,
-    derivative=lambda g, y, x: [g - y.apply("exp") * g.apply("sum")],
-    aliases=("log_softmax",),
+    lambda g, y, x: [g - y.apply("exp") * g.apply("sum")],
     signature=_along_the_last_dimension,
     reduces=True,
 )
@@ -98,12 +94,11 @@ def _layer_norm_derivative(
     return [scale * shrink * (weighted - level - normalised * slope), g * normalised, g, None]
 
 
-layer_norm = BuiltIn(
+layer_norm = built_in_op(
     "layer_norm",
     _torchs_layer_norm,
+    _layer_norm_derivative,
     reference=_layer_norm,
-    derivative=_layer_norm_derivative,
-    aliases=("layer_norm",),
     signature=_layer_norm_signature,
     reduces=True,
     row_slack=1e-5,  # A value near the mean cancels, and so does one near minus the bias.
@@ -143,12 +138,11 @@ def _rms_norm_derivative(g: Term, y: Term, x: Term, weight: Any, eps: Any) -> li
     return [scale * (weighted - x * scale * slope), g * (x * scale), None]
 
 
-rms_norm = BuiltIn(
+rms_norm = built_in_op(
     "rms_norm",
     _torchs_rms_norm,
+    _rms_norm_derivative,
     reference=_rms_norm,
-    derivative=_rms_norm_derivative,
-    aliases=("rms_norm",),
     signature=_rms_norm_signature,
     reduces=True,
 )

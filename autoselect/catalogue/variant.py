@@ -1,6 +1,7 @@
 """One way to write an op."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,9 +19,17 @@ class Variant:
     tree: Callable[[Sequence[Operand]], Node]
     origin: Origin
     #: What its formula calls those arguments when it is printed.
-    argument_names: tuple[str, ...] = ("x",)
+    argument_names: tuple[str, ...]
     #: The Triton function that it is read from, if it has one.
     jit: Any = None
+
+    @classmethod
+    def of_formula(
+        cls, name: str, formula: Callable[..., Node], origin: Origin = "written"
+    ) -> "Variant":
+        """From a function of nodes, such as `lambda x, y: x * (1 / y)`."""
+        names = tuple(inspect.signature(formula).parameters)
+        return cls(name, lambda arguments: formula(*arguments), origin, names)
 
     @classmethod
     def of_jit(cls, jit: Any, of_rows: bool) -> "Variant":

@@ -1,6 +1,7 @@
-"""The failures that the package tells apart, and how they are put into words."""
+"""The failures that the package tells apart, and how they are put into words and warnings."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -49,3 +50,23 @@ def summary(error: BaseException) -> str:
     if type(error).__module__ == __name__:
         return line
     return f"{type(error).__name__}: {line}" if line else type(error).__name__
+
+
+class AutoselectWarning(UserWarning):
+    """autoselect could not do its part. The result is still right.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", AutoselectWarning)  # So that a fallback fails a test.
+    ...     found = warm("relu", "fp32", [64], progress=False)
+    """
+
+
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    """Once in a process, for each topic."""
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(f"autoselect: {message}", AutoselectWarning, stacklevel=2)

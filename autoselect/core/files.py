@@ -1,11 +1,13 @@
 """Reading files within a limit, and writing them whole and over nothing but our own."""
 
+import csv
 import os
 import re
 import secrets
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import resources
 from pathlib import Path
 
 from autoselect.core.errors import InputError
@@ -83,3 +85,9 @@ def read_limited(path: Path, limit: int) -> bytes:
     if too_long or len(content) > limit:
         raise InputError(f"{path}: larger than the limit of {limit >> 20} MiB")
     return content
+
+
+def read_table(name: str) -> list[dict[str, str]]:
+    """One of the tables of published figures in `data/`. A comment in each names its source."""
+    lines = (resources.files("autoselect") / "data" / name).read_text().splitlines()
+    return list(csv.DictReader(line for line in lines if not line.startswith("#")))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from autoselect.core.notices import warn_once
+from autoselect.core.errors import warn_once
 
 
 def find(*paths: str, otherwise: Any) -> Any:

@@ -1,13 +1,15 @@
 """The closed set of operations that formulas are made of.
 
-Each printer has a table over this set: `text.py` for Triton, `evaluation.py` for torch, and the CPU
-backend's `expressions.py` for C.
+Unless its record says otherwise, a primitive `f` is `tl.f` in Triton and `torch.f` in torch. In C
+it is `v_f` of the CPU backend's maths.h, or an entry in its `expressions.py`.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from autoselect.core.dtypes import FLOATS
 
@@ -42,18 +44,38 @@ class Primitive:
     identity: float | None = None
     #: For a step of model code that no backend has: the same in other primitives, as a `Term`.
     expansion: Callable[..., Any] | None = None
+    #: A template that `text.py` fills in, with the arguments by position or as `args`.
+    in_triton: str | None = None
+    #: A function of the arguments' values.
+    in_torch: Callable[..., Any] | None = None
 
 
-def _function(derivative: Derivative | None = None) -> Primitive:
-    return Primitive(1, REALS, derivative)
+def _function(derivative: Derivative | None = None, **more: Any) -> Primitive:
+    return Primitive(1, REALS, derivative, **more)
 
 
 def _comparison(operator: str) -> Primitive:
     return Primitive(2, NUMBERS, None, operator, commutes=operator in ("==", "!="), compares=True)
 
 
-def _extremum(derivative: Derivative | None = None) -> Primitive:
-    return Primitive(2, NUMBERS, derivative, commutes=True, passes_on=True)
+def _skipping_nan(wins: Callable[[Any, Any], Any]) -> Primitive:
+    def in_torch(a: Any, b: Any) -> Any:  # Not torch.fmax, which lets a signalling NaN through.
+        return torch.where(wins(a, b) | b.isnan(), a, b)
+
+    return Primitive(2, NUMBERS, commutes=True, passes_on=True, in_torch=in_torch)
+
+
+def _keeping_nan(name: str, derivative: Derivative) -> Primitive:
+    in_triton = "{tl}." + name + "({args}, propagate_nan={tl}.PropagateNan.ALL)"
+    forms = {"in_triton": in_triton, "in_torch": getattr(torch, name)}
+    return Primitive(2, NUMBERS, derivative, commutes=True, passes_on=True, **forms)
+
+
+def _reduction(
+    identity: float, derivative: Derivative | None, in_torch: Callable[..., Any]
+) -> Primitive:
+    """A kernel's source writes it out itself, with its mask. The template is for reports."""
+    return _function(derivative, identity=identity, in_triton="{node.op}({0})", in_torch=in_torch)
 
 
 def _abs(g: Any, y: Any, x: Any) -> list[Any]:
@@ -109,11 +131,11 @@ PRIMITIVES = {
     "div": Primitive(2, REALS, lambda g, y, a, b: [g / b, -g * (y / b)], "/", scales=True),
     "neg": Primitive(1, NUMBERS, lambda g, y, x: [-g], "-", passes_on=True, scales=True),
     "abs": Primitive(1, NUMBERS, _abs, passes_on=True),
-    "fdiv": Primitive(2, REALS),
-    "div_rn": Primitive(2, REALS),
+    "fdiv": Primitive(2, REALS, in_torch=torch.div),
+    "div_rn": Primitive(2, REALS, in_torch=torch.div),
     # The vendor's own, since 2^(y log2 x) in float32 makes 10^2 99.99999.
-    "pow": Primitive(2, REALS, _power_derivative),
-    "fma": Primitive(3, REALS),
+    "pow": Primitive(2, REALS, _power_derivative, in_triton="{library}.pow({args})"),
+    "fma": Primitive(3, REALS, in_torch=lambda a, b, c: (a.double() * b + c).to(a.dtype)),
     "lt": _comparison("<"),
     "le": _comparison("<="),
     "gt": _comparison(">"),
@@ -123,22 +145,26 @@ PRIMITIVES = {
     "where": Primitive(3, ANY, _where, passes_on=True),
     # Triton's default gives the other argument of a NaN. The `_nan` forms give NaN, and have the
     # derivative of torch's clamp.
-    "maximum": _extremum(),
-    "minimum": _extremum(),
-    "maximum_nan": _extremum(lambda g, y, x, low: [(x >= low).where(g, 0), (x < low).where(g, 0)]),
-    "minimum_nan": _extremum(lambda g, y, x, top: [(x <= top).where(g, 0), (x > top).where(g, 0)]),
-    "and": Primitive(2, BITS, None, "&", commutes=True),
-    "or": Primitive(2, BITS, None, "|", commutes=True),
-    "xor": Primitive(2, BITS, None, "^"),
-    "not": Primitive(1, BITS, None, "~"),
-    "shl": Primitive(2, ("int32",), None, "<<"),
-    "shr": Primitive(2, ("int32",), None, ">>"),
+    "maximum": _skipping_nan(torch.gt),
+    "minimum": _skipping_nan(torch.lt),
+    "maximum_nan": _keeping_nan(
+        "maximum", lambda g, y, x, low: [(x >= low).where(g, 0), (x < low).where(g, 0)]
+    ),
+    "minimum_nan": _keeping_nan(
+        "minimum", lambda g, y, x, top: [(x <= top).where(g, 0), (x > top).where(g, 0)]
+    ),
+    "and": Primitive(2, BITS, None, "&", commutes=True, in_torch=torch.bitwise_and),
+    "or": Primitive(2, BITS, None, "|", commutes=True, in_torch=torch.bitwise_or),
+    "xor": Primitive(2, BITS, None, "^", in_torch=torch.bitwise_xor),
+    "not": Primitive(1, BITS, None, "~", in_torch=torch.bitwise_not),
+    "shl": Primitive(2, ("int32",), None, "<<", in_torch=torch.bitwise_left_shift),
+    "shr": Primitive(2, ("int32",), None, ">>", in_torch=torch.bitwise_right_shift),
     "exp": _function(lambda g, y, x: [g * y]),
     "exp2": _function(lambda g, y, x: [g * y * _LN2]),
     "log": _function(lambda g, y, x: [g / x]),
     "log2": _function(lambda g, y, x: [g / (x * _LN2)]),
     "sqrt": _function(lambda g, y, x: [g / (2 * y)]),
-    "sqrt_rn": _function(),
+    "sqrt_rn": _function(in_torch=torch.sqrt),
     "rsqrt": _function(lambda g, y, x: [-0.5 * g * (y * y * y)]),
     "sigmoid": _function(lambda g, y, x: [g * (1 - y) * y]),
     "erf": _function(lambda g, y, x: [g * (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi))]),
@@ -147,18 +173,18 @@ PRIMITIVES = {
     "floor": _function(),
     "ceil": _function(),
     # The node's `value` names one of LIBRARY.
-    "library": _function(),
-    "cast": Primitive(1, ANY, lambda g, y, x: [g]),
-    "bitcast": Primitive(1, ("float32", "int32")),
+    "library": _function(in_triton="{library}.{node.value}({0})"),
+    "cast": Primitive(1, ANY, lambda g, y, x: [g], in_triton="{0}.to({tl}.{dtype})"),
+    "bitcast": Primitive(1, ("float32", "int32"), in_triton="{0}.to({tl}.{dtype}, bitcast=True)"),
     # Its argument, rounded: no multiply-add may reach across it.
-    "fence": Primitive(1, REALS),
-    "sum": Primitive(1, REALS, lambda g, y, x: [g.apply("sum")], identity=0.0),
-    "mean": Primitive(1, REALS, lambda g, y, x: [g.apply("mean")], identity=0.0),
+    "fence": _function(in_triton="{0}", in_torch=lambda x: x),
+    "sum": _reduction(0.0, lambda g, y, x: [g.apply("sum")], lambda x: x.sum(-1, True)),
+    "mean": _reduction(0.0, lambda g, y, x: [g.apply("mean")], lambda x: x.mean(-1, True)),
     # As Triton's, it may skip a NaN. `amax` is torch's, which does not.
-    "max": Primitive(1, REALS, identity=-math.inf),
+    "max": _reduction(-math.inf, None, lambda x: x.where(x == x, -math.inf).amax(-1, True)),
     "amax": Primitive(1, REALS, _amax_derivative, identity=-math.inf, expansion=_amax),
     # The sum of exp(x - max(x)), found in the same pass as the maximum.
-    "sum_exp": Primitive(1, REALS, identity=-math.inf),
+    "sum_exp": _reduction(-math.inf, None, lambda x: (x - x.amax(-1, True)).exp().sum(-1, True)),
     "var": Primitive(2, REALS, _variance_derivative, identity=0.0, expansion=_variance),
 }
 
@@ -197,9 +223,8 @@ SCALING = _those(lambda p: p.scales)
 EXTREMA = _those(lambda p: p.passes_on and p.arity == 2)
 DIVISIONS = ("div", "fdiv", "div_rn")
 REDUCTIONS = _those(lambda p: p.identity is not None)
-#: Triton's own one-argument float functions.
+#: Those that Triton has as a function of the same name, and the ones of one float among them.
+TRITONS_OWN = _those(lambda p: not (p.operator or p.in_triton or p.expansion))
 FUNCTIONS = tuple(
-    name
-    for name in _those(lambda p: p.takes == REALS and p.arity == 1)
-    if name not in ("library", "fence", *REDUCTIONS)
+    name for name in _those(lambda p: p.takes == REALS and p.arity == 1) if name in TRITONS_OWN
 )

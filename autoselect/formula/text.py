@@ -9,6 +9,11 @@ from autoselect.formula.tree import Node
 
 _MAX_NESTING = 12
 _PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2}
+_OF_PLACEHOLDERS = {
+    "results": "{args}",
+    "lookup": "lookup({0})",
+    "call": "{node.value.fn.__name__}({args})",
+}
 
 
 def _literal(value: float) -> str:
@@ -27,33 +32,18 @@ def _grouped(node: Node, position: int, arg: Node, text: str) -> str:
     return text if binds_tighter or not is_operator else f"({text})"
 
 
-def _operator(primitive: primitives.Primitive) -> str:
-    sign = primitive.operator
-    return f"{{0}} {sign} {{1}}" if primitive.arity == 2 else f"{sign}{{0}}"
-
-
-_SAME_NAME = (*primitives.FUNCTIONS, "abs", "fdiv", "div_rn", "fma", "where", "maximum", "minimum")
-_KEEPING_NAN = "({args}, propagate_nan={tl}.PropagateNan.ALL)"
-# Templates, filled in by `_spell`. A kernel's source spells reductions itself, with its mask.
-IN_TRITON = {
-    **{name: _operator(primitives.PRIMITIVES[name]) for name in primitives.OPERATORS},
-    **dict.fromkeys(_SAME_NAME, "{tl}.{node.op}({args})"),
-    **dict.fromkeys(("sum", "mean", "max", "sum_exp", "lookup"), "{node.op}({0})"),
-    "results": "{args}",
-    "maximum_nan": "{tl}.maximum" + _KEEPING_NAN,
-    "minimum_nan": "{tl}.minimum" + _KEEPING_NAN,
-    "cast": "{0}.to({tl}.{dtype})",
-    "bitcast": "{0}.to({tl}.{dtype}, bitcast=True)",
-    "library": "{library}.{node.value}({0})",
-    "pow": "{library}.pow({args})",
-    "call": "{node.value.fn.__name__}({args})",
-    "fence": "{0}",
-}
+def _template(op: str) -> str:
+    if op in _OF_PLACEHOLDERS:
+        return _OF_PLACEHOLDERS[op]
+    primitive = primitives.PRIMITIVES[op]
+    if sign := primitive.operator:
+        return f"{{0}} {sign} {{1}}" if primitive.arity == 2 else f"{sign}{{0}}"
+    return primitive.in_triton or "{tl}.{node.op}({args})"
 
 
 def _spell(node: Node, args: list[str], tl: str, library: str) -> str:
     dtype = "int1" if node.dtype == "bool" else node.dtype
-    return IN_TRITON[node.op].format(
+    return _template(node.op).format(
         *args, args=", ".join(args), node=node, dtype=dtype, tl=tl, library=library
     )
 

@@ -14,6 +14,10 @@ from autoselect.core.errors import UnsupportedError
 from autoselect.formula.primitives import DIVISIONS, EXTREMA, PLACEHOLDERS, PRIMITIVES
 
 
+def _operator(op: str, is_reflected: bool = False) -> Callable[..., Node]:
+    return lambda *operands: apply(op, *(operands[::-1] if is_reflected else operands))
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     """One operation. Equal subtrees are the same object, so `is` compares whole formulas.
@@ -25,6 +29,12 @@ class Node:
     dtype: str
     args: tuple[Node, ...] = ()
     value: Any = None
+
+    # So that a formula can be written as mathematics.
+    __add__, __sub__, __mul__, __truediv__, __neg__ = map(
+        _operator, ("add", "sub", "mul", "div", "neg")
+    )
+    __radd__, __rmul__, __rtruediv__ = (_operator(op, True) for op in ("add", "mul", "div"))
 
 
 Operand = Node | int | float

@@ -11,7 +11,7 @@ from autoselect.formula.scope import TritonName
 from autoselect.formula.tree import Node, Operand, apply
 
 # The primitives that Triton has under the same name, with the same arguments.
-_SAME_NAME = (*primitives.FUNCTIONS, "abs", "add", "sub", "mul", "fdiv", "div_rn", "where", "fma")
+_SAME_NAME = (*primitives.TRITONS_OWN, "add", "sub", "mul")
 
 
 def operand(value: object) -> Operand:

@@ -4,7 +4,7 @@ import copy
 from types import ModuleType
 from typing import Any
 
-from autoselect.core.notices import warn_once
+from autoselect.core.errors import warn_once
 from autoselect.core.tolerance import Tolerance
 from autoselect.core.triton_internals import give_torch_kernels_through, is_jit
 from autoselect.kernel import libentry, packages

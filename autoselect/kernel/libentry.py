@@ -15,7 +15,7 @@ from triton.runtime import KernelInterface
 
 from autoselect.core import settings
 from autoselect.core.calls import MAX_PLANS
-from autoselect.core.notices import warn_once
+from autoselect.core.errors import warn_once
 from autoselect.kernel import packages
 from autoselect.kernel.selected import (
     AsWritten,

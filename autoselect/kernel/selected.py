@@ -15,7 +15,7 @@ from autoselect.core.errors import Declined
 from autoselect.core.tolerance import Tolerance
 from autoselect.core.triton_internals import is_jit, is_wrap_triton
 from autoselect.kernel import live
-from autoselect.kernel.devices import device_for
+from autoselect.kernel.devices import target_for
 from autoselect.kernel.functions import Function
 from autoselect.kernel.subject import KernelSubject
 from autoselect.runtime import call_counts, reasons
@@ -181,10 +181,10 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         traits: dict[str, object],
         grid: Any,
     ) -> KernelSubject:
-        device = device_for(self.fn, tensors)
-        if device is None:
+        target = target_for(self.fn, tensors)
+        if target is None:
             raise Declined("its tensors are not on one device that Triton runs on")
-        if device.is_capturing():
+        if target.device.is_capturing():
             raise NotNow(reasons.CAPTURING)
         tolerance = self.tolerance or settings.current().tolerance
-        return KernelSubject(self.fn, self._functions, device, given, traits, grid, tolerance)
+        return KernelSubject(self.fn, self._functions, target, given, traits, grid, tolerance)

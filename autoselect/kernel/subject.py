@@ -5,7 +5,7 @@ import itertools
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,14 +24,13 @@ from autoselect.core.triton_internals import compiler_flags, is_jit
 from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.scope import TritonName, meaning
-from autoselect.kernel import integers, live, promises, signatures
-from autoselect.kernel.devices import Device, Interpreter
+from autoselect.kernel import integers, live, promises, replacement, signatures
+from autoselect.kernel.devices import Accelerator, Interpreter
 from autoselect.kernel.flow import find_demands
 from autoselect.kernel.functions import Function
 from autoselect.kernel.integers import IntegerSite
 from autoselect.kernel.reach import find_reach
 from autoselect.kernel.replacement import Substitution, substitution_for
-from autoselect.kernel.rewritten import Rewritten, rewritten
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.sites import Site, Spot, find_sites
@@ -43,7 +42,7 @@ from autoselect.selection.candidates import Candidates
 from autoselect.selection.recipe import Candidate, Pick
 from autoselect.selection.search import SearchSpace
 from autoselect.selection.store.decision import Outcome
-from autoselect.selection.subject import Runner, Subject
+from autoselect.selection.subject import Built, Runner, Subject
 
 
 def _typed(value: object) -> Typed:
@@ -82,28 +81,32 @@ def _has_integer_form(site: IntegerSite, signature: Signature) -> bool:
     return site.has_another_form(operands, signature.result) and not site.unpromised(operands)
 
 
-class KernelSubject(Subject[Rewritten]):
-    device: Device | Interpreter
+@dataclass(frozen=True, eq=False)
+class Rewritten(Built):
+    #: A copy of the jit function, with some of its sites replaced.
+    kernel: Any
 
+
+class KernelSubject(Subject[Rewritten]):
     def __init__(
         self,
         jit: Any,
         functions: Sequence[Function],
-        device: Device | Interpreter,
+        target: Accelerator | Interpreter,
         given: Mapping[str, Any],
         traits: Mapping[str, object],
         grid: Any,
         tolerance: str | Tolerance,
     ) -> None:
         """`given` holds arguments and options by name; `traits` is what the key takes of each."""
-        self.jit, self.functions, self.device = jit, functions, device
+        self.jit, self.functions = jit, functions
         self.given, self.grid, self.tolerance = given, grid, tolerance
-        self.untimed = device.untimed
+        self.target, self.device, self.untimed = target, target.device, target.untimed
         self.location = f"{functions[0].document.path}:{functions[0].definition.lineno}"
         of_ops = find_sites(functions)
         types = {name: _typed(value) for name, value in given.items()}
         self._demands = find_demands(functions[0], of_ops, types)
-        self._fuses = device.fuses(given)
+        self._fuses = target.fuses(given)
         self.sites = _labelled([*of_ops, *_admitted_integer_sites(functions)])
         self.sandbox: Sandbox | None = None
         self._space = SearchSpace()
@@ -129,12 +132,12 @@ class KernelSubject(Subject[Rewritten]):
         self.key = Key(
             jit.fn.__name__,
             "kernel",
-            device.model,
+            self.device.model(),
             dtype,
             size,
             str(tolerance),
             source,
-            {**device.toolchain(), **gate_of(site.op for site in of_ops)},
+            {**self.device.toolchain(), **gate_of(site.op for site in of_ops)},
         )
 
     def launch(self, kernel: Any, warmup: bool = False) -> Any:
@@ -147,7 +150,7 @@ class KernelSubject(Subject[Rewritten]):
         suffix = f"probe_{secrets.token_hex(6)}"
         return signatures.observe(
             list(self.sites.values()),
-            lambda edits: self.device.trace(live.build(self.functions, edits, suffix), self.launch),
+            lambda edits: self.target.trace(live.build(self.functions, edits, suffix), self.launch),
         )
 
     def prepare(self) -> tuple[int, ...]:
@@ -172,13 +175,14 @@ class KernelSubject(Subject[Rewritten]):
     def _site_verdict(
         self, site: Site, rule: SiteRule, signature: Signature, pick: Pick
     ) -> Verdict:
+        formula = site.formula(pick, signature.probed)
         name = digest(
             [self.key.device, self.key.toolchain, self.key.tolerance, self._fuses],
             [site.op.source_digest, repr(self._demands[site].rules), *sorted(site.promises)],
-            text.one_line(site.written, "abcdefgh"),
+            [text.one_line(each, "abcdefgh") for each in (site.written, formula)],
             [pick.dtypes, pick.variant, pick.in_half],
         )
-        return storage.verdict(name, lambda: rule.judge(site.formula(pick, signature.probed)))
+        return storage.verdict(name, lambda: rule.judge(formula))
 
     def _admits(self, site: Site | IntegerSite, signature: Signature, pick: Pick) -> bool:
         if isinstance(site, IntegerSite):
@@ -198,7 +202,7 @@ class KernelSubject(Subject[Rewritten]):
             self.tolerance,
             self._demands[site],
             site.promises,
-            functools.partial(self.device.compute, fuses=self._fuses),
+            functools.partial(self.target.compute, fuses=self._fuses),
         )
         candidates, admitted = Candidates(self), []
         for each in site.op.picks(signature.probed, self.device.computes_in_half):
@@ -260,18 +264,33 @@ class KernelSubject(Subject[Rewritten]):
             raise UnsupportedError("it changes one expression twice")
         return found
 
+    def _rewritten(self, candidate: Candidate) -> Rewritten:
+        functions, substitutions = self.functions, self._substitutions(candidate)
+        rewrites = replacement.rewrite(functions, substitutions, self.target.library_function)
+        edits = {(file, edit.span): edit.text for file, r in rewrites.items() for edit in r.edits}
+        code = digest(list(edits.values()), [r.helpers for r in rewrites.values()])
+        identity = (functions[0], self.key.source, code, *edits.items())
+        return Rewritten(
+            candidate,
+            code,
+            "\n".join(
+                f"line {s.syntax.lineno}: {edits[s.document, s.span]}" for s in substitutions
+            ),
+            self.target.kept(identity, lambda: live.build(functions, rewrites)),
+            patch="".join(file.patch(r.with_definitions()) for file, r in rewrites.items()),
+        )
+
     def build(self, candidates: Sequence[Candidate]) -> list[Rewritten | Exception]:
-        kernel = self.functions, self.key.source, self.device
         built: list[Rewritten | Exception] = []
         for candidate in candidates:
             try:
-                built.append(rewritten(candidate, self._substitutions(candidate), *kernel))
+                built.append(self._rewritten(candidate))
             except Exception as error:
                 built.append(error)
         return built
 
     def machine_code(self, built: Rewritten, settings: LaunchSettings) -> str:
-        return self.device.machine_code(built.kernel, self.launch, built.code)
+        return self.target.machine_code(built.kernel, self.launch, built.code)
 
     def gate(self, built: Rewritten, settings: LaunchSettings) -> Verdict:
         assert self.sandbox is not None
@@ -285,12 +304,6 @@ class KernelSubject(Subject[Rewritten]):
         assert self.sandbox is not None
         return self.sandbox.runner(functools.partial(self.launch, built.kernel))
 
-    def describe(self, built: Rewritten) -> str:
-        return built.formula
-
-    def patch(self, built: Rewritten) -> str:
-        return built.patch
-
     def incumbent_runner(self) -> Runner:
         launch = functools.partial(self.launch, self.jit)
         return self.sandbox.runner(launch) if self.sandbox else launch
@@ -299,7 +312,7 @@ class KernelSubject(Subject[Rewritten]):
         return 0.0
 
     def incumbent_code(self) -> str | None:
-        return self.device.machine_code(self.jit, self.launch, "") if self._space.axes else None
+        return self.target.machine_code(self.jit, self.launch, "") if self._space.axes else None
 
     def release(self) -> None:
         self.operands, self.given, self.grid, self.sandbox = (), {}, None, None

@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autoselect.core import torch_internals
-from autoselect.core.errors import summary
-from autoselect.core.notices import warn_once
+from autoselect.core.errors import summary, warn_once
 from autoselect.model import dynamo_internals, raising, skipped
 from autoselect.model.options import Options
 from autoselect.runtime import forks

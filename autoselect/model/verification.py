@@ -11,8 +11,7 @@ import torch
 
 from autoselect.backends import DEVICE_TYPES
 from autoselect.core import modes
-from autoselect.core.errors import InputError
-from autoselect.core.notices import AutoselectWarning
+from autoselect.core.errors import AutoselectWarning, InputError
 from autoselect.core.torch_internals import is_autocast_on, leaves_of, state_tables
 from autoselect.model import capture, pins
 from autoselect.model.options import Options

@@ -9,7 +9,8 @@ from torch import Tensor
 from autoselect.core.dtypes import FLOATS, dtype_name
 from autoselect.core.tolerance import Tolerance
 from autoselect.precision.bounds import bound_for, tensor_errors
-from autoselect.precision.verdict import Array, Verdict, as_stored, flat64
+from autoselect.precision.comparison import Array, as_stored, flat64
+from autoselect.precision.verdict import Verdict
 
 
 def agree_despite_order(got: Tensor, expected: Tensor) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from autoselect.core.dtypes import FLOATS
 from autoselect.core.tolerance import Tolerance
-from autoselect.precision.verdict import Array, Mask, same_or_both_nan
+from autoselect.precision.comparison import Array, Mask, same_or_both_nan
 
 _DEFAULT = {"float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _LOOSE = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 1.6e-2}

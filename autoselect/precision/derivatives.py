@@ -8,11 +8,12 @@ from torch import Tensor
 
 from autoselect.core.autograd import own_autograd
 from autoselect.precision import probes
+from autoselect.precision.comparison import conclude, flat64
 from autoselect.precision.op_rule import Specification
-from autoselect.precision.verdict import Verdict, conclude, flat64, worst_of
+from autoselect.precision.verdict import Verdict, worst_of
 
 # Called as backward(grad, *operands), it gives one gradient for each argument.
-GivenBackward = Callable[..., Sequence[torch.Tensor]]
+GivenBackward = Callable[..., Sequence[Tensor]]
 # Both sides are in float64, so this only forgives constants that were typed with few digits.
 _RTOL, _ATOL = 1e-5, 1e-9
 # At a kink, any slope between those of its two sides is right.

@@ -1,7 +1,7 @@
 """The gate: a candidate is run on each oracle's operands, and that oracle judges its results."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from torch import Tensor
 
@@ -26,6 +26,15 @@ class Oracle(Protocol):
 
 class Rule(Protocol):
     """Makes the oracles for a call. There is one for ops, and one for regions."""
+
+    #: What fills a lookup table, in words.
+    table_source: ClassVar[str]
+
+    @property
+    def identity(self) -> object:
+        """What a verdict depends on, and a key does not hold."""
+
+    def table(self, every_value: Tensor) -> Tensor: ...
 
     def on_probes(self, operands: Sequence[Argument], layout: Layout) -> Iterator[Oracle]:
         """On inputs of our own, which are read as these operands are."""

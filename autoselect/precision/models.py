@@ -9,7 +9,7 @@ from torch import Tensor
 FLOAT32_LIMIT = 1e-5
 
 
-def relative_error(got: torch.Tensor, target: torch.Tensor) -> float:
+def relative_error(got: Tensor, target: Tensor) -> float:
     if got.shape != target.shape:
         return math.inf
     if not (target.is_floating_point() or target.is_complex()):

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
+
+from torch import Tensor
 
 from autoselect.backends.layout import Argument, Layout
 from autoselect.core.calls import Function
@@ -50,6 +52,16 @@ class Specification:
 class OpRule:
     op: Specification
     tolerance: str | Tolerance
+    #: Those of the op's parameters that are not at their defaults, in words.
+    parameters: Sequence[str] = ()
+    table_source: ClassVar[str] = "the reference in float64"
+
+    @property
+    def identity(self) -> object:
+        return self.parameters, self.op.may_be_inexact
+
+    def table(self, every_value: Tensor) -> Tensor:
+        return self.op.reference(every_value.double())
 
     def oracle(self, operands: Sequence[Any], kinds: Sequence[str] = ()) -> ValueOracle:
         """`kinds` describe a row op's rows."""

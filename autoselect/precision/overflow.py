@@ -15,7 +15,7 @@ _LARGEST_INPUT = 700
 _LARGEST_RESULT = 1e4
 
 
-def sweep(dtype: str) -> torch.Tensor:
+def sweep(dtype: str) -> Tensor:
     """The most ordinary first, so that the first that fails is the one to show."""
     large = torch.arange(4, 4 * _LARGEST_INPUT + 1) / 4
     sizes = torch.cat([large, 2.0 ** -torch.arange(1.0, 31)]).to(getattr(torch, dtype))

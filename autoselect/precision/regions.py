@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,25 +18,24 @@ from autoselect.formula import tree
 from autoselect.formula.tree import Node
 from autoselect.precision import region_probes, trial_data
 from autoselect.precision.bounds import Bound, bound_for, lost, tensor_errors
-from autoselect.precision.gate import Oracle
-from autoselect.precision.region_probes import Case
-from autoselect.precision.steps import AfterStep, Nudge, Original, as_it_is, nan_unless_exact
-from autoselect.precision.verdict import (
-    IN_GRADIENT,
+from autoselect.precision.comparison import (
     Array,
     Mask,
-    Verdict,
     as_stored,
     conclude,
     flat64,
-    not_exact,
     same_or_both_nan,
-    worst_of,
 )
+from autoselect.precision.gate import Oracle
+from autoselect.precision.region_probes import Case
+from autoselect.precision.steps import AfterStep, Nudge, Original, as_it_is, nan_unless_exact
+from autoselect.precision.verdict import IN_GRADIENT, Verdict, not_exact, worst_of
 
 
 class RegionRule:
     """For a region as one call reached it."""
+
+    table_source: ClassVar[str] = "the original"
 
     def __init__(
         self,
@@ -62,6 +61,14 @@ class RegionRule:
         # The original is no more precise than the narrowest of its steps.
         steps = [n.dtype for n in tree.walk(written) if n.args and n.dtype in FLOATS]
         self.narrowest = narrowest(steps)
+
+    @property
+    def identity(self) -> object:
+        """Call sites share a key, but a kernel is judged against each one's own code."""
+        return self.original.digest
+
+    def table(self, every_value: Tensor) -> Tensor:
+        return self.original.run(every_value)
 
     def bound(self, dtype: str) -> Bound:
         return bound_for(self._tolerance, dtype, self.slack)

@@ -10,9 +10,10 @@ from autoselect.backends.layout import power_of_two
 from autoselect.core.dtypes import FLOATS
 from autoselect.precision import slack
 from autoselect.precision.bounds import Bound
+from autoselect.precision.comparison import Array, Mask, conclude
 from autoselect.precision.probes import as_tensor
 from autoselect.precision.values import ValueOracle
-from autoselect.precision.verdict import Array, Mask, Verdict, conclude
+from autoselect.precision.verdict import Verdict
 
 # One more than a device's largest block, so that a longer row runs the same code.
 LONGEST_WITH_EVERY_KIND = 2**15 + 1

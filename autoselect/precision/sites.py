@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from autoselect.formula.evaluation import evaluate
 from autoselect.formula.tree import Node
 from autoselect.precision import probes
 from autoselect.precision.bounds import Bound
+from autoselect.precision.comparison import Array, Mask
 from autoselect.precision.demands import Demand
 from autoselect.precision.gate import gate
 from autoselect.precision.op_rule import Specification
 from autoselect.precision.values import ValueOracle
-from autoselect.precision.verdict import Array, Mask, Verdict
+from autoselect.precision.verdict import Verdict
 
 # Computes a formula on CPU tensors: through a device's compiler, or else by emulation.
 Compute = Callable[[Node, Sequence[torch.Tensor]], torch.Tensor]
@@ -73,36 +74,25 @@ def _bound_at_a_site(
     return replace(bound, keeps_exact=bound.keeps_exact and demand.keeps_exact)
 
 
+@dataclass(eq=False)
 class SiteRule:
-    def __init__(
-        self,
-        op: Specification,
-        written: Node,
-        dtypes: Sequence[str],
-        result: str,
-        tolerance: str | Tolerance,
-        demand: Demand,
-        promises: Collection[str],
-        compute: Compute = evaluate,
-    ) -> None:
-        self._op, self._written, self._compute = op, written, compute
-        self._dtypes, self._result = dtypes, result
-        self._demand, self._promises = demand, promises
-        bound = _bound_at_a_site(op, tolerance, result, demand)
-        self._bound = replace(bound, probes_nan=bound.probes_nan and NO_NAN not in promises)
+    op: Specification
+    written: Node
+    #: Of its operands, and of its result.
+    dtypes: Sequence[str]
+    result: str
+    tolerance: str | Tolerance
+    demand: Demand
+    promises: Collection[str]
+    compute: Compute = evaluate
 
     @functools.cached_property
     def _probes(self) -> list[torch.Tensor]:
-        return probes.operands(self._dtypes, ["full"] * len(self._dtypes))
-
-    @functools.cached_property
-    def _own_results(self) -> torch.Tensor:
-        formula = tree.convert(retyped(self._written, self._dtypes), self._result)
-        return self._compute(formula, self._probes)
+        return probes.operands(self.dtypes, ["full"] * len(self.dtypes))
 
     def _reference(self, *operands: torch.Tensor) -> torch.Tensor:
         """The site's own value, NaN included, but the op's where the site overflows or cancels."""
-        own, true = evaluate(self._written, operands, exact=True), self._op.reference(*operands)
+        own, true = evaluate(self.written, operands, exact=True), self.op.reference(*operands)
         given_nan = functools.reduce(torch.logical_or, (x.isnan() for x in operands))
         is_sound = own.isfinite() & ~((own - true).abs() < _CANCELLED)
         return torch.where(is_sound | given_nan, own, true)
@@ -111,20 +101,25 @@ class SiteRule:
         """By the line's promise, or by what the kernel divides by."""
         sizes = np.nan_to_num(np.abs(operands), nan=0, posinf=0)
         is_extreme = (sizes > 0) & ((sizes < 1 / _MODERATE) | (sizes > _MODERATE))
-        found = np.asarray(is_extreme.any(0) & (MODERATE in self._promises))
-        if not self._demand.may_divide_by_subnormal:
+        found = np.asarray(is_extreme.any(0) & (MODERATE in self.promises))
+        if not self.demand.may_divide_by_subnormal:
             found |= (sizes[1] > 0) & (sizes[1] < FLOATS["float32"].smallest_normal)
         return found
 
     @functools.cached_property
     def _oracle(self) -> ValueOracle:
-        basis = (self._probes, self._reference, self._own_results, self._result, self._bound)
+        bound = _bound_at_a_site(self.op, self.tolerance, self.result, self.demand)
+        bound = replace(bound, probes_nan=bound.probes_nan and NO_NAN not in self.promises)
+        own = self.compute(
+            tree.convert(retyped(self.written, self.dtypes), self.result), self._probes
+        )
+        basis = (self._probes, self._reference, own, self.result, bound)
         return ValueOracle(*basis, self._cannot_occur, may_share_faults=True)
 
     def judge(self, variant: Node) -> Verdict:
         """`variant` is a formula over operands of the site's dtypes."""
-        step = self._demand.discontinuity
-        if step and not is_exact(self._written, self._dtypes, variant):
+        step = self.demand.discontinuity
+        if step and not is_exact(self.written, self.dtypes, variant):
             return Verdict(None, f"it is not exact, and feeds {step}")
-        formula = tree.convert(variant, self._result)
-        return gate(lambda _: [self._compute(formula, self._probes)], [self._oracle])
+        formula = tree.convert(variant, self.result)
+        return gate(lambda _: [self.compute(formula, self._probes)], [self._oracle])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autoselect.precision.verdict import Array
+from autoselect.precision.comparison import Array
 
 #: However far off the incumbent is. It is what a sum near 1 loses in a few float32 roundings.
 MOST = 1e-6

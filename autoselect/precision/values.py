@@ -11,15 +11,8 @@ from numpy.typing import NDArray
 from autoselect.core.dtypes import FLOATS
 from autoselect.precision import slack
 from autoselect.precision.bounds import Bound, lost, root_mean_square
-from autoselect.precision.verdict import (
-    Array,
-    Mask,
-    Verdict,
-    conclude,
-    flat64,
-    not_exact,
-    same_or_both_nan,
-)
+from autoselect.precision.comparison import Array, Mask, conclude, flat64, same_or_both_nan
+from autoselect.precision.verdict import Verdict, not_exact
 
 
 class ValueOracle:

@@ -1,35 +1,27 @@
 """One op on given operands, and the search among the variants of the ops in a formula."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import repeat
-from typing import Any
 
-from torch import Tensor
-
-from autoselect.backends.layout import Layout, layout_of
-from autoselect.backends.protocol import Backend, LaunchSettings
+from autoselect.backends.layout import layout_of
 from autoselect.catalogue import parameters
-from autoselect.catalogue.definition import Definition, gate_of
-from autoselect.core.digest import digest
-from autoselect.core.dtypes import dtype_name
+from autoselect.catalogue.definition import Definition
 from autoselect.core.errors import UnsupportedError
-from autoselect.core.tolerance import Tolerance
 from autoselect.formula import text, tree
+from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
 from autoselect.precision.op_rule import OpRule
 from autoselect.precision.verdict import Verdict, worst_of
 from autoselect.region import lowering, references, written_out
-from autoselect.region.built import BuiltKernel
-from autoselect.region.dry_run import OutputSpec
-from autoselect.region.region import output_spec_of
+from autoselect.region.call import Call
+from autoselect.region.region import region_of
 from autoselect.region.tensor_subject import TensorSubject
 from autoselect.selection import storage
 from autoselect.selection.candidates import Candidates
 from autoselect.selection.recipe import AS_WRITTEN, LOOKUP, Candidate, Pick
 from autoselect.selection.search import SearchSpace
-from autoselect.selection.store.decision import Outcome
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Miss, Outcome
 from autoselect.selection.subject import Runner
 
 
@@ -37,29 +29,18 @@ class OpSubject(TensorSubject):
     """An op with no variants is read as a formula of built-in ops, whose variants are searched."""
 
     kind = "op"
-    table_source = "the reference in float64"
-    #: Its race leaves the backward pass out, so this only tells how its winner is to be served.
-    needs_gradient = False
 
-    def __init__(
-        self,
-        op: Definition,
-        backend: Backend,
-        operands: Sequence[Tensor],
-        layout: Layout,
-        tolerance: str | Tolerance,
-    ) -> None:
-        self.op, self.incumbent, self.rule = op, op.incumbent, OpRule(op, tolerance)
-        self.parameters = tuple(op.unusual_parameters)
-        source, gate, dtype = op.source_digest, gate_of([op]), dtype_name(operands[0].dtype)
-        super().__init__(op.name, source, gate, dtype, backend, operands, layout, tolerance)
+    def __init__(self, op: Definition, call: Call) -> None:
+        self.op, self.rule = op, OpRule(op, call.tolerance, op.unusual_parameters)
+        region = region_of(op, call.operands[0].dtype)
+        super().__init__(region, call, op.name, op.source_digest, *op.unusual_parameters)
 
-    def output_spec(self, operands: Sequence[Any], layout: Layout) -> OutputSpec | None:
-        return output_spec_of(self.op, operands, layout.shape)
+    def gated_ops(self) -> list[Definition]:
+        return [self.op]
 
     def _traced(self) -> Node:
         root = references.formula(self.op)
-        return root if self.tolerance == "strict" else written_out.recognise(root)
+        return root if self.call.tolerance == "strict" else written_out.recognise(root)
 
     def search_space(self) -> SearchSpace:
         op, tables = self.op, [LOOKUP] if self.can_look_up else []
@@ -84,24 +65,15 @@ class OpSubject(TensorSubject):
             raise UnsupportedError(f"it does not pick one variant of {self.op.name}")
         return self.op.formula(candidate.picks[0], operands)
 
-    def describe(self, built: BuiltKernel) -> str:
-        if built.candidate == LOOKUP or not self.op.variants:
-            return super().describe(built)
-        op, name = self.op, built.candidate.picks[0].variant
+    def describe(self, candidate: Candidate, program: Program) -> str:
+        if candidate == LOOKUP or not self.op.variants:
+            return super().describe(candidate, program)
+        op, name = self.op, candidate.picks[0].variant
         pairs = zip(op.variants[name].argument_names, op.constants or repeat(None), strict=False)
         return text.one_line(op.formula_in_float32(name), [n for n, c in pairs if c is None])
 
     def dispatched_incumbent(self) -> Runner:
         return self.on_trial_operands(self.as_served(self.incumbent))
-
-    def reference(self, *operands: Any) -> Tensor:
-        return self.op.reference(*operands)
-
-    def table(self, every_value: Tensor) -> Tensor:
-        return self.reference(every_value.double())
-
-    def verdict_name(self, code: str, launch_settings: LaunchSettings | None = None) -> str:
-        return digest(super().verdict_name(code, launch_settings), self.op.may_be_inexact)
 
     def incumbent_error(self) -> float | None:
         def judge() -> Verdict:
@@ -113,6 +85,14 @@ class OpSubject(TensorSubject):
         return replace(super().miss(), constants=parameters.to_text(self.op.constants))
 
 
+def on_its_own(op: Definition, dtype: str, within: TensorSubject) -> OpSubject:
+    """An op that is part of another subject, for its gate."""
+    backend, columns = within.backend, within.layout.columns if op.reduces else 64
+    operands = op.example((2, columns), dtype, backend.device)
+    layout = layout_of(operands, op.reduces)
+    return OpSubject(op, Call(backend, operands, layout, within.call.tolerance))
+
+
 def admitted_variants(
     op: Definition, dtype: str, within: TensorSubject
 ) -> tuple[list[Pick], list[Outcome]]:
@@ -120,10 +100,7 @@ def admitted_variants(
     alone = op.usual if op.built_in else op
     if alone.may_be_inexact:
         alone = replace(alone, may_be_inexact=False)
-    backend, columns = within.backend, within.layout.columns if op.reduces else 64
-    operands = alone.example((2, columns), dtype, backend.device)
-    subject = OpSubject(alone, backend, operands, layout_of(operands, op.reduces), within.tolerance)
-    candidates = Candidates(subject)
+    candidates = Candidates(on_its_own(alone, dtype, within))
     admitted = candidates.admit([Candidate((Pick(name),)) for name in op.variants])
     refused = [outcome for outcome in candidates.outcomes.values() if outcome.reason]
     return [built.candidate.picks[0] for built in admitted], refused

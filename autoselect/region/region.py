@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from autoselect.backends.layout import row_major_strides
 from autoselect.catalogue.definition import Definition
@@ -95,9 +95,19 @@ class Region:
         return root.value if is_lone and not root.value.may_be_inexact else None
 
     @functools.cached_property
-    def dry_runs(self) -> DryRuns:
+    def _dry_runs(self) -> DryRuns:
         calls_users_code = not all(site.value.built_in for site in terms.sites(self.written))
         return DryRuns(self.original, self.destination is not None or calls_users_code)
+
+    def output_spec(
+        self, operands: Sequence[Any], shape: Sequence[int], training: bool = False
+    ) -> OutputSpec | None:
+        """Of the original. A built-in op's plainest calls are spared the cost of a dry run."""
+        is_built_in = isinstance(self.code, OpCode) and self.written.value.built_in
+        is_plain = is_built_in and not training and not is_autocast_on()
+        if is_plain and all(x.stride() == row_major_strides(x.shape) for x in operands):
+            return OutputSpec(operands[0].dtype)
+        return self._dry_runs.output_spec(operands, shape, training)
 
     @functools.cached_property
     def _structure(self) -> str:
@@ -111,19 +121,8 @@ class Region:
 
 
 @functools.lru_cache(maxsize=256)
-def region_of(op: Definition, dtype: str) -> Region:
+def region_of(op: Definition, dtype: torch.dtype) -> Region:
     """One call of an op."""
-    inputs = [tree.argument(k, dtype) for k in range(op.arity)]
-    site = tree.node("site", dtype, inputs, op)
-    return Region(site, len(inputs), OpCode(op, dtype), (op.name,), None, None)
-
-
-def output_spec_of(
-    op: Definition, operands: Sequence[Tensor], shape: Sequence[int], training: bool = False
-) -> OutputSpec | None:
-    """Of an op's incumbent. The plainest calls need no dry run, which would cost a whole op."""
-    is_plain = op.built_in and not training and not is_autocast_on()
-    if is_plain and all(x.stride() == row_major_strides(x.shape) for x in operands):
-        return OutputSpec(operands[0].dtype)
-    dry_runs = region_of(op, dtype_name(operands[0].dtype)).dry_runs
-    return dry_runs.output_spec(operands, shape, training)
+    name = dtype_name(dtype)
+    site = tree.node("site", name, tree.arguments([name] * op.arity), op)
+    return Region(site, op.arity, OpCode(op, name), (op.name,), None, None)

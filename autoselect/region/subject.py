@@ -1,58 +1,54 @@
 """A region on given operands: its ops' variants are chosen together, and judged as a whole."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from autoselect.backends.layout import Argument, Layout
-from autoselect.backends.protocol import Backend, LaunchSettings
-from autoselect.catalogue.definition import gate_of
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import LaunchSettings, default_settings
+from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.variant import Variant
 from autoselect.core.calls import Function
-from autoselect.core.digest import digest
-from autoselect.core.tolerance import Tolerance
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
 from autoselect.precision.regions import RegionRule
 from autoselect.precision.verdict import Verdict
-from autoselect.region import lowering, periodic, refusals
+from autoselect.region import lowering, refusals
 from autoselect.region.built import BuiltKernel
-from autoselect.region.dry_run import OutputSpec
-from autoselect.region.op_subject import search_among
+from autoselect.region.call import Call
+from autoselect.region.op_subject import on_its_own, search_among
 from autoselect.region.region import Region
 from autoselect.region.tensor_subject import TensorSubject
-from autoselect.selection.recipe import Candidate
+from autoselect.selection.recipe import Candidate, Pick
 from autoselect.selection.search import SearchSpace
+
+
+def _as_op(name: str) -> Definition:
+    op = Definition(name, getattr(torch, name), getattr(torch, name))
+    op.add(Variant.of_formula(name, lambda x: tree.apply(name, x)))
+    return op
+
+
+# A region's rule cannot judge these on huge arguments, where one rounding of the argument excuses
+# any result. That is where a vendor's range reduction fails, so they are gated as ops are.
+_PERIODIC = {name: _as_op(name) for name in ("sin", "cos")}
 
 
 class RegionSubject(TensorSubject):
     kind = "region"
-    table_source = "the original"
     rule: RegionRule
-    #: The operands that need a gradient.
-    wanted: Sequence[int] = ()
 
-    def __init__(
-        self,
-        region: Region,
-        backend: Backend,
-        operands: Sequence[Argument],
-        layout: Layout,
-        tolerance: str | Tolerance,
-        suffix: str = "",
-    ) -> None:
-        self.region, self.location, self.destination = region, region.location, region.destination
-        self.incumbent, self.results = region.original, len(tree.results(region.written))
+    def __init__(self, region: Region, call: Call, suffix: str = "") -> None:
         slack = max((op.atol for op, _ in region.axes), default=0.0)
-        code = (region.code, region.written, region.destination)
-        self.rule = RegionRule(*code, operands, layout, tolerance, slack, self.wanted)
-        name, dtype, gate = region.name + suffix, region.written.dtype, gate_of(region.ops)
-        super().__init__(
-            name, region.source_digest, gate, dtype, backend, operands, layout, tolerance
+        code, given = (
+            (region.code, region.written, region.destination),
+            (call.operands, call.layout),
         )
-
-    def output_spec(self, operands: Sequence[Argument], layout: Layout) -> OutputSpec | None:
-        return self.region.dry_runs.output_spec(operands, layout.shape, bool(self.wanted))
+        self.rule = RegionRule(*code, *given, call.tolerance, slack, self.wanted)
+        super().__init__(region, call, region.name + suffix, region.source_digest)
 
     def search_space(self) -> SearchSpace:
         return search_among(self.region.axes, self)
@@ -67,26 +63,22 @@ class RegionSubject(TensorSubject):
         self, built: BuiltKernel, settings: LaunchSettings, operands: Sequence[Any], layout: Layout
     ) -> Function:
         run = self.unchecked_function(built, settings, operands, layout)
-        if self.destination is not None:
-            run = refusals.unless_write_is_unsafe(run, self.incumbent, self.destination)
+        if self.region.destination is not None:
+            run = refusals.unless_write_is_unsafe(run, self.incumbent, self.region.destination)
         return refusals.unless_number_overflows(run, self.region, operands)
 
     unchecked_function = TensorSubject.function
 
-    def reference(self, *operands: Any) -> Any:
-        return self.region.code.in_float64(operands)
-
-    def table(self, every_value: Tensor) -> Tensor:
-        return self.region.original(every_value)
-
-    def verdict_name(self, code: str, launch_settings: LaunchSettings | None = None) -> str:
-        """Call sites share a key, but a kernel is judged against each one's own code."""
-        return digest(super().verdict_name(code, launch_settings), self.region.code.digest)
-
     def gate_on_probes(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
-        for step in periodic.verdicts(self.region.computed, self):
-            if not step.passed:
-                return step
+        dtypes = {node.dtype for node in tree.walk(self.region.computed) if node.op in _PERIODIC}
+        # Both if it has either, since each is the other's derivative.
+        for dtype, name in itertools.product(sorted(dtypes), _PERIODIC):
+            step = on_its_own(_PERIODIC[name], dtype, self)
+            [alone] = step.build([Candidate((Pick(name),))])
+            if isinstance(alone, Exception):
+                raise alone
+            if not (verdict := step.gate(alone, default_settings(step.launch_space))).passed:
+                return replace(verdict, reason=f"{verdict.reason}, in {name}")
         return super().gate_on_probes(built, settings)
 
     gate_for_caller = gate_on_probes

@@ -2,9 +2,8 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +12,14 @@ from torch import Tensor
 from autoselect.backends.layout import Argument, Layout, analyse, layout_of, power_of_two
 from autoselect.backends.native import extension
 from autoselect.backends.outputs import into_new_output, into_new_outputs, into_operand, reordered
-from autoselect.backends.protocol import Backend, LaunchSettings
+from autoselect.backends.protocol import LaunchSettings
+from autoselect.catalogue.definition import Definition, gate_of
 from autoselect.core import settings
 from autoselect.core.calls import Function, as_results
 from autoselect.core.digest import digest
 from autoselect.core.dtypes import HALVES, dtype_name
 from autoselect.core.errors import PostponedError, UnsupportedError
 from autoselect.core.keys import Key, Kind
-from autoselect.core.tolerance import Tolerance
 from autoselect.formula import text, tree
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
@@ -28,7 +27,9 @@ from autoselect.precision import probes, trial_data
 from autoselect.precision.gate import Oracle, Rule, gate
 from autoselect.precision.verdict import UNWRITTEN, Verdict, without_values, worst_of
 from autoselect.region.built import BuiltKernel
+from autoselect.region.call import Call
 from autoselect.region.dry_run import OutputSpec
+from autoselect.region.region import Region
 from autoselect.selection import storage
 from autoselect.selection.recipe import LOOKUP, Candidate
 from autoselect.selection.subject import Runner, Subject
@@ -57,85 +58,62 @@ class TensorSubject(Subject[BuiltKernel]):
     """Subclasses say what the candidates are, and give the rule that they are gated by."""
 
     kind: Kind
-    results = 1
-    #: Those of an op's parameters that are not at their defaults, in words.
-    parameters: tuple[str, ...] = ()
-    #: The operand that receives the result, for an in-place computation.
-    destination: int | None = None
-    #: What fills a lookup table, in words.
-    table_source: str
-    incumbent: Function
     rule: Rule
+    #: The operands whose gradient is part of the race.
+    wanted: Sequence[int] = ()
 
-    def __init__(
-        self,
-        name: str,
-        source: str,
-        gate: Mapping[str, str],
-        dtype: str,
-        backend: Backend,
-        operands: Sequence[Argument],
-        layout: Layout,
-        tolerance: str | Tolerance,
-    ) -> None:
-        self.backend = self.device = backend
-        self.operands, self.layout = operands, layout
-        self.dtype, self.tolerance = dtype, tolerance
+    def __init__(self, region: Region, call: Call, name: str, source: str, *more_size: str) -> None:
+        """`name`, `source` and any words to add to the size are for the key."""
+        self.region, self.call, self.location = region, call, region.location
+        self.backend = self.device = call.backend
+        self.operands, self.layout = operands, layout = call.operands, call.layout
+        self.incumbent, self.dtype = region.original, region.written.dtype
         # The caller's data at the size that is timed, and noise of the same layout.
         self.timed_part: Sequence[Argument] = ()
         self.trial_operands: Sequence[Argument] = ()
         self._oracles: dict[str, list[Oracle]] = {}
-        #: The run time sets it, to put all that a user's call goes through around a function.
-        self.as_served: Callable[[Function], Function] = lambda run: run
         self.inputs = tuple(
             Input(dtype_name(getattr(operand, "dtype", "float32")), access)
             for operand, access in zip(operands, layout.accesses, strict=True)
         )
-        self.launch_space = backend.launch_space(layout)
-        size = ", ".join([_size(layout, settings.current().shape_key), *self.parameters])
-        if self.destination is None and not layout.is_ordered_as(
-            self.result_strides(operands, layout)[-1]
-        ):
+        self.launch_space = self.backend.launch_space(layout)
+        size = ", ".join([_size(layout, settings.current().shape_key), *more_size])
+        strides = self.output_spec(operands, layout).strides_for(layout.shape)
+        if region.destination is None and not layout.is_ordered_as(strides):
             size += ", reordered"
-        self.key = Key(
+        what = (
             name,
             self.kind,
-            backend.model(),
-            dtype,
+            self.backend.model(),
+            self.dtype,
             size,
-            str(tolerance),
+            str(call.tolerance),
             source,
-            {**backend.toolchain(), **gate},
         )
+        self.key = Key(*what, self.backend.toolchain() | gate_of(self.gated_ops()))
 
-    @abstractmethod
-    def output_spec(self, operands: Sequence[Argument], layout: Layout) -> OutputSpec | None:
-        """Of the incumbent."""
+    def gated_ops(self) -> list[Definition]:
+        return self.region.ops
+
+    def output_spec(self, operands: Sequence[Any], layout: Layout) -> OutputSpec:
+        spec = self.region.output_spec(operands, layout.shape, bool(self.wanted))
+        if spec is None:
+            raise UnsupportedError("the original raises on these operands")
+        return spec
 
     @abstractmethod
     def formula(self, candidate: Candidate) -> Node:
         """Raises UnsupportedError for a recipe that does not fit."""
 
-    @abstractmethod
-    def reference(self, *operands: Any) -> Any:
-        """On float64 CPU tensors."""
-
-    @abstractmethod
-    def table(self, every_value: torch.Tensor) -> torch.Tensor:
-        """The results to look up."""
+    def as_served(self, run: Function) -> Function:
+        return self.call.as_served(run, self.incumbent, self.backend)
 
     def incumbent_runner(self) -> Runner:
         return self.on_trial_operands(self.incumbent)
 
-    def result_strides(self, operands: Sequence[Argument], layout: Layout) -> list[tuple[int, ...]]:
-        spec = self.output_spec(operands, layout)
-        if spec is None:
-            raise UnsupportedError("the original raises on these operands")
-        return [result.strides_for(layout.shape) for result in spec.results]
-
     @property
     def can_look_up(self) -> bool:
-        only = self.inputs == (Input(self.dtype),) and self.results == 1
+        only = self.inputs == (Input(self.dtype),) and self.region.written.op != "results"
         return self.backend.has_lookup and self.dtype in HALVES and only and not self.layout.reduces
 
     def prepare(self) -> tuple[int, ...]:
@@ -144,7 +122,7 @@ class TensorSubject(Subject[BuiltKernel]):
         layout = analyse(part, self.layout.reduces, like=self.layout.strides)
         if layout is None or layout.accesses != self.layout.accesses:
             part, layout = list(self.operands), self.layout
-        tensors = [x for x in part if isinstance(x, torch.Tensor)]
+        tensors = [x for x in part if isinstance(x, Tensor)]
         trial_bytes = sum(trial_data.span(x) * x.element_size() for x in tensors)
         outputs = (_OUTPUTS_HELD * layout.elements + self.layout.elements) * 4
         if trial_bytes > _MAX_TRIAL_BYTES or (
@@ -166,7 +144,7 @@ class TensorSubject(Subject[BuiltKernel]):
             trial_data.widened(torch.full((1, 2), -0.5).to(x.dtype)) if torch.is_tensor(x) else x
             for x in operands
         ]
-        return all(result.isfinite().all() for result in as_results(self.reference(*negative)))
+        return all(x.isfinite().all() for x in as_results(self.region.code.in_float64(negative)))
 
     def program(self, candidate: Candidate) -> Program:
         if candidate == LOOKUP and self.can_look_up:
@@ -178,8 +156,13 @@ class TensorSubject(Subject[BuiltKernel]):
     def _lookup_table(self) -> Tensor:
         if (name := self.verdict_name("table")) not in _tables:
             every = probes.every_half(self.dtype)
-            _tables[name] = self.table(every).to(every.dtype).contiguous()
+            _tables[name] = self.rule.table(every).to(every.dtype).contiguous()
         return _tables[name]
+
+    def describe(self, candidate: Candidate, program: Program) -> str:
+        if candidate == LOOKUP:
+            return f"table[x], of all 65,536 results of {self.rule.table_source}"
+        return text.one_line(program.formula, [f"x{k}" for k in range(len(self.inputs))])
 
     def build(self, candidates: Sequence[Candidate]) -> Sequence[BuiltKernel | Exception]:
         results: dict[Candidate, BuiltKernel | Exception] = {}
@@ -199,18 +182,14 @@ class TensorSubject(Subject[BuiltKernel]):
                 results[candidate] = kernel
             else:
                 table = self._lookup_table() if candidate == LOOKUP else None
+                formula = self.describe(candidate, program)
                 results[candidate] = BuiltKernel(
-                    candidate, codes[candidate], program, kernel, table
+                    candidate, codes[candidate], formula, program, kernel, table
                 )
         return [results[candidate] for candidate in candidates]
 
     def machine_code(self, built: BuiltKernel, settings: LaunchSettings) -> str:
         return built.kernel.machine_code(self.layout, settings)
-
-    def describe(self, built: BuiltKernel) -> str:
-        if built.table is not None:
-            return f"table[x], of all 65,536 results of {self.table_source}"
-        return text.one_line(built.program.formula, [f"x{k}" for k in range(len(self.inputs))])
 
     def oracles_on_probes(self) -> list[Oracle]:
         if "probes" not in self._oracles:
@@ -232,7 +211,9 @@ class TensorSubject(Subject[BuiltKernel]):
         scalars = self.rule.scalars_used(self.operands, self.layout)
 
         def judge() -> Verdict:
-            verdict = gate(partial(self.results_for, built, settings), self.oracles_on_probes())
+            verdict = gate(
+                functools.partial(self.results_for, built, settings), self.oracles_on_probes()
+            )
             return without_values(verdict) if scalars else verdict
 
         return storage.verdict(digest(self.verdict_name(built.code, settings), scalars), judge)
@@ -240,7 +221,9 @@ class TensorSubject(Subject[BuiltKernel]):
     def gate(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
         if not (verdict := self.gate_on_probes(built, settings)).passed:
             return verdict
-        theirs = gate(partial(self.results_for, built, settings), self.oracles_on_callers_data())
+        theirs = gate(
+            functools.partial(self.results_for, built, settings), self.oracles_on_callers_data()
+        )
         return worst_of([verdict, without_values(theirs)])
 
     def _judge_sample(
@@ -261,8 +244,10 @@ class TensorSubject(Subject[BuiltKernel]):
         if built.run(self.operands, self.layout, settings) is None:
             return UNWRITTEN
         given = list(self.operands)
-        if self.destination is not None:
-            given[self.destination] = trial_data.copy_with_strides(given[self.destination])
+        if self.region.destination is not None:
+            given[self.region.destination] = trial_data.copy_with_strides(
+                given[self.region.destination]
+            )
         served = self.as_served(self.function(built, settings, given, self.layout))(*given)
         return self._judge_sample(self.operands, self.layout, as_results(served))
 
@@ -271,9 +256,10 @@ class TensorSubject(Subject[BuiltKernel]):
     ) -> Function:
         """What calls like this one run. It allocates as the original does, and launches."""
         launch, dtypes = built.launch(layout, settings), built.dtypes
-        if self.destination is not None:
-            return into_operand(launch, self.destination)
-        *earlier, strides = self.result_strides(operands, layout)
+        if self.region.destination is not None:
+            return into_operand(launch, self.region.destination)
+        results = self.output_spec(operands, layout).results
+        *earlier, strides = (result.strides_for(layout.shape) for result in results)
         if earlier:
             forms = list(zip([*earlier, strides], dtypes, strict=True))
             return into_new_outputs(launch, layout.shape, forms, self.backend.device)
@@ -286,11 +272,11 @@ class TensorSubject(Subject[BuiltKernel]):
         return self.on_trial_operands(self.as_served(run))
 
     def on_trial_operands(self, function: Function) -> Runner:
-        if self.destination is None:
+        if self.region.destination is None:
             return functools.partial(function, *self.trial_operands)
         operands: list[Any] = list(self.trial_operands)
-        fresh = operands[self.destination]
-        target = operands[self.destination] = trial_data.copy_with_strides(fresh)
+        fresh = operands[self.region.destination]
+        target = operands[self.region.destination] = trial_data.copy_with_strides(fresh)
 
         def run() -> object:
             target.copy_(fresh)  # Fed its own results, it would soon time zeros or subnormals.
@@ -302,8 +288,9 @@ class TensorSubject(Subject[BuiltKernel]):
         key, compiled = self.key, launch_settings and self.backend.compile_settings(launch_settings)
         circumstances = [key.subject, key.source, key.device, key.tolerance, self.inputs]
         row = self.layout.reduces and power_of_two(self.layout.columns)
-        return digest(circumstances, key.toolchain, code, compiled, row, self.parameters)
+        return digest(circumstances, key.toolchain, code, compiled, row, self.rule.identity)
 
     def release(self) -> None:
         self.operands = self.timed_part = self.trial_operands = ()
+        self.call = replace(self.call, operands=())
         self._oracles.clear()

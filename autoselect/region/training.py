@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoselect.backends.layout import Argument, Layout
-from autoselect.backends.protocol import Backend, LaunchSettings
+from autoselect.backends.layout import Layout
+from autoselect.backends.protocol import LaunchSettings
 from autoselect.catalogue.definition import Definition
 from autoselect.core.autograd import own_autograd
 from autoselect.core.calls import Function
 from autoselect.core.digest import digest
 from autoselect.core.errors import UnsupportedError
-from autoselect.core.tolerance import Tolerance
 from autoselect.formula import tree
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
@@ -25,6 +24,7 @@ from autoselect.precision.regions import RegionOracle
 from autoselect.precision.verdict import UNWRITTEN, Verdict, without_values
 from autoselect.region.backward import backward_of, by_kernel
 from autoselect.region.built import BuiltKernel
+from autoselect.region.call import Call
 from autoselect.region.differentiable import Differentiable
 from autoselect.region.op_subject import admitted_variants
 from autoselect.region.region import Region
@@ -36,27 +36,18 @@ from autoselect.selection.subject import Built, Runner
 class TrainingSubject(RegionSubject):
     can_look_up = False
 
-    def __init__(
-        self,
-        region: Region,
-        backend: Backend,
-        operands: Sequence[Argument],
-        layout: Layout,
-        tolerance: str | Tolerance,
-    ) -> None:
+    def __init__(self, region: Region, call: Call) -> None:
         """Raises UnsupportedError where the gradient must be left to autograd."""
+        operands, layout = call.operands, call.layout
         self.wanted = [k for k, x in enumerate(operands) if getattr(x, "requires_grad", False)]
-        counts = {k: x.numel() for k, x in enumerate(operands) if isinstance(x, torch.Tensor)}
+        counts = {k: x.numel() for k, x in enumerate(operands) if isinstance(x, Tensor)}
         whole = {k for k, access in enumerate(layout.accesses) if access == "full"}
         # Such as a mask that all heads share, which is read as if it were whole.
         shared = {k for k in whole if counts[k] < layout.elements}
         names = (f"x{k} summed" if k in shared else f"x{k}" for k in self.wanted)
         suffix = f", with the gradient of {', '.join(names)}"
-        super().__init__(region, backend, operands, layout, tolerance, suffix)
-        spec = self.output_spec(operands, layout)
-        if spec is None:
-            raise UnsupportedError("the original raises on these operands")
-        broadcast = counts.keys() - (whole - shared)
+        super().__init__(region, call, suffix)
+        broadcast, spec = counts.keys() - (whole - shared), self.output_spec(operands, layout)
         self.backward = backward_of(region, self.inputs, self.wanted, broadcast, spec)
 
     def leaves(self, operands: Sequence[Any]) -> list[Any]:
@@ -156,8 +147,6 @@ class TrainingSubject(RegionSubject):
     ) -> Function:
         assert built.backward
         (backward, kernel), spec = built.backward, self.output_spec(operands, layout)
-        if spec is None:
-            raise UnsupportedError("the original raises on these operands")
         launch = kernel.bind(backward.layout(layout), settings)
         return Differentiable(
             super().unchecked_function(built, settings, operands, layout),

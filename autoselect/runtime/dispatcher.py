@@ -15,8 +15,14 @@ import torch
 from autoselect.backends.native import extension
 from autoselect.core import modes, settings
 from autoselect.core.calls import MAX_PLANS, Function, is_autograd_watched, signature
-from autoselect.core.errors import Declined, PostponedError, ToolchainError, summary
-from autoselect.core.notices import AutoselectWarning, warn_once
+from autoselect.core.errors import (
+    AutoselectWarning,
+    Declined,
+    PostponedError,
+    ToolchainError,
+    summary,
+    warn_once,
+)
 from autoselect.core.torch_internals import (
     is_deterministic,
     may_be_checkpointed,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from autoselect.core import torch_internals
-from autoselect.core.notices import warn_once
+from autoselect.core.errors import warn_once
 from autoselect.runtime import call_counts, reasons
 
 _preparing_threads: list[int] = []

@@ -12,9 +12,9 @@ from autoselect.core.autograd import own_autograd
 from autoselect.core.calls import Function
 from autoselect.precision import probes, trial_data
 from autoselect.precision.agreement import agree_to_last_place
-from autoselect.precision.verdict import Array, flat64
+from autoselect.precision.comparison import Array, flat64
 from autoselect.region.dry_run import OutputSpec
-from autoselect.region.region import Region, output_spec_of
+from autoselect.region.region import Region, region_of
 
 
 def _outputs(function: Function, operands: Sequence[Tensor], training: bool) -> list[Array]:
@@ -51,7 +51,9 @@ class LoneOp:
         """`x ** 0.5` has sqrt's values, but saves its input where sqrt saves its result."""
         if not all(map(torch.is_tensor, operands)):
             return False
-        if spec != output_spec_of(self.op, operands, layout.shape, training):
+        if spec != region_of(self.op, operands[0].dtype).output_spec(
+            operands, layout.shape, training
+        ):
             return False
         if (case := (operands[0].device, training)) not in self._agrees:
             self._agrees[case] = self._gives_the_same_values(operands, layout, training)

@@ -8,17 +8,16 @@ from autoselect.backends.layout import Layout
 from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.recording import depends_on_dtype
 from autoselect.core import settings
-from autoselect.core.dtypes import dtype_name
 from autoselect.core.errors import Declined
 from autoselect.core.tolerance import Tolerance
 from autoselect.region.dry_run import OutputSpec
 from autoselect.region.op_subject import OpSubject
-from autoselect.region.region import output_spec_of, region_of
+from autoselect.region.region import region_of
 from autoselect.region.tensor_subject import TensorSubject
 from autoselect.region.training import TrainingSubject
 from autoselect.runtime.dispatcher import Dispatcher
 from autoselect.runtime.op_gradient import has_sound_derivative
-from autoselect.runtime.tensor_calls import examine, raced_as_served, tensor_dispatcher
+from autoselect.runtime.tensor_calls import examine, tensor_dispatcher
 
 
 def _output_spec(op: Definition, operands: Sequence[Any], layout: Layout) -> OutputSpec:
@@ -32,7 +31,7 @@ def _output_spec(op: Definition, operands: Sequence[Any], layout: Layout) -> Out
     tensors = (None,) * len(operands)
     if not op.built_in and depends_on_dtype(op.reference, tensors, operands[0].dtype):
         raise Declined("its reference computes something else in float64, as with `finfo`")
-    spec = output_spec_of(op, operands, layout.shape)
+    spec = region_of(op, operands[0].dtype).output_spec(operands, layout.shape)
     if not spec or spec.dtype != operands[0].dtype:
         raise Declined("torch gives it another dtype or shape, as under autocast, or raises")
     if spec.written or spec.aliased or spec.earlier:
@@ -47,16 +46,14 @@ def op_subject_for(
     tolerance: str | Tolerance | None = None,
 ) -> TensorSubject:
     """Raises Declined for a call that no kernel takes."""
-    backend, layout, _ = examine(operands, op.reduces, partial(_output_spec, op, operands))
+    tolerance, spec = tolerance or settings.current().tolerance, partial(_output_spec, op, operands)
+    call, _ = examine(operands, training, tolerance, op.reduces, spec)
     if training:  # A wrong derivative is worth its warning whoever wins.
         has_sound_derivative(op, operands[0])
-    op = op.as_torch_has_it(backend.device, operands[0].dtype)
-    call = backend, operands, layout, tolerance or settings.current().tolerance
+    op = op.as_torch_has_it(call.backend.device, operands[0].dtype)
     if training and op.reduces:  # torch's backward pass may be the faster, so both are raced.
-        return raced_as_served(TrainingSubject(region_of(op, dtype_name(operands[0].dtype)), *call))
-    subject = OpSubject(op, *call)
-    subject.needs_gradient = training
-    return raced_as_served(subject)
+        return TrainingSubject(region_of(op, operands[0].dtype), call)
+    return OpSubject(op, call)
 
 
 def op_dispatcher(op: Definition) -> Dispatcher:

@@ -10,13 +10,11 @@ from torch import Tensor
 from autoselect.backends.protocol import LaunchSettings
 from autoselect.catalogue.definition import Definition
 from autoselect.core.calls import Function
-from autoselect.core.errors import Declined, UnsupportedError, summary
-from autoselect.core.notices import warn_once
+from autoselect.core.errors import Declined, UnsupportedError, summary, warn_once
 from autoselect.precision.derivatives import judge_derivative
 from autoselect.region.built import BuiltKernel
 from autoselect.region.differentiable import Differentiable
 from autoselect.region.op_subject import OpSubject
-from autoselect.region.region import output_spec_of, region_of
 from autoselect.region.training import TrainingSubject
 from autoselect.runtime import guards
 from autoselect.selection.subject import Choice
@@ -48,7 +46,7 @@ def has_sound_derivative(op: Definition, operand: Tensor) -> bool:
 
 def _by_users_derivative(subject: OpSubject, run: Function) -> Function | None:
     op, operands = subject.op, subject.operands
-    spec, backward = output_spec_of(op, operands, subject.layout.shape, training=True), op.backward
+    spec, backward = subject.region.output_spec(operands, subject.layout.shape, True), op.backward
     if spec is None or backward is None or not has_sound_derivative(op, operands[0]):
         return None
 
@@ -65,9 +63,8 @@ def _differentiable(
     call = subject.operands, subject.layout
     if subject.op.backward is not None:
         return _by_users_derivative(subject, subject.function(built, settings, *call))
-    region = region_of(subject.op, subject.dtype)
     try:
-        training = TrainingSubject(region, subject.backend, *call, subject.tolerance)
+        training = TrainingSubject(subject.region, subject.call)
     except UnsupportedError:  # A user's reference that cannot be traced.
         return None
     try:

@@ -33,7 +33,8 @@ def for_loss(decision: Decision) -> str:
     if timed and incumbent.time_us:
         best_us, best = min(timed)
         verdict = "is faster" if incumbent.time_us <= best_us else "is not clearly slower"
-        return f"{incumbent.name} {verdict}: {incumbent.time_us:g} us, and {best} {best_us:g} us"
+        times = f"{incumbent.time_us:g} us, and {best} {best_us:g} us"
+        return f"{incumbent.name} {verdict}: {times}{', on a busy machine' * decision.disturbed}"
     rejected = [rival for rival in rivals if rival.status == "rejected"]
     if rejected and all(rival.status not in ("slower", "untimed") for rival in rivals):
         first = rejected[0]

@@ -21,7 +21,7 @@ from autoselect.region.training import TrainingSubject
 from autoselect.runtime.dispatcher import Dispatcher
 from autoselect.runtime.lone_op import LoneOp
 from autoselect.runtime.op_calls import op_subject_for
-from autoselect.runtime.tensor_calls import examine, raced_as_served, tensor_dispatcher
+from autoselect.runtime.tensor_calls import examine, tensor_dispatcher
 
 
 class _RegionCalls:
@@ -34,7 +34,7 @@ class _RegionCalls:
         region, destination = self._region, self._region.destination
         if destination is not None and training:
             raise Declined("it writes in place, and needs a gradient")
-        spec = region.dry_runs.output_spec(operands, layout.shape, training)
+        spec = region.output_spec(operands, layout.shape, training)
         if spec is None or (training and spec.earlier):
             raise Declined("its own code raises here, or its results are not one kernel's")
         dtypes = [dtype_name(result.dtype) for result in spec.results]
@@ -48,7 +48,8 @@ class _RegionCalls:
         tolerance = self._tolerance or settings.current().tolerance
         region = self._region.under_strict if tolerance == "strict" else self._region
         output_spec = partial(self._output_spec, operands, training)
-        backend, layout, spec = examine(operands, region.reduces, output_spec)
+        call, spec = examine(operands, training, tolerance, region.reduces, output_spec)
+        layout, device = call.layout, call.backend.device
         if region.destination is not None and not layout.is_of(operands[region.destination]):
             raise Declined("unsupported layout: it writes into a tensor that is not dense")
         strides = [result.strides_for(layout.shape) for result in spec.results]
@@ -61,13 +62,12 @@ class _RegionCalls:
             return subject
         if not region.axes:
             raise Declined("there is no other way to write it")
-        if (region, backend.device) not in self._followed:
-            self._followed[region, backend.device] = region.as_torch_has_it(backend.device)
-        call = self._followed[region, backend.device], backend, operands, layout, tolerance
+        if (region, device) not in self._followed:
+            self._followed[region, device] = region.as_torch_has_it(device)
         if not training:
-            return raced_as_served(RegionSubject(*call))
+            return RegionSubject(self._followed[region, device], call)
         try:
-            return raced_as_served(TrainingSubject(*call))
+            return TrainingSubject(self._followed[region, device], call)
         except UnsupportedError as error:
             raise Declined(f"its gradient is left to autograd: {error}") from None
 

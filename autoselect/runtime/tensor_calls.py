@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from autoselect.backends import DEVICE_TYPES, backend_for
@@ -14,6 +13,8 @@ from autoselect.backends.protocol import Backend
 from autoselect.core.calls import Function
 from autoselect.core.dtypes import FLOATS, dtype_name
 from autoselect.core.errors import Declined, UnsupportedError
+from autoselect.core.tolerance import Tolerance
+from autoselect.region.call import Call
 from autoselect.region.dry_run import OutputSpec
 from autoselect.region.op_subject import OpSubject
 from autoselect.region.tensor_subject import TensorSubject
@@ -28,10 +29,14 @@ MAX_REDUCED_ROW = 2**20
 
 
 def examine(
-    operands: Sequence[Any], reduces: bool, output_spec: Callable[[Layout], OutputSpec]
-) -> tuple[Backend, Layout, OutputSpec]:
+    operands: Sequence[Any],
+    training: bool,
+    tolerance: str | Tolerance,
+    reduces: bool,
+    output_spec: Callable[[Layout], OutputSpec],
+) -> tuple[Call, OutputSpec]:
     """Raises Declined for a call that no kernel takes, and so may `output_spec`."""
-    tensors = [x for x in operands if isinstance(x, torch.Tensor)]
+    tensors = [x for x in operands if isinstance(x, Tensor)]
     devices = {x.device for x in tensors}
     if len(devices) != 1 or tensors[0].device.type not in DEVICE_TYPES:
         raise Declined("its tensors are not all on one NPU, GPU or CPU")
@@ -53,7 +58,8 @@ def examine(
     extension.start_loading()
     spec = output_spec(layout)
     # In the order of the result, if that can be done, so that the result needs no copying.
-    return backend, analyse(operands, reduces, spec.strides_for(layout.shape)) or layout, spec
+    layout = analyse(operands, reduces, spec.strides_for(layout.shape)) or layout
+    return Call(backend, operands, layout, tolerance, training, _as_served), spec
 
 
 def tensor_dispatcher(
@@ -75,7 +81,7 @@ def tensor_dispatcher(
 
 
 def _function(subject: TensorSubject, choice: Choice) -> Function:
-    if isinstance(subject, OpSubject) and subject.needs_gradient:
+    if isinstance(subject, OpSubject) and subject.call.training:
         return with_gradient(subject, choice)
     call = subject.operands, subject.layout
     try:
@@ -104,16 +110,10 @@ def _raise(error: Exception, *_: object) -> NoReturn:
     raise error
 
 
-def raced_as_served(subject: TensorSubject) -> TensorSubject:
-    """Its race then times all that a user's call goes through, except that a failure is raised."""
-    incumbent, backend = subject.incumbent, subject.backend
-
-    def as_served(run: Function) -> Function:
-        if run is not incumbent:
-            run = guards.guarded(run, incumbent, backend, _raise)
-            # A winner of eager calls alone has to ask this, so the race pays for asking.
-            run = guards.unless_captured(run, incumbent, backend) if backend.stopwatch else run
-        return _FoundEachTime(run, incumbent)
-
-    subject.as_served = as_served
-    return subject
+def _as_served(run: Function, incumbent: Function, backend: Backend) -> Function:
+    """So that a race times all that a user's call goes through. Here a failure is raised."""
+    if run is not incumbent:
+        run = guards.guarded(run, incumbent, backend, _raise)
+        # A winner of eager calls alone has to ask this, so the race pays for asking.
+        run = guards.unless_captured(run, incumbent, backend) if backend.stopwatch else run
+    return _FoundEachTime(run, incumbent)

@@ -9,9 +9,8 @@ import torch
 from autoselect.backends import DEVICE_TYPES, backend_for, is_present
 from autoselect.backends.protocol import Backend
 from autoselect.core import settings
-from autoselect.core.errors import ToolchainError
+from autoselect.core.errors import ToolchainError, warn_once
 from autoselect.core.keys import BUILD_FIELDS, Key
-from autoselect.core.notices import warn_once
 from autoselect.selection import storage
 from autoselect.selection.store import bundle
 from autoselect.selection.store.decision import Decision

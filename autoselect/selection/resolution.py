@@ -7,8 +7,7 @@ import torch
 
 from autoselect.backends.protocol import fits
 from autoselect.core import settings
-from autoselect.core.errors import PostponedError
-from autoselect.core.notices import warn_once
+from autoselect.core.errors import PostponedError, warn_once
 from autoselect.selection import exclusion, fit, other_builds, storage, watch
 from autoselect.selection.selector import select
 from autoselect.selection.store import bundle, ranks

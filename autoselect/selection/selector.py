@@ -252,9 +252,9 @@ class _Selection:
                 for outcome in (*candidates.outcomes.values(), *space.excluded)
             ),
             code=win.built.code if win else None,
-            formula=subject.describe(win.built) if win else None,
+            formula=win.built.formula if win else None,
             location=subject.location,
-            patch=subject.patch(win.built) if win else None,
+            patch=win.built.patch if win else None,
             disturbed=self.disturbed or candidates.failures_left_no_race(),
             examples_are_probes=True,
             recipe=win.built.candidate if win else None,

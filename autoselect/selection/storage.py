@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from autoselect.core import settings
-from autoselect.core.notices import warn_once
+from autoselect.core.errors import warn_once
 from autoselect.precision.verdict import Verdict
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,8 +14,7 @@ from autoselect.core.keys import Key
 from autoselect.precision.verdict import Verdict
 from autoselect.selection.recipe import Candidate
 from autoselect.selection.search import SearchSpace
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 
 Runner = Callable[[], object]
 
@@ -27,6 +26,9 @@ class Built:
     candidate: Candidate
     #: Digests the generated code.
     code: str
+    #: For the report.
+    formula: str
+    patch: str | None = field(default=None, kw_only=True)
 
 
 SomeBuilt = TypeVar("SomeBuilt", bound=Built)
@@ -71,13 +73,6 @@ class Subject(ABC, Generic[SomeBuilt]):
     @abstractmethod
     def runner(self, built: SomeBuilt, settings: LaunchSettings) -> Runner:
         """One call through the path that serves it, on data that may be overwritten."""
-
-    @abstractmethod
-    def describe(self, built: SomeBuilt) -> str:
-        """Its formula, for the report."""
-
-    def patch(self, built: SomeBuilt) -> str | None:
-        return None
 
     @abstractmethod
     def incumbent_runner(self) -> Runner: ...

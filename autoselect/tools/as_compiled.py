@@ -13,9 +13,10 @@ from autoselect.catalogue.definition import Definition
 from autoselect.core.tolerance import Tolerance
 from autoselect.formula.program import Program
 from autoselect.precision import trial_data
+from autoselect.precision.comparison import flat64, same_or_both_nan
 from autoselect.precision.op_rule import OpRule
 from autoselect.precision.values import ValueOracle
-from autoselect.precision.verdict import UNWRITTEN, Verdict, flat64, same_or_both_nan
+from autoselect.precision.verdict import UNWRITTEN, Verdict
 
 # Few, so that each loops over several tiles.
 _PROGRAMS = 3

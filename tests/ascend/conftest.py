@@ -19,5 +19,5 @@ def only_device(npu, monkeypatch):
     torch.compiler.reset()
     for module in (tensor_calls, runner):
         monkeypatch.setattr(module, "backend_for", lambda device: npu)
-    monkeypatch.setattr(selected, "device_for", lambda jit, tensors: devices.Device(npu))
+    monkeypatch.setattr(selected, "target_for", lambda jit, tensors: devices.Accelerator(npu))
     return npu

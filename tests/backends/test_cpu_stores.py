@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from autoselect.backends import backend_for
-from autoselect.backends.cpu import compiler, host
+from autoselect.backends import backend_for, host
+from autoselect.backends.cpu import compiler
 from autoselect.backends.cpu.backend import CpuBackend
 from autoselect.backends.layout import analyse
 from autoselect.core.dtypes import dtype_name

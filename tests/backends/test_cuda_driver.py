@@ -11,7 +11,7 @@ from autoselect import autoselect, backends, configure, decisions, ops
 from autoselect.backends.protocol import default_settings
 from autoselect.backends.targets import a3
 from autoselect.kernel import selected
-from autoselect.kernel.devices import Device
+from autoselect.kernel.devices import Accelerator
 from autoselect.precision.sites import SiteRule
 from autoselect.precision.verdict import Verdict
 from autoselect.region.subject import RegionSubject
@@ -50,6 +50,19 @@ def tuned_on_cuda(cuda, monkeypatch, kernels_win):
     for check in ("gate", "confirm"):
         monkeypatch.setattr(TensorSubject, check, lambda *_: Verdict(0.0))
     monkeypatch.setattr(RegionSubject, "gate_for_caller", lambda *_: Verdict(0.0))
+
+
+def test_second_device_of_a_model_shares_the_decision_and_runs_its_own_kernel(
+    cuda, tuned_on_cuda, monkeypatch
+):
+    ops.abs(torch.ones(4096))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda.api)
+        second = type(cuda)(torch.device("cpu:1"))
+    monkeypatch.setattr(second, "launch_space", lambda _: SETTINGS)
+    monkeypatch.setattr(tensor_calls, "backend_for", lambda device: second)
+    ops.abs(torch.ones(4000))
+    assert cuda.api.events[-1].device == 1 and len(decisions()) == 1
 
 
 @pytest.mark.parametrize("start", [0, 1], ids=["aligned", "unaligned"])
@@ -91,7 +104,7 @@ def test_captured_graph_outlives_the_plan_of_a_users_kernel(
     cuda, modules, kernels_win, monkeypatch
 ):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
-    monkeypatch.setattr(selected, "device_for", lambda *_: Device(cuda))
+    monkeypatch.setattr(selected, "target_for", lambda *_: Accelerator(cuda))
     monkeypatch.setattr(SiteRule, "judge", lambda *_: Verdict(0.0))
     kernel, x, graph = autoselect(triton.jit(gate.fn)), torch.ones(64), cuda.api.NPUGraph()
     kernel[(1,)](x)

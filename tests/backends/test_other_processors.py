@@ -10,6 +10,7 @@ import torch
 
 from autoselect.backends import backend_for
 from autoselect.backends.cpu import compiler, source
+from autoselect.selection.recipe import Candidate, Pick
 from tests.catalogue import DTYPES, subject_for
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these build from x86-64")
@@ -40,7 +41,7 @@ def cases():
             .view(torch.bfloat16 if dtype.itemsize == 4 else dtype)
         )
         subject = subject_for(op, backend_for(x.device), [x.to(dtype)])
-        yield subject, build(subject, [variant])[0]
+        yield subject, subject.build([Candidate((Pick(variant),))])[0]
 
 
 def build(tmp_path, *command):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from autoselect import autoselect, decisions, ops, verify
-from autoselect.region import built
+from autoselect.region import tensor_subject
 from tests.stand_ins import habits
 from tests.stand_ins.queued_cpu import queued_cpu
 
@@ -55,7 +55,7 @@ def test_last_check_sees_a_fault_that_only_the_served_path_has(device, monkeypat
 
         return run
 
-    monkeypatch.setattr(built, "into_new_output", by_empty_like)
+    monkeypatch.setattr(tensor_subject, "into_new_output", by_empty_like)
     x = LAYOUTS["transposed"]()
     assert torch.equal(ops.tanh(x), x.tanh())
     [decision] = decisions()

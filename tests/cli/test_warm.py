@@ -9,9 +9,7 @@ import torch
 from autoselect import autoselect, configure, decisions, ops
 from autoselect.selection import watch
 from autoselect.selection.store.cache import DiskCache
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
-from tests.catalogue import outcome
+from autoselect.selection.store.decision import Decision, Miss
 from tests.processes import cli, finish, script, start
 
 
@@ -107,10 +105,21 @@ def test_interrupted_warming_resumes(tmp_path, cache_dir, as_worker):
 
 
 def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
+    """The crash comes while another candidate is compiling."""
     code = """
-        import ctypes, pathlib, time
+        import ctypes, pathlib, threading, time
+        from autoselect.backends import pool
         from autoselect.region.built import BuiltKernel
-        real = BuiltKernel.launch
+        from autoselect.region.tensor_subject import TensorSubject
+        real_launch, real_compile = BuiltKernel.launch, TensorSubject.machine_code
+        two_have_started = threading.Barrier(2)
+
+        def compile_or_crash(subject, built, settings):
+            is_culprit = built.candidate.name == "builtin"
+            if threading.current_thread() is not threading.main_thread():
+                two_have_started.wait()
+                time.sleep(0 if is_culprit else 999)
+            return ctypes.string_at(0) if is_culprit else real_compile(subject, built, settings)
 
         def hang(*_):
             [note] = pathlib.Path(os.environ["AUTOSELECT_SUPERVISOR"]).glob("*.running")
@@ -118,10 +127,10 @@ def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
             time.sleep(999)
 
         def launch(built, *args):
-            faults = {"builtin": lambda *_: ctypes.string_at(0), "exp_ln2": hang}
-            return faults.get(built.candidate.name) or real(built, *args)
+            return hang if built.candidate.name == "exp_ln2" else real_launch(built, *args)
 
-        BuiltKernel.launch = launch
+        BuiltKernel.launch, TensorSubject.machine_code = launch, compile_or_crash
+        pool.size = lambda: 2
         scripted.install()
     """
     arguments = [
@@ -137,8 +146,10 @@ def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
     cli("warm", *arguments, env={"AUTOSELECT_BUDGET_S": "0.1"})
     [decision] = stored(cache_dir)
     assert decision.winner == "polynomial"
-    assert outcome(decision, "builtin").reason == "it crashed (Segmentation fault)"
-    assert outcome(decision, "exp_ln2").reason == "it hung, and was stopped after 10 s"
+    assert {c.name: c.reason for c in decision.candidates if c.status == "failed"} == {
+        "builtin": "it crashed (Segmentation fault)",
+        "exp_ln2": "it hung, and was stopped after 10 s",
+    }
 
 
 def test_frozen_records_misses_and_each_way_of_warming_clears_its_own(

@@ -13,7 +13,7 @@ import torch
 
 from autoselect import autoselect, configure, decisions
 from autoselect.catalogue import registry
-from autoselect.core import notices
+from autoselect.core import errors
 from autoselect.region import torch_calls
 from autoselect.region.subject import RegionSubject
 from autoselect.runtime import tensor_calls
@@ -108,7 +108,7 @@ def test_generated_programs_do_what_eager_does(device, start, monkeypatch, recor
         with_kernels += races.kernel_calls > 0
     record_property("programs that ran a kernel", with_kernels)
     assert not found, "\n\n".join(found)
-    assert not notices.given, "Dynamo swallows the error that such a warning is turned into"
+    assert not errors._warned, "Dynamo swallows the error that such a warning is turned into"
     if len(seeds) == BATCH:
         assert with_kernels >= BATCH // 4
         assert any(decision.winner == "torch" and decision.speedup for decision in decisions())

@@ -1,21 +1,22 @@
 import math
+import re
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autoselect.backends import backend_for
-from autoselect.backends.cpu.expressions import IN_C
 from autoselect.backends.cpu.reductions import ACCUMULATIONS
 from autoselect.backends.layout import analyse
 from autoselect.backends.triton_source import REDUCED_AT_ONCE, REDUCED_IN_PASSES
 from autoselect.core.errors import UnsupportedError
 from autoselect.formula import primitives, text, tree
-from autoselect.formula.evaluation import IN_TORCH, evaluate
+from autoselect.formula.evaluation import evaluate
 from autoselect.formula.fingerprint import callable_digest, jit_digest
 from autoselect.formula.program import Input, Program
 from autoselect.formula.reader import read
@@ -151,12 +152,28 @@ def test_c_functions_are_within_four_ulp_over_the_whole_range(name):
     torch.testing.assert_close(out, expected, rtol=4 * 2**-23, atol=atol, equal_nan=True)
 
 
-def test_every_printer_has_an_entry_for_every_primitive_and_for_nothing_undeclared():
-    in_c = IN_C.keys() | ACCUMULATIONS.keys()
-    printed = {name for name, p in primitives.PRIMITIVES.items() if not p.expansion}
+@pytest.mark.parametrize(
+    "name", [n for n, p in primitives.PRIMITIVES.items() if not p.expansion and n != "library"]
+)
+def test_every_primitive_has_a_form_in_triton_in_torch_and_in_c(name):
+    primitive = primitives.PRIMITIVES[name]
+    dtype = primitive.takes[0]
+    given = [torch.arange(1.0, 7).roll(k).view(1, 6) for k in range(primitive.arity)]
+    operands = [tree.convert(x, dtype) for x in tree.arguments(["float32"] * primitive.arity)]
+    if name == "where":
+        operands[0] = tree.apply("gt", operands[0], 3.0)
+    step = tree.node(name, "int32", operands) if "cast" in name else tree.apply(name, *operands)
+    formula = tree.convert(step, "float32")
+    for called in re.findall(r"tl\.(\w+)", text.one_line(formula, "xyz")):
+        assert hasattr(tl, called)
+    program = Program(formula, (Input("float32"),) * primitive.arity)
+    [kernel], out = backend_for(torch.device("cpu")).compile([program]), torch.empty(1, 6)
+    kernel.bind(analyse(given, program.reduces), {"threads": 1})(out, *given)
+    torch.testing.assert_close(out, evaluate(formula, given).expand(1, 6))
+
+
+def test_every_printer_has_the_same_reductions():
     assert REDUCED_AT_ONCE.keys() == REDUCED_IN_PASSES.keys() == ACCUMULATIONS.keys()
-    for table in (text.IN_TRITON.keys(), IN_TORCH.keys(), in_c):
-        assert table - primitives.PLACEHOLDERS.keys() == printed
 
 
 def test_node_of_an_undeclared_kind_cannot_be_made():

@@ -304,5 +304,6 @@ def test_integer_forms_folded_scales_and_promises_are_candidates(timed):
     assert "tl.store(places + lanes, wide + unsure + (lanes - lanes // n * n))" in added
     assert "scaled_exp2#1:fp32=ln2_in_second" in decision.winner
     assert not any(line.startswith("unsure") for line in added)
-    assert outcome(decision, "maximum#1:fp32=propagating").status != "rejected"
+    tried = [c.status for c in decision.candidates if "maximum#1:fp32=propagating" in c.name]
+    assert tried and "rejected" not in tried
     assert outcome(decision, "minimum#1:fp32=propagating").status == "rejected"

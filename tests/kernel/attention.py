@@ -5,7 +5,7 @@ import functools
 import torch
 
 from autoselect.kernel import live
-from autoselect.kernel.devices import Device
+from autoselect.kernel.devices import Accelerator
 from autoselect.kernel.reach import find_reach
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.subject import KernelSubject
@@ -29,7 +29,7 @@ def compile_candidates(backend):
     given |= {"WIDTH": 32, "BLOCK": 32}
     jit, grid = attention_kernel.fn, (2, 2)
     functions = live.read_kernel(jit)
-    subject = KernelSubject(jit, functions, Device(backend), given, {}, grid, "default")
+    subject = KernelSubject(jit, functions, Accelerator(backend), given, {}, grid, "default")
     reach = functools.partial(find_reach, functions[0], given, grid)
     subject.sandbox = Sandbox(given, 2**30, reach)
     seen = subject.observe()

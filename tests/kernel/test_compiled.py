@@ -10,7 +10,7 @@ from autoselect.backends.targets import a3
 from autoselect.formula import tree
 from autoselect.formula.tree import arguments
 from autoselect.kernel import selected
-from autoselect.kernel.devices import Device
+from autoselect.kernel.devices import Accelerator
 from autoselect.precision.sites import SiteRule
 from autoselect.precision.verdict import Verdict
 
@@ -23,7 +23,7 @@ def cuda(monkeypatch):
 
     backend = cuda_backend(monkeypatch, "cpu:0")
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
-    monkeypatch.setattr(selected, "device_for", lambda *_: Device(backend))
+    monkeypatch.setattr(selected, "target_for", lambda *_: Accelerator(backend))
     return backend
 
 
@@ -49,7 +49,7 @@ def test_site_is_gated_with_the_launchs_own_fusion_and_keyed_by_it(cuda, monkeyp
     asked = []
 
     def judge(gate, variant):
-        asked.append(gate._compute.keywords["fuses"])
+        asked.append(gate.compute.keywords["fuses"])
         return Verdict(None, "no")
 
     monkeypatch.setattr(SiteRule, "judge", judge)
@@ -73,5 +73,7 @@ def test_gates_own_kernel_contracts_only_if_the_users_does(cuda, fuses, monkeypa
         lambda compiled: codes.append(compiled.asm["ptx"]) or load(compiled),
     )
     [x] = arguments(["float32"])
-    Device(cuda).compute(tree.apply("add", tree.apply("mul", x, x), 3.0), [torch.ones(64)], fuses)
+    Accelerator(cuda).compute(
+        tree.apply("add", tree.apply("mul", x, x), 3.0), [torch.ones(64)], fuses
+    )
     assert codes and ("fma.rn" in codes[-1]) == fuses

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autoselect.core import notices
+from autoselect.core import errors
 
 
 @pytest.fixture(autouse=True)
@@ -10,4 +10,4 @@ def fresh_dynamo(kernels_win):
     torch.manual_seed(0)
     yield
     # Dynamo swallows the error that the warning is turned into.
-    assert not [topic for topic in notices.given if "Error: " in topic]
+    assert not [topic for topic in errors._warned if "Error: " in topic]

@@ -90,13 +90,15 @@ def test_three_dtypes_and_twenty_shapes_stay_selected(monkeypatch):
     from autoselect.runtime.dispatcher import Dispatcher
 
     planned, real = [], Dispatcher.find
-    monkeypatch.setattr(Dispatcher, "find", lambda *args: planned.append(1) or real(*args))
+    monkeypatch.setattr(
+        Dispatcher, "find", lambda *args: planned.append(type(args[0])) or real(*args)
+    )
     selected = autoselect(lambda x: x.relu() * 2)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         for rank in range(1, 6):
             for length in range(9, 13):
                 selected(torch.ones((1,) * rank + (length,), dtype=dtype))
-    assert len(planned) == 60
+    assert planned.count(Dispatcher) == 60
     assert torch._dynamo.config.recompile_limit == 8
 
 

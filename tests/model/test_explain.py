@@ -11,7 +11,7 @@ import triton
 from torch import nn
 
 from autoselect import AutoselectWarning, Op, autoselect, configure, explain, export_report, ops
-from autoselect.core import notices
+from autoselect.core import errors
 from autoselect.runtime import call_counts
 from tests.cli.test_report import HOSTILE, in_browser
 from tests.model.layers import WIDTH, Mlp, Stack, calls, watched
@@ -90,7 +90,7 @@ def test_op_in_a_subgraph_and_a_compilers_error_are_told():
             result, seen = watched(selected, x)
             assert torch.equal(result, x + 1) and "its library is absent" in seen.skipped[0].reason
     assert [each.category for each in caught].count(AutoselectWarning) == 1
-    notices.given.clear()
+    errors._warned.clear()
 
 
 def test_lost_race_rejection_miss_and_mode_off_are_told_apart(favour):

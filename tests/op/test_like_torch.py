@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from autoselect import AutoselectWarning, configure, decisions, ops
-from autoselect.backends.cpu import host
+from autoselect.backends import host
 from autoselect.backends.cpu.backend import CpuBackend
 from autoselect.runtime import dispatcher
 from tests.catalogue import CATALOGUE, DTYPES, operands_for

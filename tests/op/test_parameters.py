@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from autoselect import Op, Tolerance, autoselect, configure, decisions, ops, warm
 from autoselect.runtime import op as op_callable
 from autoselect.selection import storage
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Miss
 from autoselect.tools.warming import jobs, runner
 from autoselect.tools.warming.applicability import ThisMachine
 from tests.catalogue import outcome

@@ -13,8 +13,7 @@ from autoselect.precision.bounds import Bound
 from autoselect.selection import race, resolution
 from autoselect.selection.store import bundle
 from autoselect.selection.store.cache import DiskCache
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from tests import scripted
 from tests.catalogue import outcome
 from tests.commands import cli

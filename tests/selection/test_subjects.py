@@ -13,7 +13,7 @@ from autoselect.core.errors import PostponedError
 from autoselect.runtime import dispatcher
 from autoselect.selection import resolution, storage
 from autoselect.selection.selector import select
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Miss
 from autoselect.tools.doctor.sample_kernel import add_gate
 from tests.ascend.conftest import npu, only_device  # noqa: F401
 

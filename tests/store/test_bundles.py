@@ -13,8 +13,7 @@ from autoselect.core.errors import InputError
 from autoselect.precision.verdict import Verdict
 from autoselect.selection.store import bundle
 from autoselect.selection.store.cache import DiskCache
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from autoselect.tools.report import FORMATS, render
 from tests.commands import cli
 from tests.processes import ROOT, obey_permissions, python

@@ -15,8 +15,7 @@ from autoselect.precision.verdict import Example, Verdict
 from autoselect.region.built import BuiltKernel
 from autoselect.selection.store import bundle, database
 from autoselect.selection.store.cache import DiskCache
-from autoselect.selection.store.decision import Decision, Outcome
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss, Outcome
 from autoselect.selection.store.privacy import relative_path, shareable, with_relative_paths
 from autoselect.selection.store.records import to_json
 from autoselect.tools.report import FORMATS, render
@@ -36,7 +35,7 @@ def project(tmp_path, monkeypatch):
 def test_path_is_relative_to_its_package_or_to_the_working_folder(project, monkeypatch):
     assert relative_path(f"{project}/models/mlp.py:7") == "models/mlp.py:7"
     assert relative_path(f"{project}/.venv/lib/site-packages/timm/a.py:7") == "timm/a.py:7"
-    assert relative_path(f"{ROOT}/autoselect/store/cache.py") == "autoselect/store/cache.py"
+    assert relative_path(f"{ROOT}/autoselect/core/files.py") == "autoselect/core/files.py"
     assert relative_path("/home/jane/serve.py:7") == "serve.py:7"
     monkeypatch.chdir("/")
     assert relative_path("/home/jane/serve.py:7") == "serve.py:7"

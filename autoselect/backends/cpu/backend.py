@@ -3,17 +3,23 @@
 import platform
 import struct
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from autoselect.backends.cpu import host, openmp
+from autoselect.backends import host
+from autoselect.backends.cpu import openmp
 from autoselect.backends.cpu.compiler import Compiler
 from autoselect.backends.cpu.source import kernel_template
 from autoselect.backends.layout import Layout
 from autoselect.backends.native import extension
 from autoselect.backends.native.launch import CFunction, CLaunch
-from autoselect.backends.protocol import Kernel, Launch, LaunchSettings, LaunchSpace, Stopwatch
+from autoselect.backends.protocol import (
+    Backend,
+    Kernel,
+    Launch,
+    LaunchSettings,
+    LaunchSpace,
+)
 from autoselect.core import budget, settings
 from autoselect.core.digest import digest
 from autoselect.core.dtypes import FLOATS
@@ -59,12 +65,11 @@ class CpuKernel:
         return CLaunch(self._function, struct.pack(f"{len(fields)}q", *fields), slots)
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     device = torch.device("cpu")
     timed_elements = 2**24
     has_lookup = True
     launch_is_certain = True
-    stopwatch: Stopwatch | None = None
 
     def __init__(self) -> None:
         self._model, self._features = host.processor()
@@ -73,9 +78,6 @@ class CpuBackend:
 
     def model(self) -> str:
         return self._model
-
-    def identity(self) -> str:
-        return "cpu"
 
     def toolchain(self) -> dict[str, str]:
         return {
@@ -87,9 +89,6 @@ class CpuBackend:
             "launch": "python" if extension.load() else "native",
             "threads": str(torch.get_num_threads()),
         }
-
-    def computes_in_half(self, program: Program) -> bool:
-        return False
 
     def source(self, program: Program) -> str:
         return kernel_template(program)
@@ -122,24 +121,3 @@ class CpuBackend:
         if elements > _STREAMING_ABOVE and platform.machine() == "x86_64":
             space["streaming"] = [0, 1]
         return space
-
-    def compile_settings(self, settings: LaunchSettings) -> dict[str, int]:
-        return {}
-
-    def can_read(self, tensor: torch.Tensor) -> bool:
-        return True
-
-    def free_bytes(self) -> int:
-        return host.free_bytes()
-
-    def as_current(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def start_thread(self) -> None:
-        """There is no device to choose."""
-
-    def synchronise(self) -> None:
-        """A launch returns when its work is done."""
-
-    def is_capturing(self) -> bool:
-        return False

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from autoselect.backends.cpu.source import exported
 from autoselect.backends.native.launch import CFunction
-from autoselect.backends.native.toolchain import Toolchain, library_path, read_intact, save
+from autoselect.backends.native.toolchain import Toolchain
 from autoselect.core.digest import digest
 from autoselect.core.errors import CompileError, ToolchainError
+from autoselect.core.libraries import library_path, read_intact, save
 
 # Never -ffast-math: it breaks NaN, and can switch the whole process to flush-to-zero.
 _FLAGS = ("-O2", "-fwrapv", "-fno-math-errno")

@@ -69,13 +69,12 @@ def _only_triton(node: Node, *args: str) -> str:
     raise UnsupportedError(obstacle(node))
 
 
-# Each is called with the node and its arguments' names. Reductions are loops, in source.py.
+# Those that are not `v_name` in maths.h. Each is called with the node and its arguments' names.
+# Reductions are loops, in source.py.
 IN_C: dict[str, Callable[..., str]] = {
     **dict.fromkeys(primitives.OPERATORS, _operator),
     **dict.fromkeys(primitives.EXTREMA, _extremum),
-    **dict.fromkeys((*primitives.FUNCTIONS, "fence"), lambda node, x: f"v_{node.op}({x})"),
     **dict.fromkeys(("fdiv", "div_rn"), lambda node, a, b: f"{a} / {b}"),
-    "pow": lambda node, a, b: f"v_pow({a}, {b})",
     "sqrt_rn": lambda node, x: f"v_sqrt({x})",
     "fma": lambda node, a, b, c: f"{a} * {b} + {c}",
     "library": lambda node, x: f"v_{node.value}({x})",
@@ -89,6 +88,6 @@ IN_C: dict[str, Callable[..., str]] = {
 
 
 def expression(node: Node, args: list[str]) -> str:
-    value = IN_C[node.op](node, *args)
+    value = IN_C[node.op](node, *args) if node.op in IN_C else f"v_{node.op}({', '.join(args)})"
     rounds = node.dtype in HALVES and node.op not in primitives.PASSING_ON
     return f"round_{node.dtype}({value})" if rounds else value

@@ -11,10 +11,11 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from autoselect.backends.native.toolchain import Toolchain, library_path, read_intact, save
+from autoselect.backends.native.toolchain import Toolchain
 from autoselect.core import settings, torch_internals
 from autoselect.core.digest import digest
 from autoselect.core.errors import summary
+from autoselect.core.libraries import library_path, read_intact, save
 
 Class = TypeVar("Class", bound=type)
 

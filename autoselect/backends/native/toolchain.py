@@ -1,24 +1,20 @@
-"""The system's C compiler, and the library files that it leaves in the cache folder."""
+"""The system's C compiler."""
 
-import hashlib
 import os
-import re
 import shlex
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from autoselect.core.errors import CompileError, ToolchainError, summary
-from autoselect.core.files import private_folder, write_atomically
+from autoselect.core.libraries import with_checksum
 
 Library = TypeVar("Library")
 
 COMPILE_TIMEOUT_S = 120
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def _find_command() -> list[str]:
@@ -60,37 +56,6 @@ class Toolchain:
                 )
                 if result.returncode:
                     raise CompileError(summary(CompileError(result.stderr or "it failed silently")))
-                return load(str(output)), _with_checksum(output.read_bytes())
+                return load(str(output)), with_checksum(output.read_bytes())
         except (OSError, ImportError, subprocess.TimeoutExpired) as error:
             raise CompileError(summary(error)) from None
-
-
-def _with_checksum(library: bytes) -> bytes:
-    """The loader ignores what follows a library's last section."""
-    return library + hashlib.sha256(library).digest()
-
-
-def library_path(cache_dir: Path, name: str) -> Path:
-    return cache_dir / "kernels" / f"{name}.so"
-
-
-def read_intact(path: Path) -> bytes | None:
-    """Mapping a truncated library kills the process, so a file is checked before it is loaded."""
-    with suppress(OSError):
-        file = path.read_bytes()
-        if file == _with_checksum(file[:-_CHECKSUM_BYTES]):
-            return file
-    return None
-
-
-def save(path: Path, file: bytes) -> None:
-    with suppress(OSError):  # The library is loaded, and the store warns of such a folder.
-        private_folder(path.parent)
-        write_atomically(path, file, durable=False)
-
-
-def remove_libraries(cache_dir: Path) -> None:
-    """Ours are known by their names and their checksums. The folder may hold other files."""
-    for path in (cache_dir / "kernels").glob("*.so"):
-        if re.fullmatch("(kernel|warm_path)_[0-9a-f]{32}", path.stem) and read_intact(path):
-            path.unlink(missing_ok=True)

@@ -3,8 +3,8 @@
 import functools
 from dataclasses import dataclass
 
-from autoselect.core.data import read_table
 from autoselect.core.dtypes import FLOATS, short_name
+from autoselect.core.files import read_table
 from autoselect.formula import primitives
 from autoselect.formula.program import Program
 from autoselect.formula.tree import Node

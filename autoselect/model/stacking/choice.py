@@ -84,7 +84,7 @@ class _Chooser:
 
     def _check_output_spec(self, region: Region, form: Form, operands: Sequence[Any]) -> None:
         like = form.split(operands)[0][form.shaped_like]
-        spec = region.dry_runs.output_spec(operands, like.shape, bool(form.wanted))
+        spec = region.output_spec(operands, like.shape, bool(form.wanted))
         if spec is None:
             raise Declined("its own code raises, or gives another shape, without autocast")
         if any(result.strides is not None for result in spec.results):

@@ -62,14 +62,14 @@ _regions: dict[str, _Registered] = {}
 
 
 @functools.cache
-def _edition() -> str:
+def _own_digest() -> str:
     """A cached graph has this file's shapes and backward pass traced into it."""
     return digest(resources.files(__package__).joinpath("opaque.py").read_text(encoding="utf-8"))
 
 
 def register(identity: object, form: Form, function: Callable[..., Any]) -> str:
     """`identity` is JSON, and differs between any two regions whose functions differ."""
-    token = digest(_edition(), identity, repr(form))
+    token = digest(_own_digest(), identity, repr(form))
     _regions[token] = _Registered(form, function)
     return token
 

@@ -117,12 +117,9 @@ class StackedSubject(Subject[Built]):
         return SearchSpace(listed=list(filter(None, [self._eager.replacement_recipe])))
 
     def build(self, candidates: Sequence[Candidate]) -> list[Built | Exception]:
-        winner, code = self._eager.replacement_recipe, self._eager.code or ""
-        refusal = UnsupportedError("it is not the winner of eager calls")
-        return [Built(each, code) if each == winner else refusal for each in candidates]
-
-    def describe(self, built: Built) -> str:
-        return self._eager.formula or ""
+        eager, refusal = self._eager, UnsupportedError("it is not the winner of eager calls")
+        built = (Built(each, eager.code or "", eager.formula or "") for each in candidates)
+        return [b if b.candidate == eager.replacement_recipe else refusal for b in built]
 
     def gate(self, built: Built, settings: LaunchSettings) -> Verdict:
         """It could not have won eager calls without passing, so this is that verdict."""

@@ -9,11 +9,9 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
-from autoselect.core.errors import InputError
+from autoselect.core.errors import InputError, warn_once
 from autoselect.core.files import check_replaceable, head_of, not_ours, read_limited
-from autoselect.core.notices import warn_once
-from autoselect.selection.store.decision import FORMAT, Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import FORMAT, Decision, Miss
 from autoselect.selection.store.privacy import shareable
 from autoselect.selection.store.records import from_json, to_json
 

@@ -9,8 +9,7 @@ from typing import Any, TypeVar, cast
 from autoselect.precision.verdict import Verdict
 from autoselect.selection.store import database
 from autoselect.selection.store.database import Connection, StoreError
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from autoselect.selection.store.privacy import shareable
 from autoselect.selection.store.records import from_json, to_json
 

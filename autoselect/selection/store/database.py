@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import diskcache
 import filelock
 
+from autoselect.core.errors import warn_once
 from autoselect.core.files import private_folder
-from autoselect.core.notices import warn_once
 from autoselect.selection.store.mounts import is_on_a_network
 from autoselect.selection.store.ownership import DATABASE_NAME, MARK_NAME, database_folder
 

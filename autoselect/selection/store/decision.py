@@ -1,10 +1,10 @@
-"""The stored result of a selection."""
+"""What is stored of a selection: its decision, or that there was none."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from autoselect.core.keys import Key
+from autoselect.core.keys import Key, Kind
 from autoselect.precision.verdict import Example
 from autoselect.selection.recipe import Candidate
 from autoselect.selection.store.names import candidate_named
@@ -88,3 +88,24 @@ class Decision(Key):
 
     def outcome(self, name: str) -> Outcome | None:
         return next((outcome for outcome in self.candidates if outcome.name == name), None)
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A key that `frozen` mode did not find. For an op, it is enough to make the call again."""
+
+    key_id: str
+    subject: str
+    kind: Kind
+    dtype: str
+    device_type: str
+    tolerance: str
+    shape_key: str
+    threads: int
+    shapes: tuple[tuple[int, ...], ...]
+    strides: tuple[tuple[int, ...], ...]
+    #: Each of an op's arguments: a number as text, or nothing for an operand.
+    constants: tuple[str, ...] = ()
+    location: str | None = None
+    #: How the nearest stored decision differs, if there is one.
+    reason: str | None = None

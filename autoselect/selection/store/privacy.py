@@ -7,8 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
-from autoselect.selection.store.decision import Decision, Outcome
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss, Outcome
 
 Record = TypeVar("Record")
 

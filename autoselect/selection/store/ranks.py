@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from autoselect.core.errors import summary
+from autoselect.core.errors import summary, warn_once
 from autoselect.core.keys import Key
-from autoselect.core.notices import warn_once
 from autoselect.selection.store.decision import Decision
 from autoselect.selection.store.privacy import shareable
 from autoselect.selection.store.records import from_json, to_json

@@ -177,6 +177,7 @@ class _Judge(Walker):
                 yield leaf
 
     def _hazard(self, root: Node) -> Hazard | None:
+        """The first in this formula. A second shows once that is mended."""
         nodes = tree.walk(root)
         leaves = [node for node in nodes if node.op == "leaf"]
         if not self._data.intersection(leaves):

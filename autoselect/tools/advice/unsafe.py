@@ -52,7 +52,8 @@ def _mend(changes: Changes, hazard: Hazard) -> Picks:
 def findings(changes: Changes) -> Iterator[Finding]:
     for hazard in find_hazards(changes.kernel, functools.partial(_dtype_of_load, changes)):
         picks = _mend(changes, hazard)
-        is_assumed = hazard.follows_a_load and hazard.dtype == changes.request.dtype
+        is_unstated = hazard.follows_a_load and not changes.request.states_dtype
+        is_assumed = is_unstated and hazard.dtype == changes.request.dtype
         dtype = short_name(hazard.dtype) + (", assumed" if is_assumed else "")
         yield Finding(
             kind="unsafe",

@@ -14,7 +14,7 @@ from autoselect.core import settings
 from autoselect.core.dtypes import parse_dtype
 from autoselect.core.errors import InputError
 from autoselect.core.tolerance import parse_tolerance
-from autoselect.tools.cli.console import Imports, import_modules, tell
+from autoselect.tools.cli.console import Format, Imports, import_modules, tell
 
 if TYPE_CHECKING:
     from autoselect.tools.advice.findings import Advice, Request
@@ -26,11 +26,6 @@ _KERNELS_A_LINE = 20
 
 class Target(str, Enum):
     a3 = "a3"
-
-
-class Format(str, Enum):
-    table = "table"
-    json = "json"
 
 
 def _examined(survey: "Survey", request: "Request", imports: Imports) -> "list[Advice]":

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from autoselect.backends.native.toolchain import remove_libraries
 from autoselect.core import settings
 from autoselect.core.errors import InputError
+from autoselect.core.libraries import remove_libraries
 from autoselect.selection.store import bundle
 from autoselect.selection.store.cache import DiskCache
 from autoselect.selection.store.decision import Decision

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import track
 
 from autoselect.core.dtypes import FLOATS, parse_dtype, short_name
-from autoselect.tools.cli.console import Dtypes, Imports, Ops, import_modules, items
+from autoselect.tools.cli.console import Dtypes, Format, Imports, Ops, import_modules, items
 from autoselect.tools.report.terminal import table
 from autoselect.tools.report.wording import printable
 
@@ -17,11 +17,6 @@ from autoselect.tools.report.wording import printable
 class Target(str, Enum):
     a3 = "a3"
     ascend950 = "ascend950"
-
-
-class Format(str, Enum):
-    table = "table"
-    json = "json"
 
 
 _NOTES = {

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -52,3 +53,8 @@ def import_modules(names: list[str] | None) -> None:
             importlib.import_module(Path(name).stem if is_file else name)
         except Exception as error:
             raise InputError(f"--import {name}: {summary(error)}") from None
+
+
+class Format(str, Enum):
+    table = "table"
+    json = "json"

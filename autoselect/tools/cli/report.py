@@ -9,8 +9,7 @@ import typer
 from autoselect.core.dtypes import parse_dtype
 from autoselect.core.errors import InputError
 from autoselect.selection.store import bundle
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from autoselect.tools import report
 from autoselect.tools.cli.console import Dtypes, Ops, items, tell, write_output
 from autoselect.tools.report.wording import EMPTY

@@ -14,8 +14,7 @@ from autoselect.core.dtypes import parse_dtype
 from autoselect.core.errors import InputError
 from autoselect.selection import watch
 from autoselect.selection.store.cache import DiskCache
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from autoselect.tools import report
 from autoselect.tools.cli.console import Dtypes, Imports, Ops, import_modules, items, tell
 from autoselect.tools.warming.supervisor import supervise

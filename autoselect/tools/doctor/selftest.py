@@ -17,7 +17,7 @@ from autoselect.backends import contract
 from autoselect.backends.contract import Check, require
 from autoselect.backends.protocol import Backend
 from autoselect.core import modes
-from autoselect.core.notices import AutoselectWarning
+from autoselect.core.errors import AutoselectWarning
 from autoselect.core.settings import configure
 from autoselect.decorator import autoselect
 from autoselect.runtime.op import Op

@@ -10,8 +10,7 @@ from autoselect.core import settings
 from autoselect.core.errors import InputError, unknown
 from autoselect.core.files import check_replaceable, write_atomically
 from autoselect.selection.store import bundle
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from autoselect.selection.store.privacy import shareable
 
 if TYPE_CHECKING:

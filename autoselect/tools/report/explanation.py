@@ -148,7 +148,7 @@ def summary(seen: Explanation) -> list[str]:
     if not seen.regions:
         return [f"{took}.", "No kernel of ours ran." if seen.skipped else NOTHING]
     share = seen.saved_us / max(running + seen.saved_us, 1)
-    saved = f"Estimated saving: {duration(seen.saved_us)}, or {share:.1%} of the time without it"
+    saved = f"Estimated saving: {duration(seen.saved_us)}, or {share:.1%} of the unaccelerated time"
     return [f"{took}. {saved}.", ESTIMATES]
 
 

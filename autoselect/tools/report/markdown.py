@@ -3,8 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from autoselect.tools.report import wording
 
 # An underscore between letters is plain already. The last three would be linked automatically.
@@ -31,9 +30,8 @@ def of_tables(title: str, tables: Sequence[wording.Table], notes: Sequence[str])
 
 def render(decisions: list[Decision], misses: Sequence[Miss]) -> str:
     lines = ["# autoselect report", *([] if decisions or misses else ["", wording.EMPTY])]
-    for title, group in wording.grouped(decisions).items():
-        lines += _section(wording.Table(title, wording.HEADINGS, list(map(wording.cells, group))))
-    lines += [line for table in wording.misses_table(misses) for line in _section(table)]
+    for table in (*wording.decision_tables(decisions), *wording.misses_table(misses)):
+        lines += _section(table)
     for note in wording.notes(decisions):
         lines += ["", note]
     for decision in (decision for decision in decisions if decision.patch):

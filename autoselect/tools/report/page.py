@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import jinja2
 
 from autoselect.core.dtypes import short_name
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from autoselect.selection.store.records import to_json
 from autoselect.tools.report import wording
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from autoselect.tools.report import wording
 
 # A longer cell runs on rather than widening its whole column.
@@ -35,10 +34,7 @@ def of_tables(tables: Sequence[wording.Table], notes: Sequence[str] = ()) -> str
 
 
 def render(decisions: list[Decision], misses: Sequence[Miss]) -> str:
-    sections = [
-        f"{title}\n\n{table(wording.HEADINGS, [wording.cells(d) for d in group])}"
-        for title, group in wording.grouped(decisions).items()
-    ]
+    sections = [of_tables([each]) for each in wording.decision_tables(decisions)]
     sections += [
         f"{wording.printable(d.subject)}, as it won:\n"
         + "".join(f"{wording.printable(line)}\n" for line in d.patch.splitlines())

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autoselect.core.dtypes import short_name
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 
 EMPTY = (
     "There are no decisions yet. Run `autoselect warm`, or `autoselect warm -- python "
     "your_program.py`, or call an op or a decorated model once."
 )
-HEADINGS = ("subject", "dtype", "shape", "winner", "speed-up", "turned away")
+HEADINGS = ("subject", "dtype", "shape", "winner", "speed-up", "rejected")
 
 
 class Table(NamedTuple):
@@ -113,11 +112,11 @@ def cells(decision: Decision) -> list[list[str]]:
     return [*what, winner(decision), speedup(decision), refusals(decision)]
 
 
-def grouped(decisions: list[Decision]) -> dict[str, list[Decision]]:
-    groups: dict[str, list[Decision]] = {}
+def decision_tables(decisions: list[Decision]) -> list[Table]:
+    groups: dict[str, list[list[list[str]]]] = {}
     for decision in decisions:
-        groups.setdefault(circumstances(decision), []).append(decision)
-    return groups
+        groups.setdefault(circumstances(decision), []).append(cells(decision))
+    return [Table(title, HEADINGS, rows) for title, rows in groups.items()]
 
 
 def misses_table(misses: Sequence[Miss]) -> list[Table]:

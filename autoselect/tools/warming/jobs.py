@@ -18,7 +18,7 @@ from autoselect.core.errors import InputError, unknown
 from autoselect.region.tensor_subject import TensorSubject
 from autoselect.runtime.op import Op
 from autoselect.runtime.op_calls import op_subject_for
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Miss
 from autoselect.tools.warming.shapes import parse_shapes
 
 HEADLINE_OPS = ("exp2", "relu", "sigmoid", "tanh", "abs", "normalise")

@@ -10,15 +10,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from autoselect.backends import backend_for
-from autoselect.core.errors import ToolchainError, summary
+from autoselect.core.errors import AutoselectWarning, ToolchainError, summary
 from autoselect.core.keys import Key
-from autoselect.core.notices import AutoselectWarning
 from autoselect.core.settings import configure
 from autoselect.runtime.dispatcher import forget_all_plans, undisturbed
 from autoselect.selection import resolution, storage
 from autoselect.selection.store import ranks
-from autoselect.selection.store.decision import Decision
-from autoselect.selection.store.miss import Miss
+from autoselect.selection.store.decision import Decision, Miss
 from autoselect.tools.report.wording import printable
 from autoselect.tools.warming.jobs import Job
 

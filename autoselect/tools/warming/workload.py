@@ -6,7 +6,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-import charset_normalizer
+from bs4.dammit import UnicodeDammit
 
 from autoselect.core.dtypes import parse_dtype
 from autoselect.core.errors import InputError
@@ -18,15 +18,15 @@ MAX_BYTES = 2**20
 MAX_COLUMNS = 256
 COLUMNS = ("op", "dtype", "shape")
 _DELIMITERS = ",;\t|\uff0c"
-_ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]
 
 
 def _text(path: Path) -> str:
     content = read_limited(path, MAX_BYTES)
-    best = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if best is None or "\0" in str(best) or content.startswith(b"PK\x03\x04"):
+    # In this order, since a few rows are too little text to tell GBK from cp1252 by their look.
+    text = UnicodeDammit(content, user_encodings=["utf-8", "gb18030", "cp1252"]).unicode_markup
+    if text is None or "\0" in text or content.startswith(b"PK\x03\x04"):
         raise InputError(f"{path}: not a text file; save it as CSV")
-    return str(best)
+    return text
 
 
 def _clean(cell: str) -> str:
