@@ -1,6 +1,7 @@
 """Running a command in this process, which spares the seconds that Python takes to start."""
 
 import io
+import runpy
 import subprocess
 import sys
 import warnings
@@ -25,3 +26,10 @@ def cli(*arguments, status=0):
     done = subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
     assert ended.value.code == status, f"exit {ended.value.code}\n{done.stdout}\n{done.stderr}"
     return done
+
+
+def printed_by(script, *arguments):
+    argv = [str(word) for word in (script, *arguments)]
+    with mock.patch.object(sys, "argv", argv), redirect_stdout(io.StringIO()) as stdout:
+        runpy.run_path(argv[0], run_name="__main__")
+    return stdout.getvalue()

@@ -4,6 +4,8 @@ import os
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Inductor would compile and load a test program for each instruction set, in every process.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# Inductor would also start a pool of workers, each of which imports torch.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 for name in [name for name in os.environ if name.startswith("AUTOSELECT_")]:
     del os.environ[name]
 
@@ -17,13 +19,16 @@ import pytest
 
 from autoselect import configure
 from autoselect.backends import is_present
-from autoselect.backends.cpu.compiler import Compiler
 from autoselect.backends.targets import a3
 from autoselect.catalogue import registry
 from autoselect.core import errors
 from autoselect.runtime.dispatcher import forget_all_plans, plan_holders
 from autoselect.selection import race, resolution
-from tests import scripted
+from tests import scripted, shortcuts
+
+# Tracing makes many objects and little garbage.
+gc.set_threshold(50_000)
+shortcuts.keep_freed_memory()
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -60,17 +65,11 @@ def shared_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_kernels(shared_folder):
-    """The C compiler takes most of the suite's time, so no kernel is compiled twice."""
-    functions = Compiler.functions
-
-    def through_the_shared_folder(compiler, bodies, cache_dir):
-        functions(compiler, bodies, shared_folder)
-        return functions(compiler, bodies, cache_dir)
-
+def shared_verdicts(shared_folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Compiler, "functions", through_the_shared_folder)
-        yield
+        shortcuts.share_kernels(patch, shared_folder)
+        shortcuts.never_wait_for_the_disk(patch)
+        yield shortcuts.SharedVerdicts(patch, shared_folder)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -83,8 +82,10 @@ def own_temporary_folder(tmp_path_factory, shared_folder):
 
 
 @pytest.fixture(autouse=True)
-def cache_dir(tmp_path, monkeypatch):
+def cache_dir(tmp_path, monkeypatch, shared_verdicts):
     """Every test starts cold, in this process and in those that it starts."""
+    shortcuts.never_time_guards(monkeypatch)
+    shared_verdicts.is_on = True
     folder = tmp_path / "cache"
     monkeypatch.setenv("AUTOSELECT_CACHE_DIR", str(folder))
     monkeypatch.setattr(errors, "_warned", set())
@@ -96,6 +97,17 @@ def cache_dir(tmp_path, monkeypatch):
     with configure(cache_dir=folder):
         forget_all_plans()
         yield folder
+
+
+@pytest.fixture
+def own_gates(cache_dir, shared_verdicts):
+    """For a test of what running the gate does besides giving a verdict."""
+    shared_verdicts.is_on = False
+
+
+@pytest.fixture
+def every_candidate():
+    """Under tests/model, only a test that asks for this builds every candidate of a region."""
 
 
 @pytest.fixture

@@ -42,6 +42,7 @@ def run(command, environment, folder, stdout, stderr, timeout_s):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # Importing and tracing make many objects and little garbage.
     torch.testing.assert_close(torch.ones(1), torch.ones(1))  # Its first call imports SymPy.
     gc.freeze()  # A child would otherwise search all of torch's objects as it exits.
     run(**await_request())

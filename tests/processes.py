@@ -4,10 +4,12 @@ import ctypes
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -26,8 +28,25 @@ def obey_permissions():
     ctypes.CDLL(None).prctl(_PR_CAPBSET_DROP, _CAP_DAC_OVERRIDE, 0, 0, 0)
 
 
+@functools.cache
+def _remembering_cc():
+    """The variables that put it in the place of cc."""
+    if not (real := os.environ.get("REAL_CC") or shutil.which("cc")):
+        return {}
+    folder = Path(os.environ["TESTS_SHARED_FOLDER"], "cc")
+    folder.mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        (folder / "cc").symlink_to(ROOT / "tests" / "remembering_cc.sh")
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    return {"PATH": path, "REAL_CC": real, "BUILT_LIBRARIES": str(folder)}
+
+
+def _environment():
+    return {**os.environ, "PYTHONPATH": str(ROOT), **_remembering_cc()}
+
+
 def start(command, env=None, **options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    environment = _environment() | (env or {})
     return subprocess.Popen(
         [sys.executable, *map(str, command)],
         env={name: str(value) for name, value in environment.items() if value is not None},
@@ -54,11 +73,12 @@ def _fork_server():
     return start([ROOT / "tests" / "fork_server.py"], env, stdin=subprocess.PIPE)
 
 
-def _forked(command, status):
+def forked(command, status=0, env=None):
+    """`env` comes too late for what Python and torch read as they start."""
     server = _fork_server()
     with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
         request = {"command": list(map(str, command)), "folder": str(Path.cwd())}
-        request |= {"environment": {**os.environ, "PYTHONPATH": str(ROOT)}, "timeout_s": TIMEOUT_S}
+        request |= {"environment": _environment() | (env or {}), "timeout_s": TIMEOUT_S}
         request |= {"stdout": out.name, "stderr": err.name}
         print(json.dumps(request), file=server.stdin, flush=True)
         returned, stdout, stderr = int(server.stdout.readline()), out.read(), err.read()
@@ -68,7 +88,7 @@ def _forked(command, status):
 
 def run(command, status=0, **options):
     """With no options it is forked from a process that has torch loaded, which saves seconds."""
-    return finish(start(command, **options), status) if options else _forked(command, status)
+    return finish(start(command, **options), status) if options else forked(command, status)
 
 
 def last_line(done):
@@ -85,6 +105,10 @@ def script(folder, code, name="program.py"):
 
 def python(folder, code, *arguments, status=0, **options):
     return run([script(folder, code), *arguments], status, **options)
+
+
+def forked_cli(*arguments, status=0, env=None):
+    return forked(["-m", "autoselect", *arguments], status, env)
 
 
 def cli(*arguments, status=0, **options):

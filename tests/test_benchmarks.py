@@ -7,17 +7,18 @@ import torch
 
 from autoselect.catalogue.published import replacements
 from benchmarks import a3_table
-from tests.processes import run
+from tests.commands import printed_by
+from tests.processes import ROOT
 from tests.stand_ins.queued_cpu import queued_cpu
 
 
 def benchmark(name, *arguments):
-    return run(["-m", f"benchmarks.{name}", *arguments])
+    return printed_by(ROOT / "benchmarks" / f"{name}.py", *arguments)
 
 
 def test_speed_prints_ratios_with_their_spread_and_the_hardware(tmp_path):
     arguments = ["--names", "tanh", "swiglu", "--dtypes", "bf16", "--powers", "10", "--no-inductor"]
-    stdout = benchmark("speed", *arguments, "--json", tmp_path / "s.json").stdout
+    stdout = benchmark("speed", *arguments, "--json", tmp_path / "s.json")
     figures = json.loads((tmp_path / "s.json").read_text())
     assert stdout.startswith(figures["hardware"])
     assert [row["name"] for row in figures["rows"]] == ["tanh", "swiglu"]
@@ -25,7 +26,7 @@ def test_speed_prints_ratios_with_their_spread_and_the_hardware(tmp_path):
 
 
 def test_a3_table_has_every_published_row_with_its_verdict():
-    lines = benchmark("a3_table", "--power", "10").stdout.splitlines()
+    lines = benchmark("a3_table", "--power", "10").splitlines()
     rows = {line.split()[0]: line for line in lines if line[:1].isdigit()}
     assert list(rows) == [str(row.row) for row in replacements()] == list(map(str, range(1, 25)))
     assert "+103%" in rows["14"] and "NaN at x=88.75" in rows["5"]
@@ -44,4 +45,4 @@ def test_a3_table_compares_kernels_and_not_their_launches(monkeypatch):
     "device", [pytest.param(d, marks=getattr(pytest.mark, d)) for d in ("cuda", "npu")]
 )
 def test_attention_is_timed_on_an_accelerator(device):
-    assert "speed over the original" in benchmark("attention").stdout
+    assert "speed over the original" in benchmark("attention")

@@ -126,9 +126,11 @@ class ValueOracle:
         return verdict
 
     def _lost(self, got: Array) -> Mask:
-        least = np.abs(self.expected) * (1 - max(self._bound.rtol, self._form.epsilon))
-        least[self._exempt] = 0
-        return lost(got, self.incumbent, least, self._dtype) & self._bound.keeps_small
+        found: Mask = (got == 0) & self._bound.keeps_small
+        found[self._exempt] = False
+        least = np.abs(self.expected[found]) * (1 - max(self._bound.rtol, self._form.epsilon))
+        found[found] = lost(got[found], self.incumbent[found], least, self._dtype)
+        return found
 
     def _conclude(self, errors: Array, got: Array) -> Verdict:
         names = "xyz" if len(self.inputs) <= 3 else [f"x{k}" for k in range(len(self.inputs))]

@@ -216,7 +216,7 @@ class TensorSubject(Subject[BuiltKernel]):
             )
             return without_values(verdict) if scalars else verdict
 
-        return storage.verdict(digest(self.verdict_name(built.code, settings), scalars), judge)
+        return storage.verdict(self.verdict_name(built.code, settings, scalars), judge)
 
     def gate(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
         if not (verdict := self.gate_on_probes(built, settings)).passed:
@@ -284,11 +284,15 @@ class TensorSubject(Subject[BuiltKernel]):
 
         return run
 
-    def verdict_name(self, code: str, launch_settings: LaunchSettings | None = None) -> str:
+    def verdict_name(
+        self, code: str, launch_settings: LaunchSettings | None = None, scalars: Sequence[str] = ()
+    ) -> str:
         key, compiled = self.key, launch_settings and self.backend.compile_settings(launch_settings)
         circumstances = [key.subject, key.source, key.device, key.tolerance, self.inputs]
         row = self.layout.reduces and power_of_two(self.layout.columns)
-        return digest(circumstances, key.toolchain, code, compiled, row, self.rule.identity)
+        return digest(
+            circumstances, key.toolchain, code, compiled, row, self.rule.identity, scalars
+        )
 
     def release(self) -> None:
         self.operands = self.timed_part = self.trial_operands = ()

@@ -155,7 +155,7 @@ def test_liger_is_advised_as_a_folder_and_still_parses_when_patched(tmp_path):
         pytest.skip("it needs liger-kernel, and no A3 compiler")
     package = Path(spec.submodule_search_locations[0]) / "ops/backends/_ascend/ops"
     shutil.copytree(package, "ops", ignore=shutil.ignore_patterns("__pycache__"))
-    done = cli("advise", "ops", "--diff", "--dtype", "bf16", cwd=tmp_path)
+    done = cli("advise", "ops", "--diff", "--dtype", "bf16")
     assert "examined 20 of" in done.stderr
     apply(done.stdout.encode(), tmp_path)
     files = [path.relative_to("ops") for path in Path("ops").rglob("*.py")]

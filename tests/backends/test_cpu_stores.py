@@ -161,4 +161,4 @@ def test_huge_pages_are_taken_only_while_they_pay(quick_pages, taken, monkeypatc
     out = room[-room.data_ptr() % 2**21 // 4 :][: len(x)]
     for _ in range(2):  # The second time its pages are mapped already, and none is asked for.
         assert (run(lambda v: apply("neg", v), [x], out, backend, huge_pages=1) == -1).all()
-        assert libraries[0].huge_pages_taken() == taken
+        assert sum(library.huge_pages_taken() for library in set(libraries)) == taken

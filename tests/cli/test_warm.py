@@ -10,7 +10,7 @@ from autoselect import autoselect, configure, decisions, ops
 from autoselect.selection import watch
 from autoselect.selection.store.cache import DiskCache
 from autoselect.selection.store.decision import Decision, Miss
-from tests.processes import cli, finish, script, start
+from tests.processes import cli, finish, forked_cli, script, start
 
 
 def stored(cache_dir):
@@ -143,7 +143,7 @@ def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
         "--import",
         script(tmp_path, code),
     ]
-    cli("warm", *arguments, env={"AUTOSELECT_BUDGET_S": "0.1"})
+    forked_cli("warm", *arguments, env={"AUTOSELECT_BUDGET_S": "0.1"})
     [decision] = stored(cache_dir)
     assert decision.winner == "polynomial"
     assert {c.name: c.reason for c in decision.candidates if c.status == "failed"} == {
@@ -165,7 +165,7 @@ def test_frozen_records_misses_and_each_way_of_warming_clears_its_own(
     assert "autoselect warm -- COMMAND" in as_worker("--misses", "--device", "cpu").stderr
     call = "autoselect(lambda x: x.tanh() * 2)(torch.randn(40, 60))"
     program = script(tmp_path, f"scripted.install(); {call}; print(sys.argv[1:])")
-    done = cli(
+    done = forked_cli(
         "warm", "--", sys.executable, program, "--ops", "$HOME;", env={"AUTOSELECT_MODE": "frozen"}
     )
     assert "['--ops', '$HOME;']" in done.stdout and "tanh(x0) * 2.0" in done.stdout

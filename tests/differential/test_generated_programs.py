@@ -18,6 +18,7 @@ from autoselect.region import torch_calls
 from autoselect.region.subject import RegionSubject
 from autoselect.runtime import tensor_calls
 from autoselect.selection import race
+from tests import shortcuts
 from tests.differential import oracle, programs, steps
 from tests.differential.arguments import Arguments
 from tests.differential.observation import observe
@@ -56,6 +57,7 @@ class Races:
         monkeypatch.setattr(RegionSubject, "search_space", two_candidates)
         monkeypatch.setattr(tensor_calls, "_function", counted_plan)
         monkeypatch.setattr(race, "own_clock", self._seconds)
+        shortcuts.build_only_the_winner(monkeypatch)
 
     def _seconds(self, candidate, calls):
         if candidate.name == "torch":

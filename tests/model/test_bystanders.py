@@ -181,6 +181,7 @@ def test_anomaly_detection_blames_the_users_own_step_and_line():
         selected(x).sum().backward()
 
 
+@pytest.mark.usefixtures("own_gates")
 def test_anomaly_detection_in_one_pass_of_a_checkpoint_sees_no_probe_and_loses_no_key():
     selected, x = autoselect(lambda x: x.exp() * x), torch.randn(99, requires_grad=True)
     with torch.autograd.set_detect_anomaly(True), warnings.catch_warnings(record=True) as caught:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from autoselect import Op, autoselect, decisions, ops
-from tests.processes import ROOT, finish, python, start
+from tests.processes import finish, python, start
 
 
 class Gated(nn.Module):
@@ -200,8 +200,8 @@ def test_distilgpt2_gives_eagers_tokens_and_passes_verify():
     assert verify(model, prompt).ok
 
 
-def test_inference_example_runs():
+def test_inference_example_runs(example):
     pytest.importorskip("transformers")
-    stdout = finish(start([ROOT / "examples" / "generate.py"])).stdout
+    stdout = example("generate.py")
     assert "ok=True" in stdout
     assert "gelu_tanh(x0)" in stdout

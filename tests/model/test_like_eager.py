@@ -181,6 +181,7 @@ def test_in_place_region_refuses_an_inference_tensor_as_eager_does(either_winner
         selected(x)
 
 
+@pytest.mark.usefixtures("every_candidate")
 def test_in_place_region_is_always_timed_on_fresh_data(monkeypatch):
     smallest = []
 

@@ -100,6 +100,7 @@ def test_unsafe_variant_is_kept_out_of_a_region_and_the_report_says_why(favour):
     assert outcome(decisions()[0], "tanh=exp_ratio").reason == "NaN at x=88.75, expected 1"
 
 
+@pytest.mark.usefixtures("every_candidate")
 def test_region_is_gated_as_a_whole(favour):
     """Under `loose` this tanh passes alone, but dividing by x magnifies its error."""
     favour("one_minus_ratio")
@@ -109,6 +110,7 @@ def test_region_is_gated_as_a_whole(favour):
     assert outcome(decision, "tanh=one_minus_ratio, div=plain").status == "rejected"
 
 
+@pytest.mark.usefixtures("every_candidate")
 def test_region_must_stay_finite_wherever_the_original_is(favour):
     favour("polynomial")
     selected = autoselect(lambda x: torch.log(torch.exp(x)))
@@ -117,6 +119,7 @@ def test_region_must_stay_finite_wherever_the_original_is(favour):
     assert outcome(decisions()[0], "exp=polynomial, log=builtin").reason.startswith("-inf at x0=")
 
 
+@pytest.mark.usefixtures("every_candidate")
 def test_many_ops_are_chosen_together_by_search(favour):
     favour("rational", "clamped_ratio", "quotient")
     with configure(budget_s=1):

@@ -34,6 +34,7 @@ def test_tiny_value_survives_to_the_step_that_magnifies_it(function, shift, favo
     assert_kernels_won()
 
 
+@pytest.mark.usefixtures("every_candidate")
 def test_rows_peak_over_itself_is_one_though_a_reciprocal_is_faster(favour):
     favour("reciprocal", "scaled_reciprocal")
     for function in (lambda x, top: x / top, lambda x, top: x / x.amax(-1, keepdim=True) * 127):
@@ -171,6 +172,7 @@ def test_norm_whose_width_is_a_dynamic_shape_is_fused():
     assert_kernels_won()
 
 
+@pytest.mark.usefixtures("every_candidate")
 def test_rejection_on_the_callers_data_quotes_none_of_it():
     secret = math.pi * 10
     autoselect(lambda x: x.exp().sin())(torch.linspace(secret, secret + 1, 4096))

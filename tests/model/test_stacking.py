@@ -147,7 +147,8 @@ def test_inductors_cache_serves_no_stale_and_no_foreign_region(tmp_path):
     code = """
         from autoselect import explain
         from torch._dynamo.utils import counters
-        scripted.install()
+        from tests import shortcuts
+        scripted.install(), shortcuts.in_a_child()
         x, w = torch.randn(512, 64), torch.randn(64, 64) / 8
 
         def check(op, scale):

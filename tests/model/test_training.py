@@ -15,7 +15,7 @@ from autoselect.runtime import dispatcher
 from examples.train import train_step, transformer
 from tests.catalogue import CATALOGUE, operands_for
 from tests.launches import REGIONS, region_operands
-from tests.processes import ROOT, finish, last_line, script, start
+from tests.processes import forked, script
 
 
 def gradients(function, operands, second=False):
@@ -35,6 +35,7 @@ def assert_fused():
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.usefixtures("every_candidate")
 def test_gradient_of_each_op_in_a_region_matches_eager(name):
     op = CATALOGUE[name][0]
 
@@ -130,6 +131,7 @@ def test_checkpointing_inside_the_decorator_still_drops_activations(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.usefixtures("own_gates")
 def test_checkpointing_around_a_cold_decorated_module(reentrant):
     def call(model, x):
         return checkpoint(model, x, use_reentrant=reentrant)
@@ -163,8 +165,8 @@ def test_fifty_steps_follow_eagers_loss_curve():
     assert_fused()
 
 
-def test_training_example_runs():
-    stdout = finish(start([ROOT / "examples" / "train.py"])).stdout
+def test_training_example_runs(example):
+    stdout = example("train.py")
     assert "step 19" in stdout
     assert "silu(x0) * x1" in stdout
 
@@ -173,21 +175,24 @@ def test_ddp_on_gloo_averages_eagers_gradients(tmp_path):
     code = """
         from torch.nn.parallel import DistributedDataParallel
         from examples.train import transformer
-        scripted.install()
-        rank = int(sys.argv[1])
-        store = f"file://{sys.argv[2]}"
+        from tests import shortcuts
+        scripted.install(), shortcuts.in_a_child()
+        import torch._dynamo  # Once, for both ranks.
+        rank = int((child := os.fork()) == 0)
+        store = f"file://{sys.argv[1]}"
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         tokens = torch.randint(64, (2, 4, 16), generator=torch.Generator().manual_seed(0))
         eager, selected = transformer(32), DistributedDataParallel(autoselect(transformer(32)))
         eager(tokens.flatten(0, 1)).square().mean().backward()
         selected(tokens[rank]).square().mean().backward()
         torch.testing.assert_close(*([w.grad for w in m.parameters()] for m in (selected, eager)))
-        print({d.winner != "torch" for d in decisions()})
+        assert {d.winner != "torch" for d in decisions()} == {True}
         torch.distributed.destroy_process_group()
+        assert rank or os.waitpid(child, 0)[1] == 0
+        print("rank is done")
     """
-    path, env = script(tmp_path, code), {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [start([path, rank, tmp_path / "store"], env=env) for rank in range(2)]
-    assert [last_line(finish(rank)) for rank in ranks] == ["{True}"] * 2
+    done = forked([script(tmp_path, code), tmp_path / "store"], env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert done.stdout.count("rank is done") == 2
 
 
 def gated(x, weight):

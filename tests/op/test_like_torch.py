@@ -145,6 +145,7 @@ def test_gradient_at_saturation_kinks_and_ties_matches_torch(name):
     assert_close(torch.autograd.grad(ours, x), torch.autograd.grad(theirs, x))
 
 
+@pytest.mark.usefixtures("own_gates")
 def test_parameter_inference_mode_autocast_and_default_device():
     weight = torch.nn.Parameter(torch.randn(300))
     with torch.inference_mode():
@@ -173,6 +174,7 @@ def test_transforms_and_tracers_see_torchs_op():
         assert_close(traced(x + 1), (x + 1).tanh())
 
 
+@pytest.mark.usefixtures("own_gates")
 def test_tuning_leaves_inputs_and_generators_alone_and_keeps_no_tensor():
     x = torch.randn(5000)
     before = (x.clone(), torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy())

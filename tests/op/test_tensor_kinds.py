@@ -55,6 +55,7 @@ def test_anomaly_detection_names_torchs_own_step_for_a_warm_op():
         assert ops.sqrt(x).grad_fn.name() == "SqrtBackward0"
 
 
+@pytest.mark.usefixtures("own_gates")
 def test_probes_do_not_trip_the_users_numpy_error_mode():
     with np.errstate(all="raise"):
         ops.exp(torch.randn(99))

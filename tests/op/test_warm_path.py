@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from autoselect import Op, autoselect, configure, decisions, ops
 from autoselect.runtime import shortcuts
 from tests.op.test_like_torch import Subclass, assert_same, views
-from tests.processes import cli, python
+from tests.processes import forked, forked_cli, script
 
 # Here a variant that only `loose` admits gives 0 and torch does not, which shows which of them ran.
 TINY = 1e-8
@@ -234,7 +234,18 @@ def test_without_pythons_headers_everything_works_and_doctor_says_why_it_is_slow
             torch.testing.assert_close(ops.div(x[:1], x), x[:1] / x)
         print({(d.toolchain["launch"], d.winner == "torch") for d in decisions()})
     """
-    done = python(tmp_path, code, env=env)
+    done = forked([script(tmp_path, code)], env=env)
     assert (done.stdout.strip(), done.stderr) == ("{('python', False)}", "")
-    stdout = cli("doctor", env=env).stdout
+    stdout = forked_cli("doctor", env=env).stdout
     assert "Python.h: No such file" in stdout and "python3-dev" in stdout
+
+
+def test_background_build_leaves_no_half_read_sysconfig_for_triton_to_find(tmp_path):
+    code = """
+        import sysconfig, threading
+        from autoselect.backends.native import extension
+        readers, read = set(), sysconfig._init_posix
+        sysconfig._init_posix = lambda v: readers.add(threading.current_thread().name) or read(v)
+        print(extension.load(), readers - {"MainThread"})
+    """
+    assert forked([script(tmp_path, code)]).stdout == "None set()\n"

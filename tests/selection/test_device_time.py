@@ -219,7 +219,7 @@ def test_cpu_decisions_have_no_device_time(kernels_win):
 
 
 def test_compiling_does_not_count_against_the_budget(monkeypatch, kernels_win):
-    seconds, compile_all, tried = [0.0], Compiler.functions, []
+    seconds, compile_all, tried = [0.0], Compiler._build, []
 
     def slow(*arguments):
         seconds[0] += 60
@@ -230,7 +230,7 @@ def test_compiling_does_not_count_against_the_budget(monkeypatch, kernels_win):
         return 1.0
 
     subject = op_subject_for(ops.abs._definition.usual, [torch.randn(64)])
-    monkeypatch.setattr(Compiler, "functions", slow)
+    monkeypatch.setattr(Compiler, "_build", slow)
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: seconds[0]))
     monkeypatch.setattr(budget, "_compiling_s", 0.0)
     search.explore([range(36)], cost, budget.now() + 3, len)

@@ -46,7 +46,7 @@ def kind(request, kernels_win):
 
 
 @pytest.fixture
-def served(kind):
+def served(kind, own_gates):
     """Calls the subject, checks its result, and says whether it was newly given a kernel."""
     function = SUBJECTS[kind]()
 

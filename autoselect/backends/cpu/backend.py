@@ -1,5 +1,6 @@
 """The CPU behind the backend protocol."""
 
+import ctypes
 import platform
 import struct
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import torch
 from autoselect.backends import host
 from autoselect.backends.cpu import openmp
 from autoselect.backends.cpu.compiler import Compiler
-from autoselect.backends.cpu.source import kernel_template
+from autoselect.backends.cpu.source import DRIVER, kernel_template
 from autoselect.backends.layout import Layout
 from autoselect.backends.native import extension
 from autoselect.backends.native.launch import CFunction, CLaunch
@@ -20,7 +21,7 @@ from autoselect.backends.protocol import (
     LaunchSettings,
     LaunchSpace,
 )
-from autoselect.core import budget, settings
+from autoselect.core import settings
 from autoselect.core.digest import digest
 from autoselect.core.dtypes import FLOATS
 from autoselect.formula.program import Program
@@ -39,10 +40,11 @@ _STREAMING_ABOVE = 2**21
 
 
 class CpuKernel:
-    def __init__(self, program: Program, body: str, function: CFunction) -> None:
+    def __init__(self, program: Program, body: str, function: CFunction, driver: CFunction) -> None:
         self._program = program
         self._body = body
         self._function = function
+        self._driver = ctypes.cast(driver, ctypes.c_void_p).value
 
     def machine_code(self, layout: Layout, settings: LaunchSettings) -> str:
         return digest(self._body)
@@ -57,6 +59,7 @@ class CpuKernel:
             *(settings.get("huge_pages", 0), streaming, settings.get("prefetch", 0)),
             *(len(sizes), len(layout.accesses)),
             *(openmp.entry_points() or (0, 0, 0)),
+            self._driver,
             *sizes,
             *(number for level in layout.levels for number in (level.size, *level.strides)),
         ]
@@ -95,11 +98,13 @@ class CpuBackend(Backend):
 
     def compile(self, programs: Sequence[Program]) -> list[Kernel | Exception]:
         bodies = [kernel_template(program) for program in programs]
-        with budget.compiling():
-            functions = self._compiler.functions(bodies, settings.current().cache_dir)
+        cache_dir = settings.current().cache_dir
+        *built, driver = self._compiler.functions([*bodies, DRIVER], cache_dir)
+        if isinstance(driver, Exception):
+            return [driver] * len(programs)
         return [
-            function if isinstance(function, Exception) else CpuKernel(program, body, function)
-            for program, body, function in zip(programs, bodies, functions, strict=True)
+            each if isinstance(each, Exception) else CpuKernel(program, body, each, driver)
+            for program, body, each in zip(programs, bodies, built, strict=True)
         ]
 
     def launch_space(self, layout: Layout) -> LaunchSpace:

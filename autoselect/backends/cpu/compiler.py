@@ -2,12 +2,11 @@
 
 import ctypes
 import functools
-import os
 import platform
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from autoselect.backends import pool
 from autoselect.backends.cpu.source import exported
 from autoselect.backends.native.launch import CFunction
 from autoselect.backends.native.toolchain import Toolchain
@@ -45,11 +44,10 @@ class Compiler:
         failures: dict[str, Exception] = {}
         if missing:
             # Starting the compiler costs as much as a kernel, so each core gets one batch.
-            workers = min(len(missing), len(os.sched_getaffinity(0)))
-            with ThreadPoolExecutor(workers) as pool:
-                batches = [dict(missing[start::workers]) for start in range(workers)]
-                for failed in pool.map(self._build, batches):
-                    failures |= failed
+            workers = min(len(missing), pool.size())
+            batches = [dict(missing[start::workers]) for start in range(workers)]
+            for failed in pool.compile_all(self._build, batches):
+                failures |= failed
         for name in unsaved.keys() - failures.keys():
             save(library_path(cache_dir, name), self._files[name])
         return [failures.get(name) or self._loaded[name] for name in names]

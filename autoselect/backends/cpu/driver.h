@@ -1,21 +1,25 @@
-/* Shares [rows, columns] outputs between threads, and hands each run of columns to a kernel. */
+/* Shares [rows, columns] outputs between threads, and hands each run of columns to a kernel.
+   `launch` takes as long to compile as a kernel, so it is built once and reached through the plan. */
 
 typedef union { void *pointer; double number; } slot;
-
-/* Packed by backend.py, field for field. `table` has each output's bytes per element. Then it has
-   for each level of rows, the innermost first, the level's size and each operand's stride. */
-typedef struct {
-    long rows, columns, whole_rows, threads, huge_pages, streaming, prefetch, outputs, operands;
-    void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
-    int (*thread_number)(void), (*thread_count)(void);
-    long table[];
-} plan;
+typedef struct plan plan;
 
 /* `starts` is where the row begins in each operand. `kept` holds values between passes. */
 typedef struct { long row, *starts; float *kept; } place;
 
 /* The outputs take the first slots, and the operands follow. */
 typedef void span(const plan *p, const slot *slots, const place *at, long begin, long count);
+
+/* Packed by backend.py, field for field. `table` has each output's bytes per element. Then it has
+   for each level of rows, the innermost first, the level's size and each operand's stride. */
+struct plan {
+    long rows, columns, whole_rows, threads, huge_pages, streaming, prefetch, outputs, operands;
+    void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
+    int (*thread_number)(void), (*thread_count)(void);
+    int (*launch)(const plan *, const slot *, span *, long);
+    long table[];
+};
+
 typedef struct {
     const plan *p;
     const slot *slots;

@@ -20,6 +20,8 @@ _WORTH_KEEPING = 10
 # How many elements before its stores an output is fetched.
 _AHEAD = 256
 _IDENTITIES = {0.0: "(vf){0}", -math.inf: "splat(-INF)"}
+#: Exports driver.h's `launch`. It is built and kept as a kernel is.
+DRIVER = 'extern __typeof__(launch) NAME __attribute__((alias("launch")));\n'
 
 
 def _element(dtype: str) -> str:
@@ -256,7 +258,7 @@ def kernel_template(program: Program) -> str:
         *printer.body(),
         "}",
         "int NAME(const plan *p, const slot *slots) {",
-        f"return launch(p, slots, NAME_span, {len(printer.kept)});",
+        f"return p->launch(p, slots, NAME_span, {len(printer.kept)});",
         "}",
     ]
     return "\n".join(lines) + "\n"

@@ -81,6 +81,7 @@ def _keep_in(cache_dir: Path, library: _Library) -> None:
 @functools.cache
 def start_loading() -> threading.Thread:
     """In the background, so that a first build passes while Triton is imported."""
+    sysconfig.get_config_vars()  # Triton reads these too, and would see them half filled in.
     thread = threading.Thread(target=_library, name="autoselect-build")
     thread.start()
     return thread

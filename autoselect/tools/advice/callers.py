@@ -70,18 +70,19 @@ def _word(name: ast.Name | ast.Attribute) -> str:
     return name.id if isinstance(name, ast.Name) else name.attr
 
 
-def _sources(name: ast.Name | ast.Attribute, document: Document) -> Iterator[ast.AST]:
+@functools.lru_cache(maxsize=2**16)
+def _sources(name: ast.Name | ast.Attribute, document: Document) -> list[ast.AST]:
     """Whatever in the file may give it its value."""
     spelled, functions = _word(name), _around(name, document)
     scopes = [document.module, *(functions if isinstance(name, ast.Name) else document.functions)]
-    for scope in scopes:
-        yield from _bindings(scope).get(spelled, ())
+    found = [value for scope in scopes for value in _bindings(scope).get(spelled, ())]
     for function in functions if isinstance(name, ast.Name) else ():
         if spelled in (parameter.arg for parameter in parameters_of(function)):
-            yield function.args
+            found.append(function.args)
             for call in stated.calls_in(document):
                 if function.name == getattr(call.func, "id", getattr(call.func, "attr", None)):
-                    yield from (*call.args, *call.keywords)
+                    found += [*call.args, *call.keywords]
+    return found
 
 
 def _is_jit(node: ast.AST) -> bool:
