@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ON_ASCEND := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch_npu') and 'yes' or '')")
 PRINT_SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: run test test-programs test-histories lint test-ascend test-lowest $(OLDER_TORCH) bench bench-advise
+.PHONY: run test test-slow test-programs test-histories lint test-ascend test-lowest $(OLDER_TORCH) bench bench-advise
 
 run: export AUTOSELECT_CACHE_DIR ?= $(CURDIR)/cache/store
 run: $(VENV)/.installed
@@ -23,7 +23,10 @@ run: $(VENV)/.installed
 	@echo "The same, with charts: report.html"
 
 test: $(VENV)/.test-tools
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) -m "not slow"
+
+test-slow: $(VENV)/.test-tools
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) -m slow
 
 # The long run of the comparison with eager torch. PROGRAMS is a range of seeds.
 test-programs: export PROGRAMS ?= 0:2000

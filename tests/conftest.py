@@ -52,6 +52,11 @@ def pytest_runtest_setup(item):
         pytest.skip("the A3 compiler is not installed; `make test-ascend` runs this")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_interpreter.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Dynamo collects garbage often, and would walk every imported module each time.
 

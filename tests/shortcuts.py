@@ -18,6 +18,7 @@ import torch
 from autoselect.backends.cpu.compiler import Compiler
 from autoselect.core.digest import digest
 from autoselect.core.files import write_atomically
+from autoselect.kernel.subject import KernelSubject
 from autoselect.region.op_subject import OpSubject
 from autoselect.region.subject import RegionSubject
 from autoselect.selection import selector, storage
@@ -26,7 +27,7 @@ from autoselect.selection.store import database
 # Replacing one of these cannot change what an op's gate does.
 _APART_FROM_THE_GATE = {
     *("wall_clock", "device_clock", "own_clock", "_warned", "_users", "_used", "_in_memory"),
-    *("_retry_at", "RETRY_AFTER_S", "search_space", "_admitted", "_function"),
+    *("_retry_at", "untimed", "RETRY_AFTER_S", "search_space", "_admitted", "_function"),
 }
 
 
@@ -53,7 +54,7 @@ def _circumstances():
 
 
 class SharedVerdicts:
-    """An op's gate runs once for each verdict. The test's own cache still has to store it.
+    """An op's or a site's gate runs once for each verdict. Each test's cache still stores it.
 
     A test that has patched anything which might reach the gate neither takes nor gives a verdict.
     """
@@ -67,6 +68,15 @@ class SharedVerdicts:
             self._of_ops.add(name := name_of(*arguments))
             return name
 
+        def site_verdict(*arguments):
+            self._is_of_a_site = True
+            try:
+                return of_site(*arguments)
+            finally:
+                self._is_of_a_site = False
+
+        self._is_of_a_site, of_site = False, KernelSubject._site_verdict
+        patch.setattr(KernelSubject, "_site_verdict", site_verdict)
         patch.setattr(OpSubject, "verdict_name", noted_name)
         patch.setattr(storage, "verdict", self._verdict)
         for method in ("setattr", "delattr"):
@@ -88,7 +98,8 @@ class SharedVerdicts:
                 write_atomically(path, pickle.dumps(judge()), durable=False)
             return pickle.loads(path.read_bytes())
 
-        return self._stored(name, judge_once if self.is_on and name in self._of_ops else judge)
+        is_shared = self.is_on and (self._is_of_a_site or name in self._of_ops)
+        return self._stored(name, judge_once if is_shared else judge)
 
 
 def build_only_the_winner(patch):

@@ -7,11 +7,16 @@ import pytest
 from tests.processes import ROOT, forked
 
 FILES = sorted((ROOT / "tests" / "interpreted").glob("test_*.py"))
+# Two processes, since each has to import Dynamo and Triton anew.
+GROUPS = {
+    "generated kernels": [file for file in FILES if file.stem in ("test_variants", "test_reach")],
+    "users' kernels": [file for file in FILES if file.stem not in ("test_variants", "test_reach")],
+}
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_under_the_interpreter(file, tmp_path, monkeypatch):
+@pytest.mark.parametrize("group", GROUPS)
+def test_under_the_interpreter(group, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}", file]
-    done = forked(command, env={"TRITON_INTERPRET": "1"})
+    command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}"]
+    done = forked([*command, *GROUPS[group]], env={"TRITON_INTERPRET": "1"})
     assert re.search(r"\d+ passed", done.stdout)

@@ -149,6 +149,7 @@ def test_type_of_a_pointer_reaches_the_warning():
     assert "NaN at x=11.25, expected 1" in finding["message"]
 
 
+@pytest.mark.slow
 def test_liger_is_advised_as_a_folder_and_still_parses_when_patched(tmp_path):
     spec = importlib.util.find_spec("liger_kernel")
     if spec is None or importlib.util.find_spec("ascendnpuir"):

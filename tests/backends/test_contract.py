@@ -52,6 +52,7 @@ def test_contract_catches_a_kernel_that_writes_one_element_too_many(monkeypatch)
 
 
 @pytest.mark.parametrize("compiler", ["cc -mno-avx", "clang"])
+@pytest.mark.slow
 def test_portable_vectors_and_clang_pass_the_contract_and_the_gate(compiler, monkeypatch):
     if not shutil.which(compiler.split()[0]) or (
         "avx" in compiler and platform.machine() != "x86_64"

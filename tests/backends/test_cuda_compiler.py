@@ -26,6 +26,7 @@ def cuda(monkeypatch):
 
 
 @pytest.mark.parametrize("op", CATALOGUE)
+@pytest.mark.slow
 def test_every_variant_compiles_to_a_cubin(cuda, op):
     """A 16-bit kernel is the float32 one with casts, so each op takes one of the two half types."""
     dtype = DTYPES[1 + list(CATALOGUE).index(op) % 2]
@@ -40,6 +41,7 @@ def test_every_variant_compiles_to_a_cubin(cuda, op):
 
 
 @pytest.mark.parametrize("op", ROW_OPS)
+@pytest.mark.slow
 def test_every_variant_of_a_row_op_compiles_for_long_rows(cuda, op):
     subject = subject_for(op, cuda, [torch.empty(4, 200_000, dtype=torch.bfloat16)])
     names = offered(subject)

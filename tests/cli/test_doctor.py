@@ -25,6 +25,7 @@ def install(folder, name, version, files=None, entry_points=""):
     (info / "RECORD").write_text(record)
 
 
+@pytest.mark.slow
 def test_selftest_passes_here_and_writes_a_file_for_a_bug_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "No problems found" in cli("doctor", "--selftest").stdout
@@ -36,6 +37,7 @@ def test_selftest_passes_here_and_writes_a_file_for_a_bug_report(tmp_path, monke
     assert record["facts"]["cache"] == "cache, 0 decisions"
 
 
+@pytest.mark.slow
 def test_torch_npu_without_cann_is_explained_though_it_breaks_import_torch(tmp_path):
     broken = {
         "torch_npu/__init__.py": "raise ImportError('libhccl.so: cannot open shared object file')"

@@ -85,6 +85,7 @@ def test_bad_last_row_stops_everything_before_any_tuning(tmp_path, cache_dir):
     assert stored(cache_dir) == []
 
 
+@pytest.mark.slow
 def test_interrupted_warming_resumes(tmp_path, cache_dir, as_worker):
     code = """
         import time
@@ -104,6 +105,7 @@ def test_interrupted_warming_resumes(tmp_path, cache_dir, as_worker):
     assert len(stored(cache_dir)) == 2 and first in stored(cache_dir)
 
 
+@pytest.mark.slow
 def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
     """The crash comes while another candidate is compiling."""
     code = """
@@ -152,6 +154,7 @@ def test_candidates_that_crash_or_hang_fail_alone(tmp_path, cache_dir):
     }
 
 
+@pytest.mark.slow
 def test_frozen_records_misses_and_each_way_of_warming_clears_its_own(
     tmp_path, cache_dir, as_worker
 ):

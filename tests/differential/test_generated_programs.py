@@ -96,7 +96,9 @@ def differences_in(seed, device):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "error::autoselect.AutoselectWarning")
-@pytest.mark.parametrize("start", SEEDS[::BATCH])
+@pytest.mark.parametrize(
+    "start", [SEEDS[0], *(pytest.param(s, marks=pytest.mark.slow) for s in SEEDS[BATCH::BATCH])]
+)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_generated_programs_do_what_eager_does(device, start, monkeypatch, record_property):
     torch.compiler.reset()

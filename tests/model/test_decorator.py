@@ -130,6 +130,7 @@ def test_inner_tolerance_holds_inside_an_outer_decorator():
     }
 
 
+@pytest.mark.slow
 def test_backend_is_found_by_name_with_no_import_and_refuses_a_mode_in_words(tmp_path):
     """In a process of its own: once a backend has raised, Dynamo goes on watching every frame."""
     path = tmp_path / "by_name.py"
@@ -184,6 +185,7 @@ def test_what_cannot_be_decorated_is_named():
         autoselect("strict")
 
 
+@pytest.mark.slow
 def test_distilgpt2_gives_eagers_tokens_and_passes_verify():
     transformers = pytest.importorskip("transformers")
     from autoselect import verify
@@ -200,6 +202,7 @@ def test_distilgpt2_gives_eagers_tokens_and_passes_verify():
     assert verify(model, prompt).ok
 
 
+@pytest.mark.slow
 def test_inference_example_runs(example):
     pytest.importorskip("transformers")
     stdout = example("generate.py")

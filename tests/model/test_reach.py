@@ -32,6 +32,7 @@ def test_submodule_that_is_called_directly_is_selected(capture):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_encoder_under_generate_is_selected():
     transformers = pytest.importorskip("transformers")
     sizes = {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 1, "num_heads": 2}
@@ -45,6 +46,7 @@ def test_encoder_under_generate_is_selected():
 
 
 @pytest.mark.parametrize("capture", CAPTURES)
+@pytest.mark.slow
 def test_layers_under_gradient_checkpointing_and_the_loss_are_selected(capture):
     transformers = pytest.importorskip("transformers")
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)

@@ -49,6 +49,7 @@ def test_callable_backend_gets_one_graph_with_the_region_as_one_op():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.slow
 def test_inductor_trains_with_dynamic_shapes_in_one_trace(device):
     eager = Mlp().to(device)
     model = torch.compile(
@@ -142,6 +143,7 @@ def test_cross_entropy_has_eagers_gradient_with_ignored_targets():
     assert [*calls(seen), *(skipped.what for skipped in seen.skipped)] == ["log_softmax"]
 
 
+@pytest.mark.slow
 def test_inductors_cache_serves_no_stale_and_no_foreign_region(tmp_path):
     """Two regions in graphs that are otherwise equal, then each other's place in a new process."""
     code = """

@@ -36,6 +36,7 @@ def assert_fused():
 
 @pytest.mark.parametrize("name", CATALOGUE)
 @pytest.mark.usefixtures("every_candidate")
+@pytest.mark.slow
 def test_gradient_of_each_op_in_a_region_matches_eager(name):
     op = CATALOGUE[name][0]
 
@@ -165,12 +166,14 @@ def test_fifty_steps_follow_eagers_loss_curve():
     assert_fused()
 
 
+@pytest.mark.slow
 def test_training_example_runs(example):
     stdout = example("train.py")
     assert "step 19" in stdout
     assert "silu(x0) * x1" in stdout
 
 
+@pytest.mark.slow
 def test_ddp_on_gloo_averages_eagers_gradients(tmp_path):
     code = """
         from torch.nn.parallel import DistributedDataParallel

@@ -113,6 +113,7 @@ def test_scalars_promotion_keywords_and_errors_are_torchs():
         ops.div(x, x[:3])
 
 
+@pytest.mark.slow
 def test_tail_is_right_past_two_to_the_31_elements(monkeypatch):
     if host.free_bytes() < 2**34:
         pytest.skip("needs 16 GiB of free memory")

@@ -222,6 +222,7 @@ def test_a_users_op_is_collected_with_its_shortcuts(kernels_win):
     assert first() is None
 
 
+@pytest.mark.slow
 def test_without_pythons_headers_everything_works_and_doctor_says_why_it_is_slower(tmp_path):
     (tmp_path / "no_headers.h").write_text(
         '#if __has_include(<Python.h>)\n#error "Python.h: No such file"\n#endif\n'

@@ -45,6 +45,7 @@ def test_nothing_is_tuned_but_by_warm():
     assert torch.equal(ops.tanh(TINY), TINY.tanh())
 
 
+@pytest.mark.slow
 def test_warming_a_deterministic_program_makes_the_decisions_for_its_bundle(tmp_path):
     code = """
         scripted.install()

@@ -36,6 +36,7 @@ def test_format_1_cache_and_bundle_open_whole(tmp_path):
         assert old.items() <= new.items()
 
 
+@pytest.mark.slow
 def test_bundle_serves_a_frozen_process_with_a_read_only_home(tmp_path, favour):
     favour("rational", "reciprocal")
     options = {"shapes": [(64, 100)], "device": "cpu", "progress": False}

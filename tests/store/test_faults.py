@@ -190,6 +190,7 @@ def test_damaged_compiled_kernel_is_built_again_without_timing(damage, cache, tm
     assert python(tmp_path, code).stdout.strip() == decisions()[0].winner != "torch"
 
 
+@pytest.mark.slow
 def test_read_only_folder_gives_one_warning(cache, tmp_path):
     for path in (*cache.folder.iterdir(), cache.folder):
         path.chmod(0o500)
@@ -199,6 +200,7 @@ def test_read_only_folder_gives_one_warning(cache, tmp_path):
     assert len(cache.all(Decision)) == 200
 
 
+@pytest.mark.slow
 def test_full_disk_gives_one_warning(cache, tmp_path):
     """A limit of 0 on file size makes every write fail, as a full disk does."""
     code = """

@@ -76,6 +76,7 @@ def test_ranks_adopt_one_decision_despite_uneven_shapes_and_a_dead_rank(tmp_path
     assert 2 <= len(turns(tmp_path / "log")) <= 4, "one rank times at a time, and each key once"
 
 
+@pytest.mark.slow
 def test_torchrun_splits_warming_and_every_cache_gets_all_of_it(tmp_path, cache_dir):
     together = """
     import pathlib, time
