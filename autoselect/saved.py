@@ -9,7 +9,6 @@ _MAKERS = {
     "forward": "autoselect.model.capture:CapturedForward",
     "part": "autoselect.model.submodules:Part",
     "region label": "autoselect.model.pins:RegionLabel",
-    "tolerance": "autoselect.core.tolerance:Tolerance",
     "built-in op": "autoselect.saved:_built_in_op",
     "user's op": "autoselect.catalogue.registry:users_op",
 }
@@ -23,16 +22,16 @@ def _built_in_op(name: str) -> Any:
     return pkgutil.resolve_name(f"autoselect.ops:{name}")
 
 
+def __getattr__(name: str) -> Any:
+    if name != "Tolerance":
+        raise AttributeError(name)
+    return pkgutil.resolve_name("autoselect.core.tolerance:Tolerance")
+
+
 # Earlier releases named the makers themselves. This module stands in for those that have moved.
 sys.modules |= dict.fromkeys(
     ("autoselect.tolerance", "autoselect.op", "autoselect.op.callable"), sys.modules[__name__]
 )
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Tolerance":
-        raise AttributeError(name)
-    return pkgutil.resolve_name(_MAKERS["tolerance"])
 
 
 def op_named(name: str) -> Any:

@@ -1,8 +1,9 @@
 """The one pool in which every backend compiles. Threads suffice, since compilers are processes."""
 
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from autoselect.core import budget
@@ -22,8 +23,10 @@ def compile_all(
 ) -> list[Result]:
     """All at once, and outside the search's budget."""
     workers = min(len(jobs), size())
-    with budget.compiling():
-        if workers < 2:
-            return list(map(compile_one, jobs))
-        with ThreadPoolExecutor(workers, "autoselect-compile", start_thread) as threads:
-            return list(threads.map(compile_one, jobs))
+    with budget.compiling(), ExitStack() as stack:
+        results: Iterable[Result] = map(compile_one, jobs)
+        if workers > 1:
+            with suppress(RuntimeError):  # No pool starts once the main thread has ended.
+                threads = futures.ThreadPoolExecutor(workers, "autoselect-compile", start_thread)
+                results = stack.enter_context(threads).map(compile_one, jobs)
+        return list(results)

@@ -3,9 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from autoselect import saved
 from autoselect.core.errors import InputError, unknown
 
 PROFILES = ("default", "strict", "loose")
@@ -20,6 +18,7 @@ class Tolerance:
     'rtol=0.001,atol=0.0'
     """
 
+    __module__ = "autoselect.saved"  # Where a pickle finds it.
     rtol: float
     atol: float = 0.0
 
@@ -32,9 +31,6 @@ class Tolerance:
 
     def __str__(self) -> str:
         return f"rtol={self.rtol!r},atol={self.atol!r}"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return saved.load, ("tolerance", self.rtol, self.atol)
 
 
 def parse_tolerance(given: object) -> str | Tolerance:

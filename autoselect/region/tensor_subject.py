@@ -166,26 +166,23 @@ class TensorSubject(Subject[BuiltKernel]):
 
     def build(self, candidates: Sequence[Candidate]) -> Sequence[BuiltKernel | Exception]:
         results: dict[Candidate, BuiltKernel | Exception] = {}
-        programs, codes = {}, {}
+        programs, codes, table = {}, {}, None
         for candidate in candidates:
             try:
                 program = self.program(candidate)
-                codes[candidate], programs[candidate] = (
-                    digest(self.backend.source(program)),
-                    program,
-                )
-            except UnsupportedError as error:
+                codes[candidate] = digest(self.backend.source(program))
+                # It runs the user's reference on every value, even outside the op's domain.
+                table = self._lookup_table() if candidate == LOOKUP else table
+                programs[candidate] = program
+            except Exception as error:
                 results[candidate] = error
         kernels = self.backend.compile(list(programs.values()))
-        for (candidate, program), kernel in zip(programs.items(), kernels, strict=True):
+        for (each, program), kernel in zip(programs.items(), kernels, strict=True):
             if isinstance(kernel, Exception):
-                results[candidate] = kernel
+                results[each] = kernel
             else:
-                table = self._lookup_table() if candidate == LOOKUP else None
-                formula = self.describe(candidate, program)
-                results[candidate] = BuiltKernel(
-                    candidate, codes[candidate], formula, program, kernel, table
-                )
+                parts = (program, kernel, table if each == LOOKUP else None)
+                results[each] = BuiltKernel(each, codes[each], self.describe(each, program), *parts)
         return [results[candidate] for candidate in candidates]
 
     def machine_code(self, built: BuiltKernel, settings: LaunchSettings) -> str:

@@ -139,6 +139,8 @@ class Dispatcher:
     def new_plan(self, signature: Hashable, *call: Any, must_repeat: bool = False) -> Plan:
         """With `must_repeat`, a call that cannot be tuned now stays with the incumbent for good."""
         plan = self._make_plan(call, must_repeat)
+        if call_counts.is_listening():  # Tuning may have called other ops.
+            forget_shortcuts()
         if plan.is_final:
             if len(self.plans) >= MAX_PLANS:
                 self.plans.clear()

@@ -137,3 +137,12 @@ def test_every_format_labels_estimates_and_keeps_a_modules_name_as_text(tmp_path
     assert "\x1b" not in files["txt"].read_text()
     shown = in_browser(files["html"].read_text(), tmp_path)
     assert "<img" not in shown and shown.count('title="SwiGLU: ') == 4
+
+
+def test_op_that_another_ops_tuning_has_called_is_still_counted():
+    outer, x = Op("outer", lambda x: ops.abs(x) * ops.abs(x)), torch.randn(99)
+    with explain() as seen:
+        outer(x)
+        for _ in range(5):
+            ops.abs(x)
+    assert calls(seen)["abs"] >= 5

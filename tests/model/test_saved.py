@@ -46,3 +46,9 @@ def test_module_that_has_moved_is_found_by_a_process_that_has_imported_nothing(n
     pickled = f"cautoselect.{name}\n.".encode()
     done = run(["-c", f"import pickle; print(pickle.loads({pickled}).__name__)"], env={})
     assert done.stdout.split() == name.split()[1:]
+
+
+def test_tolerance_can_be_allowed_among_weights(tmp_path):
+    torch.save([Tolerance(1e-3)], tmp_path / "weights.pt")
+    with torch.serialization.safe_globals([Tolerance]):
+        assert torch.load(tmp_path / "weights.pt") == [Tolerance(1e-3)]

@@ -1,5 +1,6 @@
 """Digests of what the gate does, which no comment or refactoring changes.
 
+They sample its behaviour, so a new rule needs a case here.
 `python -m tests.precision.pins` stores them. It changes none unless GATE_VERSION has been raised.
 The rules are tried on arithmetic that every processor rounds alike.
 """
@@ -60,13 +61,16 @@ def probe_values():
         yield of_values([probes.scalar_values(dtype)])
         for columns in (64, 40_000):
             yield [of_values(made) for made, _ in rows.probe_rows(dtype, columns, weights=1)]
-        for reduces, tolerance in ((False, "default"), (False, "loose"), (True, "default")):
-            operands = as_dtype((8, 40), (40,), (), dtype=dtype)
-            layout = layout_of(operands, reduces)
+        for reduces, tolerance, n in ((0, "default", 40), (0, "loose", 40), (1, "default", 5000)):
+            operands = as_dtype((8, n), (n,), (), dtype=dtype)
+            layout = layout_of(operands, bool(reduces))
             noise = region_probes.noise(operands, layout)
             cases = region_probes.hard(operands, layout, bound_for(tolerance, dtype))
             cases += [region_probes.whole_numbers(noise, layout)]
             yield list(map(of_values, [*cases, *region_probes.at_every_scale(noise, layout)]))
+    beside = as_dtype((8, 40), (), dtype="float16")
+    oracles = OpRule(BUILT_IN["div"], "default").on_probes(beside, layout_of(beside))
+    yield of_values(oracle.operands[1] for oracle in oracles)
     flat = [torch.ones(9)]
     yield list(map(of_values, region_probes.hard(flat, layout_of(flat), bound_for("loose", dtype))))
     yield of_values(probes.moderate_operands(2))
@@ -101,6 +105,8 @@ def op_rule():
 
     ops = [
         Definition("thirds", lambda x: x / 3, lambda x: x / 3),
+        Definition("inverse", lambda x: 1 / x, lambda x: 1 / x),
+        Definition("overflows", lambda x: x * x / x, lambda x: x * 1, built_in=True),
         Definition("cancels", lambda x: (x + 1) - 1, lambda x: x * 1, built_in=True),
         Definition("centred", in_float64(centred), centred, reduces=True, row_slack=1e-5),
         Definition("loses", in_float64(lambda x: (x + 2**29) - 2**29), torch.clone, reduces=True),
@@ -114,7 +120,9 @@ def op_rule():
             x = probes.operands([dtype], ["full"])[0]
             x = torch.cat([x[:200], x[:: len(x) // 2000]])
         for oracle in (rule.oracle([x]), rule.on_sample([x[:20]])):
-            yield list(judged(oracle, [op.reference(*oracle.operands[0].double()[None])], dtype))
+            [given] = oracle.operands
+            yield list(judged(oracle, [op.reference(given.double())], dtype))
+            yield oracle.judge([op.incumbent(given)]).error
 
 
 def region_rule():
@@ -123,6 +131,7 @@ def region_rule():
         operands = [x[:: len(x) // 64, :64] for x in probes.operands([dtype] * 2, ["full"] * 2)]
         region, layout = region_of(op, operands[0].dtype), layout_of(operands)
         rule = RegionRule(region.code, region.written, None, operands, layout, tolerance, 0, wanted)
+        yield of_values([rule.incoming_gradient(layout)])
         _, *ordinary = rule.on_probes(operands, layout)
         for oracle in (
             *ordinary[:2],
@@ -144,6 +153,9 @@ def site_rule():
             x / y + 1e-33,
         )
         yield [[verdict.error, verdict.passed] for verdict in map(rule.judge, forms)]
+    same, nearly = Definition("same", torch.clone, torch.clone), x * (1 + 2.0**-22)
+    rule = SiteRule(same, nearly, ["bfloat16"], "float32", "default", asks, ())
+    yield of_values([rule._oracle.expected])
 
 
 def agreement_rules():

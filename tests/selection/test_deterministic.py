@@ -52,4 +52,4 @@ def test_warming_a_deterministic_program_makes_the_decisions_for_its_bundle(tmp_
         torch.use_deterministic_algorithms(True)
         ops.abs(torch.randn(99))
     """
-    assert "1 new decisions" in cli("warm", "--", sys.executable, script(tmp_path, code)).stderr
+    assert "new decisions: 1," in cli("warm", "--", sys.executable, script(tmp_path, code)).stderr

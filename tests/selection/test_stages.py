@@ -4,12 +4,15 @@ import threading
 
 import torch
 
-from autoselect import decisions, ops
+from autoselect import Op, decisions, ops
 from autoselect.backends import pool
 from autoselect.backends.cpu.backend import CpuKernel
+from autoselect.catalogue.variant import Variant
 from autoselect.region.tensor_subject import TensorSubject
 from autoselect.selection import race
 from tests import scripted
+from tests.catalogue import outcome
+from tests.processes import python
 
 
 def test_candidates_compile_side_by_side_before_any_is_gated_or_timed(monkeypatch):
@@ -47,3 +50,32 @@ def test_candidate_that_fails_only_in_the_pool_still_races(monkeypatch, kernels_
     ops.abs(torch.ones(9, dtype=torch.bfloat16))
     assert "failed" not in {candidate.status for candidate in decisions()[0].candidates}
     assert not decisions()[0].keeps_incumbent
+
+
+def test_thread_that_outlives_the_main_one_still_tunes(tmp_path):
+    code = """
+        import threading
+
+        def work():
+            threading.main_thread().join()
+            ops.tanh(torch.ones(50_000))
+            print([decision.keeps_incumbent for decision in decisions()])
+
+        scripted.install()
+        ops.tanh(torch.ones(100))
+        threading.Thread(target=work).start()
+    """
+    done = python(tmp_path, code)
+    assert (done.stdout, done.stderr) == ("[False, False]\n", "")
+
+
+def test_table_that_the_reference_cannot_fill_fails_alone(kernels_win):
+    def square(x):
+        assert not (x.abs() > 10).any()
+        return x * x
+
+    op = Op("square", square, domain=(-10, 10))
+    op._definition.add(Variant.of_formula("product", lambda x: x * x))
+    op(torch.ones(2**16, dtype=torch.float16))
+    [decision] = decisions()
+    assert (decision.winner, outcome(decision, "lookup_table").status) == ("product", "failed")

@@ -45,7 +45,7 @@ def _warm_program(program: list[str], cache: DiskCache) -> None:
         if cache.get(Decision, miss.key_id):
             cache.remove(Miss, miss.key_id)
     print(report.render(new, "table") if new else "", end="")
-    tell(f"{len(new)} new decisions, in {cache.folder}")
+    tell(f"new decisions: {len(new)}, in {cache.folder}")
     if status:
         tell(f"{program[0]} ended with status {status}")
         raise typer.Exit(1)

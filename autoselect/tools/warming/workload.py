@@ -1,5 +1,6 @@
 """Workload files: CSV with the columns op, dtype and shape, as any spreadsheet saves it."""
 
+import codecs
 import csv
 import io
 import re
@@ -22,6 +23,8 @@ _DELIMITERS = ",;\t|\uff0c"
 
 def _text(path: Path) -> str:
     content = read_limited(path, MAX_BYTES)
+    if len(content) <= len(codecs.BOM_UTF8):  # The decoder would log a complaint about no text.
+        return ""
     # In this order, since a few rows are too little text to tell GBK from cp1252 by their look.
     text = UnicodeDammit(content, user_encodings=["utf-8", "gb18030", "cp1252"]).unicode_markup
     if text is None or "\0" in text or content.startswith(b"PK\x03\x04"):
