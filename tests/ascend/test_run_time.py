@@ -16,6 +16,7 @@ from autoselect.backends import npu as npu_module
 from autoselect.backends import stopwatch, triton_backend
 from autoselect.backends.contract import ContractError
 from autoselect.backends.protocol import default_settings
+from autoselect.region.region import region_of
 from autoselect.runtime import guards, tensor_calls
 from autoselect.selection.race import TimedCandidate, wall_clock
 from autoselect.tools.cli.report import filtered
@@ -109,7 +110,7 @@ def test_launch_bound_op_goes_to_torch_eagerly_and_to_the_kernel_in_a_graph(
         api.timeline.kernel(EAGER_LAUNCH, 6e-6)
         return torch.abs(x)
 
-    monkeypatch.setattr(ops.abs._definition, "incumbent", torchs)
+    monkeypatch.setattr(region_of(ops.abs._definition, torch.float32).code, "run", torchs)
     api.kernel_seconds = lambda hivm: 3e-6 if "@vabs" in hivm else 5e-6
     with configure(budget_s=1e-3):
         ops.abs(x)
@@ -161,7 +162,7 @@ def test_rewritten_kernel_keeps_the_users_compiler_flags(only_device, kernels_wi
     for flags in ({"multibuffer": False}, None):
         kernel = autoselect(triton.jit(add_gate.fn, options=flags))
         add_gates(kernel)
-        [(rewritten, _)] = kernel._winners.values()
+        [rewritten] = (plan.run for plan in kernel._dispatcher.plans.values())
         assert rewritten is not kernel.fn and rewritten.bishengir_option == flags
     assert len(decisions()) == 2
 
