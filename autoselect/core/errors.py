@@ -14,15 +14,15 @@ class ToolchainError(RuntimeError):
 
 
 class UnsupportedError(Exception):
-    """A formulation cannot be expressed for a backend."""
+    """A candidate cannot be expressed for a backend."""
 
 
 class MisspeltError(UnsupportedError):
-    """A formulation names something that Triton does not have, so no backend can express it."""
+    """A candidate names something that Triton does not have, so no backend can express it."""
 
 
 class CompileError(Exception):
-    """One formulation could not be built, or killed the process that ran it."""
+    """One candidate could not be built, or killed the process that ran it."""
 
 
 class Declined(Exception):

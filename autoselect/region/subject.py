@@ -43,10 +43,8 @@ class RegionSubject(TensorSubject):
 
     def __init__(self, region: Region, call: Call, suffix: str = "") -> None:
         slack = max((op.atol for op, _ in region.axes), default=0.0)
-        code, given = (
-            (region.code, region.written, region.destination),
-            (call.operands, call.layout),
-        )
+        code = region.code, region.written, region.destination
+        given = call.operands, call.layout
         self.rule = RegionRule(*code, *given, call.tolerance, slack, self.wanted)
         super().__init__(region, call, region.name + suffix, region.source_digest)
 

@@ -29,7 +29,7 @@ def _element(dtype: str) -> str:
 
 
 def _without_idle_casts(program: Program) -> list[Node]:
-    """So that formulations which differ only in name print alike, and race once."""
+    """So that variants which differ only in name print alike, and race once."""
     root = tree.transform(
         program.formula, lambda n: n.args[0] if n.op == "cast" and n.args[0].dtype == n.dtype else n
     )
