@@ -17,7 +17,8 @@ from autoselect.core.tolerance import Tolerance
 from autoselect.model import constants, losses, partition, pins, places, raising, rewriting, skipped
 from autoselect.model.options import parse_options
 from autoselect.model.places import Note
-from autoselect.model.stacking import InnerCompiler, take_what_pays
+from autoselect.model.stacking.choice import take_what_pays
+from autoselect.model.stacking.inner_compiler import InnerCompiler
 from autoselect.runtime import forks
 from autoselect.runtime.call_counts import Place
 from autoselect.runtime.dispatcher import report_fallback

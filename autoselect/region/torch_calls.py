@@ -106,10 +106,6 @@ def _hardswish(call: Call, input: Term) -> Term:
     return input.step("where", is_above, x, curved)
 
 
-def _masked_fill(call: Call, input: Term, mask: Term, value: Value) -> Term:
-    return _where(call, mask, value, input)
-
-
 def _clamp(call: Call, input: Term, min: Value | None = None, max: Value | None = None) -> Term:
     result = input if min is None else input.step("maximum_nan", input, min)
     if max is None:
@@ -235,7 +231,7 @@ _READERS: dict[str, Callable[..., Term]] = {
     "var": _variance,
     "leaky_relu": _leaky_relu,
     "hardswish": _hardswish,
-    "masked_fill": _masked_fill,
+    "masked_fill": lambda call, input, mask, value: _where(call, mask, value, input),
     "rsub": lambda call, input, other: call.result.step("sub", other, input),
 }
 

@@ -15,20 +15,16 @@ WAIT_S = 15.0
 # Offline warming has nobody waiting for an answer.
 SUPERVISED_WAIT_S = 600.0
 
-_threads = threading.RLock()
+one_thread = threading.RLock()
 _held: list[int] = []
 
 
 def _after_fork() -> None:
-    global _threads
-    _threads = threading.RLock()  # Its holder does not exist in the child.
+    global one_thread
+    one_thread = threading.RLock()  # Its holder does not exist in the child.
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def one_thread() -> threading.RLock:
-    return _threads
 
 
 @contextmanager

@@ -66,13 +66,13 @@ def _differences(decision: Decision, key: Key) -> list[str]:
     return list(filter(None, found)) or ["stale: its winner has changed, or fails today's gate"]
 
 
-def _bundled() -> list[Decision]:
+def bundled() -> list[Decision]:
     return [d for group in bundle.index(settings.current().bundles).values() for d in group]
 
 
 def why_missed(key: Key) -> str:
     cached = storage.with_cache(lambda cache: cache.all(Decision, mentioning=key.source)) or []
-    related = [_differences(d, key) for d in (*_bundled(), *cached) if d.subject == key.subject]
+    related = [_differences(d, key) for d in (*bundled(), *cached) if d.subject == key.subject]
     if not related:
         return "it was never tuned"
     return f"the nearest decision is {min(related, key=len)[0]}"
@@ -83,7 +83,7 @@ def warn_of_foreign_bundles(key: Key) -> None:
     bundles = settings.current().bundles
     if not bundles or key.id in bundle.index(bundles):
         return
-    decisions = _bundled()
+    decisions = bundled()
     if not decisions or not all(_circumstance_difference(d, key) for d in decisions):
         return
     backends = backends_here()  # They may be for another of this machine's devices.

@@ -7,9 +7,8 @@ would lose every gain. It keeps their winners, once today's build of each has pa
 from dataclasses import replace
 
 from autoselect.backends.protocol import default_settings
-from autoselect.core import settings
 from autoselect.core.keys import Key
-from autoselect.selection import storage
+from autoselect.selection import fit, storage
 from autoselect.selection.store import bundle
 from autoselect.selection.store.decision import Decision
 from autoselect.selection.subject import AnySubject, Choice
@@ -20,13 +19,12 @@ def _stored(key: Key, bundles_only: bool) -> list[Decision]:
     wanted = key.id_across_builds
     if wanted == key.id:
         return []
-    bundled = [d for group in bundle.index(settings.current().bundles).values() for d in group]
     cached: list[Decision] = []
     if not bundles_only:
         cached = storage.with_cache(lambda cache: cache.all(Decision, mentioning=key.source)) or []
     return [
         decision
-        for decision in (*bundled, *sorted(cached, key=bundle.tuning_time, reverse=True))
+        for decision in (*fit.bundled(), *sorted(cached, key=bundle.tuning_time, reverse=True))
         if (decision.source, decision.size) == (key.source, key.size)
         and decision.id_across_builds == wanted
         and decision.id != key.id

@@ -158,7 +158,7 @@ def resolve(subject: AnySubject, warming: bool = False) -> Choice | None:
     bundles_only = torch.are_deterministic_algorithms_enabled() and not is_offline
     if not bundles_only and (choice := _remembered(subject, warming)):
         return choice
-    with exclusion.one_thread():
+    with exclusion.one_thread:
         fit.warn_of_foreign_bundles(subject.key)
         if bundles_only:
             choice = _without_tuning(subject, bundles_only)

@@ -19,7 +19,7 @@ from autoselect.selection.search import SearchSpace
 from autoselect.selection.store.decision import Decision, Outcome
 from autoselect.selection.subject import AnySubject, Built, Runner
 
-# Launch settings are searched for this many of the fastest space.
+# Launch settings are searched for this many of the fastest candidates.
 LEADERS = 2
 
 
