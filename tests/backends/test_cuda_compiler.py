@@ -83,11 +83,13 @@ def test_offsets_are_64_bit_only_past_the_int32_range(cuda):
         assert ("tensor<1024xi64>" in ttir) == wide
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("region", launches.REGIONS)
 def test_fused_regions_and_their_gradients_compile_and_launch(cuda, region):
     assert launches.launch_region(cuda, region, torch.bfloat16) >= 2
 
 
+@pytest.mark.slow
 def test_rewritten_attention_kernels_compile(cuda):
     codes = attention.compile_candidates(cuda)
     assert len(set(codes)) == len(codes) == 6

@@ -67,6 +67,7 @@ def test_bad_call_raises_eagers_error_and_costs_neither_us_nor_torch_compile(nam
     assert graphs_of(head(), x) == 1
 
 
+@pytest.mark.slow
 def test_each_kind_of_tensor_gives_eagers_outcome_wherever_it_enters():
     state = {}
 

@@ -278,6 +278,7 @@ class History(stateful.RuleBasedStateMachine):
         assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|fork|Sparse)")
 def test_generated_histories_agree_with_eager(monkeypatch):
     monkeypatch.setattr(History, "completed", 0)

@@ -210,6 +210,7 @@ PROGRAMS = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(PROGRAMS)
 def test_any_mix_of_steps_views_and_writes_gives_eagers_values(program):

@@ -155,6 +155,7 @@ def test_autocast():
     assert_fused()
 
 
+@pytest.mark.slow
 def test_fifty_steps_follow_eagers_loss_curve():
     def losses(model):
         optimiser = torch.optim.AdamW(model.parameters(), lr=3e-4)

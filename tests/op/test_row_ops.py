@@ -103,6 +103,7 @@ def test_users_variant_that_fails_only_on_masked_rows_is_rejected(favour, monkey
     assert outcome(decisions()[0], "clamped").reason.endswith("in a row that is all masked")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROW_OPS)
 @pytest.mark.parametrize("device", DEVICES)
 def test_rows_as_long_as_a_vocabulary_are_right(device, name):

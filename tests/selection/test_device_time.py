@@ -79,6 +79,7 @@ def launches_of(device, call):
     return eager, len(graph.recorded)
 
 
+@pytest.mark.slow
 def test_three_microsecond_form_leads_in_100_of_100_noisy_races(device):
     op, x, leaders = halving(device), torch.randn(64), []
     for seed in range(100):

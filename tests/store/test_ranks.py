@@ -40,6 +40,7 @@ def turns(log):
     return [rank for rank, before in zip(text, " " + text, strict=False) if rank != before]
 
 
+@pytest.mark.slow
 def test_ranks_adopt_one_decision_despite_uneven_shapes_and_a_dead_rank(tmp_path, monkeypatch):
     forking = """
     torch.set_num_threads(1)
