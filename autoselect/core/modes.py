@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from autoselect.core import settings
+from autoselect.core.context import holding
 
 kernels_chosen = 0
 wants_originals = ContextVar("wants_originals", default=False)
@@ -23,18 +24,12 @@ def is_off() -> bool:
 @contextmanager
 def originals_only(wanted: bool = True) -> Iterator[None]:
     """Like the mode `off`, but for this thread alone."""
-    token = wants_originals.set(wanted)
-    try:
+    with holding(wants_originals, wanted):
         yield
-    finally:
-        wants_originals.reset(token)
 
 
 @contextmanager
 def verifying() -> Iterator[None]:
     """Eager calls also run the kernels that only a captured graph would."""
-    token = is_verifying.set(True)
-    try:
+    with holding(is_verifying, True):
         yield
-    finally:
-        is_verifying.reset(token)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from autoselect import saved
+from autoselect.core.context import holding
 
 
 class RegionLabel(NamedTuple):
@@ -42,8 +43,5 @@ def pinning(labels: frozenset[RegionLabel]) -> Iterator[Pins]:
     """Adds to the pins of any model that this one is called from."""
     outer = in_force.get() or Pins(frozenset())
     inner = Pins(outer.pinned | labels, outer.seen)
-    token = in_force.set(inner)
-    try:
+    with holding(in_force, inner):
         yield inner
-    finally:
-        in_force.reset(token)

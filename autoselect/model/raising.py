@@ -15,6 +15,7 @@ from torch import fx
 from torch.backends import cuda
 
 from autoselect.core import torch_internals
+from autoselect.core.context import holding
 from autoselect.model import handlers
 from autoselect.model.effects import Effects
 from autoselect.region import graph
@@ -43,11 +44,8 @@ class LeftToPython(Exception):
 
 @contextmanager
 def tracing(starts_the_call: bool) -> Iterator[Effects]:
-    token = _traced.set((starts_the_call, effects := Effects()))
-    try:
+    with holding(_traced, (starts_the_call, effects := Effects())):
         yield effects
-    finally:
-        _traced.reset(token)
 
 
 def is_repeatable(module: fx.GraphModule) -> bool:

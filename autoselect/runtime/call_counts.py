@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from autoselect.core.context import holding
 from autoselect.runtime.plan import Plan
 
 GRAPH_BREAK = "graph break"
@@ -79,11 +80,8 @@ def record(place: Place, plan: Plan, operands: Sequence[Any] = ()) -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    token = _is_muted.set(True)
-    try:
+    with holding(_is_muted, True):
         yield
-    finally:
-        _is_muted.reset(token)
 
 
 @contextmanager

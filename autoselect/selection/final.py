@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
+from autoselect.core.context import holding
 from autoselect.selection.race import Race, TimedCandidate
 from autoselect.selection.subject import AnySubject
 
@@ -19,11 +20,8 @@ _forced = ContextVar["Result | None"]("forced", default=None)
 @contextmanager
 def leader_always_wins(eager: bool = True) -> Iterator[None]:
     """For the self-test, which must run kernels even where torch is faster."""
-    token = _forced.set(Result(eager, True, None, []))
-    try:
+    with holding(_forced, Result(eager, True, None, [])):
         yield
-    finally:
-        _forced.reset(token)
 
 
 @dataclass(frozen=True)
