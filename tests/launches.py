@@ -81,7 +81,7 @@ def training_subject(backend, name, dtype):
 def safe_formulation(subject):
     """Built from variants that are safe everywhere, so that none needs the gate."""
     picks = {
-        "gelu_tanh": "quotient",
+        "gelu_tanh": "polynomial",
         "silu": "polynomial",
         "relu": "propagating",
         "normalise": "reciprocal",

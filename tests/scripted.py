@@ -1,15 +1,20 @@
 """Scripted clocks, so that no test depends on how fast anything really is."""
 
+import re
+
 from autoselect.selection import race
 
 
 def clock(*favoured):
-    """Names that contain more of `favoured` are faster. Otherwise the incumbent is slowest."""
+    """Names that contain more of `favoured` are faster. Otherwise the incumbent is slowest.
+
+    "derived" and "fitted" stand for every form of that origin.
+    """
 
     def seconds(candidate, calls):
         is_incumbent = candidate.name in ("torch", "original", "inductor", "aot_eager", "recording")
         parts = candidate.name.replace(", ", "=").split("=")
-        matches = sum(part in favoured for part in parts)
+        matches = sum(re.sub(r"^(derived|fitted)_\w+", r"\1", part) in favoured for part in parts)
         return calls * (8e-3 if is_incumbent else 4e-3) / 8**matches
 
     return seconds

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from autoselect.catalogue import built_in
-from autoselect.variants.constants import LOG2E
 from autoselect.variants.polynomials import exponential
 
 
@@ -12,13 +11,6 @@ from autoselect.variants.polynomials import exponential
 @triton.jit
 def builtin(x):
     return tl.exp(x)
-
-
-@built_in.exp.variant
-@triton.jit
-def exp2_log2e(x):
-    """The product's rounding is magnified, by up to 4e-6 near overflow."""
-    return tl.exp2(x * LOG2E)
 
 
 @built_in.exp.variant

@@ -23,19 +23,6 @@ def library(x):
 
 @built_in.gelu_tanh.variant
 @triton.jit
-def times_sigmoid(x):
-    """0.5 (1 + tanh u) is sigmoid(2u), which does not cancel."""
-    return x * tl.sigmoid(scaled_cubic(x, 2.0))
-
-
-@built_in.gelu_tanh.variant
-@triton.jit
-def quotient(x):
-    return x / (1 + tl.exp(scaled_cubic(x, -2.0)))
-
-
-@built_in.gelu_tanh.variant
-@triton.jit
 def polynomial(x):
     return x / (1 + power_of_two(scaled_cubic(x, -2 * LOG2E), 5))
 

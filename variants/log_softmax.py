@@ -24,13 +24,6 @@ def online(x):
 
 @row_ops.log_softmax.variant
 @triton.jit
-def exp2(x):
-    shifted = x - row_max(x)
-    return shifted - tl.log(row_sum(tl.exp2(shifted * LOG2E)))
-
-
-@row_ops.log_softmax.variant
-@triton.jit
 def polynomial(x):
     shifted = x - row_max(x)
     return shifted - tl.log(row_sum(power_of_two(shifted * LOG2E, 5)))

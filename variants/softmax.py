@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from autoselect.catalogue import row_ops
-from autoselect.variants.constants import LOG2E
 from autoselect.variants.polynomials import exponential
 from autoselect.variants.rows import online_sum_exp, row_max, row_sum
 
@@ -29,13 +28,6 @@ def reciprocal(x):
 def online(x):
     """Two passes, with an exponential in each. It is for rows that are too long to hold."""
     return tl.exp(x - row_max(x)) * (1.0 / online_sum_exp(x))
-
-
-@row_ops.softmax.variant
-@triton.jit
-def exp2(x):
-    e = tl.exp2((x - row_max(x)) * LOG2E)
-    return e * (1.0 / row_sum(e))
 
 
 @row_ops.softmax.variant

@@ -9,6 +9,7 @@ import torch
 import triton
 from triton.language.extra import libdevice
 
+from autoselect.backends.instructions import NVIDIA
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import Kernel, LaunchSettings, LaunchSpace
 from autoselect.backends.triton_backend import TritonBackend
@@ -39,7 +40,12 @@ def _fusion_is_forbidden() -> bool:
     return bool(knobs and getattr(knobs.language, "force_disable_fp_fusion", False))
 
 
+def runs_in_half_on_nvidia(program: Program) -> bool:
+    return not any(n.op in _NEEDS_FLOAT32 and n.args[0].dtype in HALVES for n in program.nodes)
+
+
 class CudaBackend(TritonBackend):
+    instructions = NVIDIA
     unfused: ClassVar[dict[str, Any]] = {"enable_fp_fusion": False}
 
     def __init__(self, device: torch.device) -> None:
@@ -54,7 +60,7 @@ class CudaBackend(TritonBackend):
         return super().toolchain() | {"cuda": str(torch.version.cuda), **fusion}
 
     def computes_in_half(self, program: Program) -> bool:
-        return not any(n.op in _NEEDS_FLOAT32 and n.args[0].dtype in HALVES for n in program.nodes)
+        return runs_in_half_on_nvidia(program)
 
     def source(self, program: Program) -> str:
         return super().source(_negating_by_product(program))

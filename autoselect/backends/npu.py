@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autoselect.backends.instructions import A3
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import LaunchSettings, LaunchSpace
 from autoselect.backends.triton_backend import TritonBackend
@@ -51,6 +52,8 @@ def runs_in_half_on_ascend(program: Program) -> bool:
 
 
 class NpuBackend(TritonBackend):
+    instructions = A3
+
     def __init__(self, device: torch.device) -> None:
         import torch_npu
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from autoselect.backends import host
+from autoselect.backends.instructions import CPU, InstructionSet
 from autoselect.backends.layout import Layout
 from autoselect.formula.program import Program
 
@@ -41,6 +42,7 @@ class Device(ABC):
 
     #: None where the host does the work, so that wall time is all there is.
     stopwatch: Stopwatch | None = None
+    instructions: InstructionSet = CPU
 
     @abstractmethod
     def model(self) -> str:

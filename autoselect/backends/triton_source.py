@@ -14,7 +14,7 @@ from typing import Any
 from autoselect.backends.layout import Layout, power_of_two
 from autoselect.core.digest import digest
 from autoselect.formula import passes, text, tree
-from autoselect.formula.primitives import REDUCTIONS
+from autoselect.formula.primitives import HARDWARE, REDUCTIONS
 from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
 
@@ -167,6 +167,8 @@ class _Printer:
             return f"variant{_called(self.program).index(node.value)}({', '.join(args)})"
         if name := _library_name(node):
             return f"library_{name}({', '.join(args)})"
+        if node.op in HARDWARE:
+            return text.inline_assembly(node.op, args[0])
         return REDUCED_AT_ONCE[node.op].format(*args) if node.op in REDUCTIONS else None
 
     def _computing(self, roots: Sequence[Node], prefix: str) -> list[str]:

@@ -22,6 +22,7 @@ from autoselect.formula.fingerprint import callable_digest, callable_outline, ji
 from autoselect.formula.primitives import Derivative
 from autoselect.formula.program import Access, Program
 from autoselect.formula.tree import Node
+from autoselect.invention import forms
 from autoselect.precision import probes
 from autoselect.precision.derivatives import GivenBackward
 from autoselect.precision.gate import GATE_VERSION
@@ -170,10 +171,12 @@ class Definition(Specification):
 
     def formula(self, pick: Pick, operands: Sequence[Node]) -> Node:
         """A variant's, over these operands. They are widened first, unless it is picked in half."""
+        given = tuple(x if pick.in_half else tree.convert(x, "float32") for x in operands)
+        if pick.form:
+            return forms.formula_of(pick.form, given, self.reduces)
         variant = self.variants.get(pick.variant)
         if variant is None:
             raise UnsupportedError(f"{self.name} has no variant named {pick.variant}")
-        given = tuple(x if pick.in_half else tree.convert(x, "float32") for x in operands)
         if (variant, given) not in self._formulas:
             self._formulas[variant, given] = variant.tree(merged(self.constants, given))
         return self._formulas[variant, given]

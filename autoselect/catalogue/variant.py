@@ -4,12 +4,10 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from autoselect.formula.reader import read_or_call
 from autoselect.formula.tree import Node, Operand
-
-Origin = Literal["written", "derived", "fitted"]
 
 
 @dataclass(frozen=True)
@@ -17,22 +15,19 @@ class Variant:
     name: str
     #: Gives its formula over the op's arguments, whose dtypes and constant values can shape it.
     tree: Callable[[Sequence[Operand]], Node]
-    origin: Origin
     #: What its formula calls those arguments when it is printed.
     argument_names: tuple[str, ...]
     #: The Triton function that it is read from, if it has one.
     jit: Any = None
 
     @classmethod
-    def of_formula(
-        cls, name: str, formula: Callable[..., Node], origin: Origin = "written"
-    ) -> "Variant":
+    def of_formula(cls, name: str, formula: Callable[..., Node]) -> "Variant":
         """From a function of nodes, such as `lambda x, y: x * (1 / y)`."""
         names = tuple(inspect.signature(formula).parameters)
-        return cls(name, lambda arguments: formula(*arguments), origin, names)
+        return cls(name, lambda arguments: formula(*arguments), names)
 
     @classmethod
     def of_jit(cls, jit: Any, of_rows: bool) -> "Variant":
         code = jit.fn.__code__
         tree = functools.partial(read_or_call, jit, of_rows=of_rows)
-        return cls(jit.fn.__name__, tree, "written", code.co_varnames[: code.co_argcount], jit)
+        return cls(jit.fn.__name__, tree, code.co_varnames[: code.co_argcount], jit)

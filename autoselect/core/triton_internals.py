@@ -9,6 +9,7 @@ import os
 import re
 import textwrap
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -120,6 +121,28 @@ def ascend_linalg(
     metadata = {"target": backend.target, **vars(options)}
     text = str(stages["ttir"](module, metadata))
     return re.sub(r', mix_mode\s*=\s*"[^"]*"', "", stages["ttadapter"](text, metadata))
+
+
+def nvidia_tool(name: str) -> Path | None:
+    """One of those that come with Triton."""
+    import triton
+
+    path = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / name
+    return path if path.exists() else None
+
+
+def nvidia_front_end(source: Any, target: Any, options: dict[str, Any]) -> None:
+    """The first stage of `triton.compile` alone, which its cache would skip."""
+    from triton._C.libtriton import ir
+    from triton.compiler import make_backend
+
+    backend, context = make_backend(target), ir.context()
+    parsed = backend.parse_options(options)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    first = [target] if "target" in inspect.signature(source.make_ir).parameters else []
+    generators = backend.get_codegen_implementation(parsed), backend.get_module_map()
+    source.make_ir(*first, parsed, *generators, context)
 
 
 def failing_line(error: BaseException | None) -> str | None:

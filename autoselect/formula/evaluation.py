@@ -1,7 +1,7 @@
 """Evaluates a formula with torch, one operation at a time."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from autoselect.formula import primitives, tree
 from autoselect.formula.tree import Node
 
 
-def _step(node: Node, *args: torch.Tensor) -> Any:
+def ideal_step(node: Node, *args: torch.Tensor) -> Any:
     match node.op:
         case "call":
             raise UnsupportedError("only Triton can run it")
@@ -31,10 +31,13 @@ def _row_length(operands: Sequence[Any]) -> int:
     return max(x.shape[-1] for x in operands if isinstance(x, torch.Tensor) and x.dim())
 
 
-def evaluate(root: Node, operands: Sequence[Any], exact: bool = False) -> torch.Tensor:
+def evaluate(
+    root: Node, operands: Sequence[Any], exact: bool = False, step: Callable[..., Any] = ideal_step
+) -> torch.Tensor:
     """Each step is computed in float32 and rounded to its own dtype, as torch and Triton do.
 
-    With `exact` it is float64 throughout, and only explicit casts round.
+    With `exact` it is float64 throughout, and only explicit casts round. `step` is given each
+    node and its arguments' values.
     """
     device = next(x.device for x in operands if isinstance(x, torch.Tensor))
     wide = torch.float64 if exact else torch.float32
@@ -51,7 +54,7 @@ def evaluate(root: Node, operands: Sequence[Any], exact: bool = False) -> torch.
             args = [values[arg] for arg in node.args]
             if node.op in primitives.REDUCTIONS:  # A value of the row counts once for each column.
                 args = [args[0].expand(*args[0].shape[:-1], _row_length(operands))]
-            value = _step(node, *args)
+            value = step(node, *args)
         is_float = node.dtype in FLOATS
         if not (exact and is_float):
             value = value.to(own)

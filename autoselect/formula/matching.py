@@ -1,4 +1,4 @@
-"""Whether a formula is some variant of an op. Model code and users' kernels share this matcher."""
+"""Whether a formula is some variant of an op. Model code, kernels and identities share this."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,11 +27,16 @@ def _is_constant(node: Node, value: float) -> bool:
     return node.op == "const" and node.value == value
 
 
-def _canonical(node: Node) -> tuple[str, tuple[Node, ...]]:
+def function_of(node: Node) -> str:
+    """What it computes, whether by Triton's function or by the library's."""
+    return str(node.value) if node.op == "library" else primitive_of(node)
+
+
+def _canonical(node: Node, is_literal: bool = False) -> tuple[str, tuple[Node, ...]]:
     """What it computes and from what, the same for each way of writing that."""
-    op, args = primitive_of(node), tuple(map(_unmarked, node.args))
-    if op == "library":
-        return node.value, args
+    op, args = function_of(node), tuple(map(_unmarked, node.args))
+    if is_literal:
+        return op, args
     if op in _MIRRORED:
         return _MIRRORED[op], args[::-1]
     if op == "mul" and _is_constant(args[1], -1):
@@ -79,26 +84,45 @@ def _arrangements(op: str, args: Sequence[Node], regroups: bool) -> Iterator[Seq
             yield from (regrouped, regrouped[::-1])
 
 
-def _match(pattern: Node, node: Node, bound: Bound) -> Bound | None:
+def _match_each(
+    parts: Sequence[Node], args: Sequence[Node], bound: Bound, is_literal: bool
+) -> Iterator[Bound]:
+    if not parts:
+        yield bound
+        return
+    for found in _match(parts[0], args[0], bound, is_literal):
+        yield from _match_each(parts[1:], args[1:], found, is_literal)
+
+
+def _match(pattern: Node, node: Node, bound: Bound, is_literal: bool) -> Iterator[Bound]:
     if pattern.op == "input":
-        is_same = bound.get(pattern.value, node) is node and node.dtype in FLOATS
-        return {**bound, pattern.value: node} if is_same else None
+        if bound.get(pattern.value, node) is node and node.dtype in FLOATS:
+            yield {**bound, pattern.value: node}
+        return
     if pattern.op == "const":
-        is_close = node.op == "const" and math.isclose(pattern.value, node.value, rel_tol=_RTOL)
-        return bound if is_close else None
-    (wanted, parts), (op, args) = _canonical(pattern), _canonical(node)
+        rtol = 0 if is_literal else _RTOL
+        if node.op == "const" and math.isclose(pattern.value, node.value, rel_tol=rtol):
+            yield bound
+        return
+    (wanted, parts), (op, args) = _canonical(pattern, is_literal), _canonical(node, is_literal)
     if wanted == op and len(parts) == len(args):
-        regroups = op == "mul" and any(_canonical(part)[0] == "mul" for part in parts)
+        is_product = op == "mul" and not is_literal
+        regroups = is_product and any(_canonical(part)[0] == "mul" for part in parts)
         for arrangement in _arrangements(op, args, regroups):
-            found: Bound | None = bound
-            for part, arg in zip(parts, arrangement, strict=True):
-                found = None if found is None else _match(part, arg, found)
-            if found is not None:
-                return found
-    return bound if _is_same_polynomial(pattern, node, bound) else None
+            yield from _match_each(parts, arrangement, bound, is_literal)
+    if not is_literal and _is_same_polynomial(pattern, node, bound):
+        yield bound
+
+
+def matches(pattern: Node, node: Node, is_literal: bool = False) -> Iterator[list[Node]]:
+    """The operands, for each way in which `node` is `pattern` of them.
+
+    The pattern's inputs are float32. A literal match has its very steps and constants, though the
+    arguments of a step that commutes may be swapped.
+    """
+    for bound in _match(pattern, node, {}, is_literal):
+        yield [bound[position] for position in range(len(bound))]
 
 
 def match(pattern: Node, node: Node) -> list[Node] | None:
-    """The operands, if `node` is `pattern` of them. The pattern's inputs are float32."""
-    bound = _match(pattern, node, {})
-    return None if bound is None else [bound[position] for position in range(len(bound))]
+    return next(matches(pattern, node), None)

@@ -48,6 +48,12 @@ class Primitive:
     in_triton: str | None = None
     #: A function of the arguments' values.
     in_torch: Callable[..., Any] | None = None
+    #: For a hardware form, the instruction. Only NVIDIA's GPUs have it, and only in float32.
+    ptx: str | None = None
+
+
+def _hardware(ptx: str, in_torch: Callable[..., Any]) -> Primitive:
+    return Primitive(1, ("float32",), in_triton="{node.op}({0})", in_torch=in_torch, ptx=ptx)
 
 
 def _function(derivative: Derivative | None = None, **more: Any) -> Primitive:
@@ -170,6 +176,10 @@ PRIMITIVES = {
     "erf": _function(lambda g, y, x: [g * (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi))]),
     "sin": _function(lambda g, y, x: [g * x.apply("cos")]),
     "cos": _function(lambda g, y, x: [-g * x.apply("sin")]),
+    # PTX's approximate ex2 and rsqrt need no record: Triton compiles `exp2` and `rsqrt` to them.
+    "rcp_approx": _hardware("rcp.approx.ftz.f32", torch.reciprocal),
+    "lg2_approx": _hardware("lg2.approx.f32", torch.log2),
+    "tanh_approx": _hardware("tanh.approx.f32", torch.tanh),
     "floor": _function(),
     "ceil": _function(),
     # The node's `value` names one of LIBRARY.
@@ -221,6 +231,7 @@ COMPARISONS = _those(lambda p: p.compares)
 PASSING_ON = _those(lambda p: p.passes_on)
 SCALING = _those(lambda p: p.scales)
 EXTREMA = _those(lambda p: p.passes_on and p.arity == 2)
+HARDWARE = _those(lambda p: p.ptx)
 DIVISIONS = ("div", "fdiv", "div_rn")
 REDUCTIONS = _those(lambda p: p.identity is not None)
 #: Those that Triton has as a function of the same name, and the ones of one float among them.

@@ -85,3 +85,11 @@ def statements(
 def one_line(root: Node, names: Sequence[str]) -> str:
     lines, result = statements(root, names)
     return "; ".join([*lines, result])
+
+
+def inline_assembly(op: str, argument: str, tl: str = "tl") -> str:
+    """A hardware form."""
+    instruction = f'"{primitives.PRIMITIVES[op].ptx} $0, $1;"'
+    return (
+        f'{tl}.inline_asm_elementwise({instruction}, "=f,f", [{argument}], {tl}.float32, True, 1)'
+    )

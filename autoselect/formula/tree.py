@@ -34,7 +34,9 @@ class Node:
     __add__, __sub__, __mul__, __truediv__, __neg__ = map(
         _operator, ("add", "sub", "mul", "div", "neg")
     )
-    __radd__, __rmul__, __rtruediv__ = (_operator(op, True) for op in ("add", "mul", "div"))
+    __radd__, __rsub__, __rmul__, __rtruediv__ = (
+        _operator(op, True) for op in ("add", "sub", "mul", "div")
+    )
 
 
 Operand = Node | int | float

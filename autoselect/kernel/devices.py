@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from autoselect.backends import ACCELERATOR_TYPES, backend_for
+from autoselect.backends.instructions import A3
 from autoselect.backends.layout import layout_of
 from autoselect.backends.protocol import Device, default_settings
 from autoselect.backends.triton_backend import TritonBackend, triton_release
@@ -62,6 +63,7 @@ class Accelerator:
 class Interpreter(Device):
     """Its model is in the key, so what is decided here is never used on a device."""
 
+    instructions = A3  # The main target's, and it has no instruction that the interpreter lacks.
     untimed: str | None = "the interpreter's times say nothing about a device"
 
     @property

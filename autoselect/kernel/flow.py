@@ -8,17 +8,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from autoselect.core.dtypes import NUMBER
+from autoselect.core.dtypes import HALVES, NUMBER
 from autoselect.core.errors import UnsupportedError
 from autoselect.formula.scope import TritonName, resolve
-from autoselect.kernel import peaks, steps
+from autoselect.kernel import flags, peaks, steps
 from autoselect.kernel.abstract import AbstractRun, Call, flattened
+from autoselect.kernel.chains import Chain
 from autoselect.kernel.document import Document, Span
 from autoselect.kernel.functions import Function, assigned, parameters_of
 from autoselect.kernel.sites import Site, Spot
 from autoselect.kernel.traces import (
     Trace,
     Value,
+    advanced,
+    as_exponent,
     combined,
     folded,
     for_next_pass,
@@ -45,11 +48,19 @@ from autoselect.precision.demands import (
 )
 
 
+def _finest(types: Types) -> str:
+    return (
+        min((typed.dtype for typed in types), key=HALVES.index) if are_halves(types) else "float32"
+    )
+
+
 class _Flow(AbstractRun):
-    def __init__(self, kernel: Function, sites: Sequence[Spot], given: Mapping[str, Value]) -> None:
+    def __init__(
+        self, kernel: Function, sites: Sequence[Spot], given: Mapping[str, Value], case: flags.Case
+    ) -> None:
         super().__init__(kernel)
         self.demands = dict.fromkeys(sites, Demand())
-        self._given = given
+        self._given, self._kernel, self._case = given, kernel, case
         self._sites: dict[tuple[Document, Span], list[Spot]] = {}
         for site in sites:
             self._sites.setdefault((site.document, site.span), []).append(site)
@@ -67,9 +78,9 @@ class _Flow(AbstractRun):
     def either(self, first: Value, second: Value) -> Value:
         return first | second
 
-    def truth(self, test: ast.expr) -> None:
-        """Every branch counts, since a patch outlives one launch's constants."""
+    def truth(self, test: ast.expr) -> bool | None:
         self.pin(self.evaluate(test), "a branch")
+        return flags.truth_of(test, self._case) if self.function is self._kernel else None
 
     def loop(self, statement: ast.For | ast.While) -> None:
         """The first pass stands apart, since a running maximum is reached in it."""
@@ -109,17 +120,26 @@ class _Flow(AbstractRun):
 
     def _leaving(self, site: Spot, value: Value) -> Value:
         operands = [self._operand(site, operand) for operand in site.operands]
-        divides = isinstance(site, Site) and site.is_quotient
+        is_chain = isinstance(site, Chain)
+        divides = isinstance(site, Site | Chain) and site.is_quotient
+        # Of a site, only a divisor's size is taken into account.
+        may_be_subnormal = (
+            k
+            for k, operand in enumerate(operands)
+            if not (operand.is_never_subnormal and (is_chain or (divides and k == 1)))
+        )
         self.demands[site] |= Demand(
             operands=tuple(operand.types for operand in operands),
-            may_divide_by_subnormal=not (divides and operands[1].is_never_subnormal),
+            subnormal_operands=frozenset(may_be_subnormal),
         )
-        if not isinstance(site, Site):
+        if not isinstance(site, Site | Chain):
             return value
         tiny: Any = "alone"
         if value.role in ("weights", "decay") and value.peak:
             tiny = "weight" if value.peak.is_reached else "part"
-        trace = Trace(site, tiny, "quotient" if divides else "shows", site.is_choice)
+        is_choice = isinstance(site, Site) and site.is_choice
+        exact: Any = "quotient" if divides else "shows"
+        trace = Trace(site, tiny, exact, is_choice, "own" if is_chain else None)
         return replace(value, traces=value.traces | {trace})
 
     def describe(self, expression: ast.expr) -> Any:
@@ -177,12 +197,16 @@ class _Flow(AbstractRun):
         if rounds(left, right, sign):
             self.pin((left, right), "a sum that rounds it")
         terms = left.terms | {left.term(1), right.term(sign)}
-        return replace(peaks.added(left, right, sign), terms=terms)
+        return advanced(replace(peaks.added(left, right, sign), terms=terms), "sum")
 
     def _arithmetic(self, op: type, left: Value, right: Value) -> Value:
         if op in (ast.Add, ast.Sub):
             return self._added(left, right, 1 if op is ast.Add else -1)
         result = combined([left, right])
+        is_nearly_one = op is ast.Mult and any(
+            0.5 <= abs(v.constant or 0) <= 2 for v in (left, right)
+        )
+        result = result if is_nearly_one else advanced(result, "product")
         # A large factor would bring a tiny value back.
         self._ask((trace for trace in result.traces if trace.tiny == "alone"), keeps_small=True)
         if op is ast.Div:
@@ -207,7 +231,10 @@ class _Flow(AbstractRun):
         self._ask(value.traces, guessed_destinations=guesses_in(types))
         if value.role != "weights" and any(typed.dtype != "float32" for typed in types):
             value = unrelated(value)  # Once rounded, no element need equal the maximum.
-        traces = rounded_to_half(value.traces) if are_halves(types) else value.traces
+        traces = value.traces
+        if are_halves(types):
+            self._ask((t for t in traces if t.stage), finest=_finest(types))
+            traces = rounded_to_half(advanced(value, "rounding").traces)
         is_normal = value.is_never_subnormal or (bool(types) and all(t.is_integer for t in types))
         return replace(value, types=types, traces=traces, is_never_subnormal=is_normal)
 
@@ -221,6 +248,11 @@ class _Flow(AbstractRun):
         traces = self._converted(value, earlier.types, "a store of").traces
         self._ask((t for t in traces if t.tiny not in ("summed", "lost")), keeps_small=True)
         self._ask((t for t in traces if t.exact == "shows"), keeps_exact=True)
+        chains = [trace for trace in traces if trace.stage]
+        self._ask(chains, finest=_finest(earlier.types), outputs=address.pointers)
+        self._ask((t for t in chains if t.stage == "exponent"), is_an_exponent=True)
+        self._ask((t for t in chains if t.stage != "exponent"), is_stored=True)
+        self._ask((t for t in chains if t.stage not in ("exponent", "rounded")), finest="float32")
         self._memory |= dict.fromkeys(address.pointers, earlier.traces | traces)
         return earlier
 
@@ -263,6 +295,15 @@ class _Flow(AbstractRun):
 
     def _computed(self, call: Call, first: Value, everything: Value) -> Value:
         name = call.name
+        if name in steps.EXPONENTIALS:
+            everything = as_exponent(everything, first.role in ("shifted", "fall"))
+        else:
+            everything = advanced(everything, "other")
+        if name == "dot":
+            factors = {t for t in everything.traces if t.stage and t.tiny == "alone"}
+            self._ask(factors, is_a_factor=True)
+            traces = everything.traces - factors | summed(factors, {"alone": "summed"})
+            everything = replace(everything, traces=traces)
         if name in ("sum", "cumsum") and (dtype := call.given(3, "dtype")):
             everything = self._converted(everything, dtype.types, "a cast to")
         if name in ("sin", "cos"):
@@ -323,19 +364,25 @@ def find_demands(
         )
         for name, typed in types.items()
     }
-    flow, obstacle = _Flow(kernel, sites, given), None
+    arguments = {p.arg: given[p.arg] for p in parameters_of(kernel.definition) if p.arg in given}
+    demands, obstacle = dict.fromkeys(sites, Demand()), None
     try:
-        arguments = {
-            p.arg: given[p.arg] for p in parameters_of(kernel.definition) if p.arg in given
-        }
-        flow.pin(flow.enter(kernel, [], arguments), "a caller that is not known")
+        # Every branch counts, since a patch outlives one launch's constants.
+        for case in flags.cases(kernel.definition):
+            flow = _Flow(kernel, sites, given, case)
+            flow.pin(flow.enter(kernel, [], arguments), "a caller that is not known")
+            demands = {site: demand | flow.demands[site] for site, demand in demands.items()}
     except UnsupportedError as error:
         obstacle = f", since {error}"
-    strictest = Demand(f"code that was not followed{obstacle or ''}", True, True, True)
+    step = f"code that was not followed{obstacle or ''}"
     unknown = (of_type(UNKNOWN_TYPE),)
     return {
         site: demand
         if demand.operands and not obstacle
-        else replace(strictest, operands=unknown * len(site.operands))
-        for site, demand in flow.demands.items()
+        else replace(
+            Demand.strictest(len(site.operands)),
+            discontinuity=step,
+            operands=unknown * len(site.operands),
+        )
+        for site, demand in demands.items()
     }

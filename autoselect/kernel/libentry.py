@@ -24,6 +24,7 @@ from autoselect.kernel.selected import (
     steps_aside,
     this_thread,
 )
+from autoselect.precision.chains import is_ordinary
 from autoselect.runtime import call_counts
 from autoselect.runtime.dispatcher import plan_holders
 from autoselect.runtime.plan import Plan
@@ -59,7 +60,8 @@ class _Copies:
         exact = settings.current().shape_key == "exact"
         given = (*args, *keywords.values())
         sizes = [size_trait(x, exact) for x in given if isinstance(x, torch.Tensor)]
-        key = (torch.are_deterministic_algorithms_enabled(), *sizes)
+        floats = [is_ordinary(x) for x in given if isinstance(x, float)]
+        key = (torch.are_deterministic_algorithms_enabled(), *sizes, *floats)
         private, plans = self._copies.get(key) or (with_empty_cache(self._entry), {})
         this_thread.served = None
         compiled, constexprs = self._librarys_run(private, *args, **keywords)

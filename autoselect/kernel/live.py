@@ -13,7 +13,7 @@ from autoselect.core.triton_internals import compiler_flags, source_text
 from autoselect.formula.scope import JitSource, LiveScope, jit_source
 from autoselect.kernel.document import Document
 from autoselect.kernel.functions import Function, helper_calls, reachable
-from autoselect.kernel.replacement import Rewrite
+from autoselect.kernel.rewrites import Rewrite
 
 _JIT_OPTIONS = (
     "do_not_specialize",

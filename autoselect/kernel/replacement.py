@@ -1,90 +1,25 @@
 """The source text that puts a variant in a site's place. What is launched is what a patch shows."""
 
 import ast
-import keyword
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from autoselect.core.dtypes import HALVES
 from autoselect.formula import text, tree
-from autoselect.formula.scope import Scope, TritonName
+from autoselect.formula.scope import Scope
 from autoselect.formula.tree import Node
+from autoselect.kernel import chain_writing
+from autoselect.kernel.chains import Chain
 from autoselect.kernel.document import Document, Edit
 from autoselect.kernel.functions import Function
 from autoselect.kernel.integers import IntegerSite
+from autoselect.kernel.rewrites import SIMPLE, Rewrite, Substitution, bracketed
 from autoselect.kernel.sites import Site, Spot
 from autoselect.selection.recipe import Pick
 
 _INLINE_UP_TO = 12
-_SIMPLE = re.compile(r"[\w.]+(\[[\w:, ]*\])?")
-
-
-@dataclass(frozen=True)
-class Substitution:
-    """How a variant is written in a site's place.
-
-    `casts` says which operands are cast: to float32, or in an integer site to int32.
-    `result` is the dtype to cast to: a name, "like" for that of the operands, or None for no cast.
-    """
-
-    variant: str
-    casts: tuple[bool, ...]
-    result: str | None
-    #: For operands whose dtype is not known.
-    spares_float64: bool = False
-
-
-@dataclass
-class Rewrite:
-    """Edits to one file, with the definitions that they need: as text, and imports as objects."""
-
-    document: Document
-    edits: list[Edit] = field(default_factory=list)
-    helpers: dict[str, str] = field(default_factory=dict)
-    imports: dict[str, Any] = field(default_factory=dict)
-    #: The modules that the helpers name. The file may import them too late, or in a function.
-    modules: dict[str, str] = field(default_factory=dict)
-    edited: list[ast.AST] = field(default_factory=list)
-
-    def with_definitions(self) -> list[Edit]:
-        place, indentation = self.document.above(self.edited)
-        present = self.document.imported_before(place)
-        imports = {name: module for name, module in self.modules.items() if name not in present}
-        lines = [_import_line(name, value) for name, value in (imports | self.imports).items()]
-        blocks = ["\n".join(lines) + "\n"] if lines else []
-        blocks += [f"@triton.jit\n{source}" for source in self.helpers.values()]
-        added = textwrap.indent("".join(f"{block}\n\n" for block in blocks), indentation)
-        return [Edit((place, place), added.replace("\n", self.document.newline)), *self.edits]
-
-
-def _import_line(name: str, value: Any) -> str:
-    if isinstance(value, str):
-        return f"import {value}" if name == value else f"import {value} as {name}"
-    function = getattr(value, "fn", value)
-    return f"from {function.__module__} import {function.__name__} as {name}"
-
-
-def _language_alias(site: Spot, scope: Scope) -> str | None:
-    names = {n.id for n in ast.walk(site.document.module) if isinstance(n, ast.Name)}
-    aliases = [
-        name
-        for name in ("tl", *sorted(names))
-        if scope.lookup(name) == TritonName("triton.language")
-    ]
-    return aliases[0] if aliases else None
-
-
-def _bracketed(source: str) -> str:
-    is_atom = _SIMPLE.fullmatch(source) and not source[0].isdigit()
-    return (
-        source
-        if is_atom or isinstance(ast.parse(f"({source})", mode="eval").body, ast.Call)
-        else f"({source})"
-    )
 
 
 def _needs_brackets(site: Spot) -> bool:
@@ -98,9 +33,7 @@ class _Writer:
         self, rewrite: Rewrite, site: Spot, scope: Scope, library: Callable[[str], Any]
     ) -> None:
         self.rewrite, self.site, self.scope, self.library = rewrite, site, scope, library
-        self.tl = _language_alias(site, scope) or self._imported(
-            "triton_language", "triton.language"
-        )
+        self.tl = rewrite.language(scope)
 
     def _imported(self, name: str, value: Any) -> str:
         self.rewrite.imports[name] = value
@@ -132,13 +65,13 @@ class _Writer:
         )
         lines += steps
         if pick.result == "like":
-            return lines, f"{_bracketed(result)}.to({_bracketed(' + '.join(names))}.dtype)"
-        return lines, f"{_bracketed(result)}.to({tl}.{pick.result})" if pick.result else result
+            return lines, f"{bracketed(result)}.to({bracketed(' + '.join(names))}.dtype)"
+        return lines, f"{bracketed(result)}.to({tl}.{pick.result})" if pick.result else result
 
     def _in_int32(self, site: IntegerSite, pick: Substitution, operands: Sequence[str]) -> str:
         tl, pairs = self.tl, zip(operands, pick.casts, strict=True)
         source = site.spelled([f"{tl}.cast({o}, {tl}.int32)" if cast else o for o, cast in pairs])
-        return f"{_bracketed(source)}.to({tl}.{pick.result})" if pick.result else source
+        return f"{bracketed(source)}.to({tl}.{pick.result})" if pick.result else source
 
     def expression(self, pick: Substitution, operands: Sequence[str]) -> str:
         if isinstance(self.site, IntegerSite):
@@ -150,8 +83,7 @@ class _Writer:
         uses = Counter(arg for node in nodes for arg in node.args)
         # An operand that is more than a name may load or count, and must be evaluated once.
         repeats_work = any(
-            (uses[node] > 1 or pick.result == "like")
-            and not _SIMPLE.fullmatch(operands[node.value])
+            (uses[node] > 1 or pick.result == "like") and not SIMPLE.fullmatch(operands[node.value])
             for node in nodes
             if node.op == "input"
         )
@@ -160,7 +92,7 @@ class _Writer:
             return self._body(
                 formula,
                 pick,
-                [_bracketed(o) if not _SIMPLE.fullmatch(o) else o for o in operands],
+                [bracketed(o) if not SIMPLE.fullmatch(o) else o for o in operands],
                 True,
             )[1]
         parameters = [f"x{position}" for position in range(len(operands))]
@@ -169,17 +101,7 @@ class _Writer:
             f"    {line}\n" for line in [*lines, f"return {result}"]
         )
         name = re.sub(r"\W|^(?=\d)", "_", f"{op.name}_{variant}", flags=re.ASCII)
-        words = set(re.findall(r"\w+", self.site.document.text))
-        while (
-            name in words
-            or keyword.iskeyword(name)
-            or self.rewrite.helpers.get(name, f"def {name}{body}") != f"def {name}{body}"
-        ):
-            name += "_"
-        self.rewrite.helpers[name] = f"def {name}{body}"
-        self.rewrite.modules |= {"triton": "triton", self.tl: "triton.language"}
-        if self.scope.lookup("triton") != TritonName("triton"):
-            self._imported("triton", "triton")
+        name = self.rewrite.helper(name, body, self.scope)
         return f"{name}({', '.join(f'({o})' if chr(10) in o else o for o in operands)})"
 
 
@@ -197,7 +119,8 @@ def function_of(site: Spot, functions: Sequence[Function]) -> Function:
 
 
 def innermost_first(sites: Sequence[Spot]) -> list[Spot]:
-    return sorted(sites, key=lambda site: site.span[1] - site.span[0])
+    """And those of earlier statements first, since a chain may move its leaves out of them."""
+    return sorted(sites, key=lambda site: (site.span[1], -site.span[0]))
 
 
 def rewrite(
@@ -208,9 +131,13 @@ def rewrite(
         document = site.document
         current = rewrites.setdefault(document, Rewrite(document))
         current.edited.append(site.syntax)
-        writer = _Writer(current, site, function_of(site, functions).scope, library)
-        source = writer.expression(picks[site], operand_texts(site, current.edits))
-        source = _bracketed(source) if _needs_brackets(site) else source
+        scope = function_of(site, functions).scope
+        if isinstance(site, Chain):
+            source = chain_writing.expression(current, site, picks[site], scope)
+        else:
+            writer = _Writer(current, site, scope, library)
+            source = writer.expression(picks[site], operand_texts(site, current.edits))
+        source = bracketed(source) if _needs_brackets(site) else source
         current.edits.append(Edit(site.span, site.prefix + source))
     return rewrites
 

@@ -18,6 +18,7 @@ from autoselect.kernel import live
 from autoselect.kernel.devices import target_for
 from autoselect.kernel.functions import Function
 from autoselect.kernel.subject import KernelSubject
+from autoselect.precision.chains import is_ordinary
 from autoselect.runtime import call_counts, reasons
 from autoselect.runtime.call_counts import Place
 from autoselect.runtime.dispatcher import Dispatcher, NotNow
@@ -74,7 +75,12 @@ def size_trait(tensor: torch.Tensor, exact: bool) -> object:
 
 
 def _specialisation(value: object) -> object:
-    """What Triton compiles in of a run-time argument: its type, and an integer that is 1."""
+    """What Triton compiles in of a run-time argument: its type, and an integer that is 1.
+
+    Some forms are right only for ordinary floats, so the others have keys of their own.
+    """
+    if isinstance(value, float) and not is_ordinary(value):
+        return "extreme float"
     if type(value) is int:
         if value == 1:
             return "1"

@@ -2,14 +2,16 @@
 
 import ast
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from autoselect.core import triton_internals
 from autoselect.core.dtypes import FLOATS, NUMBER
 from autoselect.core.errors import UnsupportedError
+from autoselect.kernel.chains import Chain
 from autoselect.kernel.document import Document, Edit
-from autoselect.kernel.replacement import Rewrite, innermost_first, operand_texts
+from autoselect.kernel.replacement import innermost_first, operand_texts
+from autoselect.kernel.rewrites import Rewrite
 from autoselect.kernel.sites import Spot
 from autoselect.selection.recipe import Pick
 
@@ -20,6 +22,7 @@ _LONG_NAMES = {form.short: name for name, form in FLOATS.items()}
 class Signature:
     operands: tuple[str, ...]
     result: str
+    shapes: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
 
     @property
     def is_float(self) -> bool:
@@ -58,6 +61,18 @@ def _dtype(value: Any) -> str:
     return _LONG_NAMES.get(name, name)
 
 
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(int(getattr(size, "value", size)) for size in getattr(value, "shape", ()))
+
+
+def _operands(rewrite: Rewrite, site: Spot) -> list[str]:
+    if not isinstance(site, Chain):
+        return operand_texts(site, [])
+    for leaf in (leaf for leaf in site.leaves if not leaf.lasts):
+        rewrite.insert_before(leaf.statement, f"{leaf.spare_name} = {leaf.text}")
+    return [leaf.text if leaf.lasts else leaf.spare_name for leaf in site.leaves]
+
+
 def observe(
     sites: Sequence[Spot], trace: Callable[[Mapping[Document, Rewrite]], object]
 ) -> dict[Spot, set[Signature]]:
@@ -66,7 +81,9 @@ def observe(
 
     @triton_internals.as_builtin
     def report(number: Any, result: Any, *operands: Any) -> Any:
-        signature = Signature(tuple(map(_dtype, operands)), _dtype(result))
+        signature = Signature(
+            tuple(map(_dtype, operands)), _dtype(result), tuple(map(_shape, operands))
+        )
         seen.setdefault(sites[getattr(number, "value", number)], set()).add(signature)
         return result
 
@@ -84,7 +101,7 @@ def observe(
             written = written.removeprefix(site.prefix) or whole
         else:
             written = document.edited(edits, site.span)
-        arguments = ", ".join([str(sites.index(site)), written, *operand_texts(site, [])])
+        arguments = ", ".join([str(sites.index(site)), written, *_operands(rewrite, site)])
         edits.append(Edit(site.span, f"{site.prefix}report_site({arguments})"))
     trace(rewrites)
     return seen

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from autoselect.catalogue.compounds import COMPOUNDS, LOOP_DIVISION
+from autoselect.catalogue.compounds import COMPOUNDS
 from autoselect.catalogue.definition import Definition
 from autoselect.core.dtypes import NUMBER
 from autoselect.formula import primitives, tree
@@ -12,7 +12,7 @@ from autoselect.formula.scope import JitSource
 from autoselect.formula.tree import Node
 from autoselect.kernel import patterns, promises
 from autoselect.kernel.document import Document, Span
-from autoselect.kernel.functions import Function, Walker, assigned
+from autoselect.kernel.functions import Function, Walker
 from autoselect.kernel.patterns import Pattern
 from autoselect.kernel.values import INTEGER, Values
 from autoselect.precision.sites import is_exact
@@ -49,14 +49,20 @@ class Spot:
     def text(self) -> str:
         return ast.unparse(self.syntax)
 
-    def holds(self, other: "Spot") -> bool:
-        return self.document is other.document and _is_within(other.span, self.span)
+    @property
+    def replaced(self) -> list[Span]:
+        """The stretches of source whose work its other forms do."""
+        return [self.span]
+
+    def displaces(self, other: "Spot") -> bool:
+        """Whether its other forms leave no place for the other's."""
+        kept = [operand for operand in self.operands if not isinstance(operand, str)]
+        is_inside = any(_is_within(other.span, span) for span in self.replaced)
+        return is_inside and not any(_is_within(other.span, span) for span in kept)
 
     def excludes(self, other: "Spot") -> bool:
         """Whether a change to one would undo a change to the other."""
-        outer, inner = (self, other) if self.holds(other) else (other, self)
-        spans = [operand for operand in outer.operands if not isinstance(operand, str)]
-        return outer.holds(inner) and not any(_is_within(inner.span, span) for span in spans)
+        return self.document is other.document and (self.displaces(other) or other.displaces(self))
 
 
 def _is_within(inner: Span, outer: Span) -> bool:
@@ -83,7 +89,7 @@ class Site(Spot):
 
     @property
     def is_quotient(self) -> bool:
-        return self.op.primitive == "div" or self.op is LOOP_DIVISION
+        return self.op.primitive == "div"
 
     @property
     def is_choice(self) -> bool:
@@ -100,6 +106,10 @@ class Site(Spot):
 
     def is_exact(self, pick: Pick, dtypes: Sequence[str]) -> bool:
         return is_exact(self.written, dtypes, self.formula(pick, dtypes))
+
+
+def _size(site: Site) -> int:
+    return len(tree.walk(site.written))
 
 
 class _Finder(Walker):
@@ -121,21 +131,10 @@ class _Finder(Walker):
                 self.sites.append(found[0])
                 inner = [operand for operand in found[1] if not isinstance(operand, str)]
             compound = self._site(expression, parent, self.of_compounds)
-            if compound and self._is_more_than(compound[0], found and found[0], compound[1]):
+            if compound and (not found or _size(found[0]) < _size(compound[0])):
                 self.sites.append(compound[0])
         for child in inner:
             self._search(child, expression)
-
-    def _is_more_than(
-        self, compound: Site, plain: Site | None, operands: list[ast.expr | str]
-    ) -> bool:
-        if compound.op is not LOOP_DIVISION:
-            return not plain or len(tree.walk(plain.written)) < len(tree.walk(compound.written))
-        loops = [around for around in self.around if isinstance(around, ast.For | ast.While)]
-        divisor = operands[1]
-        if not loops or not isinstance(divisor, ast.Name) or compound.kinds[1] == NUMBER:
-            return False
-        return divisor.id not in assigned(loops[-1:])
 
     def _site(
         self, expression: ast.BinOp | ast.Call, parent: ast.AST, known: Sequence[Pattern]

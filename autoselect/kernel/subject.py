@@ -17,32 +17,38 @@ from autoselect.catalogue.definition import gate_of
 from autoselect.core import settings
 from autoselect.core.digest import digest
 from autoselect.core.dtypes import NUMBER, dtype_name
-from autoselect.core.errors import UnsupportedError
+from autoselect.core.errors import UnsupportedError, summary
 from autoselect.core.keys import Key
 from autoselect.core.tolerance import Tolerance
 from autoselect.core.triton_internals import compiler_flags, is_jit
 from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.scope import TritonName, meaning
-from autoselect.kernel import integers, live, promises, replacement, signatures
+from autoselect.kernel import chain_forms, integers, live, promises, replacement, signatures
+from autoselect.kernel.chain_forms import ChainForms
+from autoselect.kernel.chains import Chain, find_chains
 from autoselect.kernel.devices import Accelerator, Interpreter
 from autoselect.kernel.flow import find_demands
 from autoselect.kernel.functions import Function
 from autoselect.kernel.integers import IntegerSite
 from autoselect.kernel.reach import find_reach
-from autoselect.kernel.replacement import Substitution, substitution_for
+from autoselect.kernel.replacement import substitution_for
+from autoselect.kernel.rewrites import Substitution
 from autoselect.kernel.sandbox import Sandbox
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.sites import Site, Spot, find_sites
+from autoselect.precision.chains import is_ordinary
 from autoselect.precision.demands import ABSENT, Typed
 from autoselect.precision.sites import SiteRule
-from autoselect.precision.verdict import Verdict
+from autoselect.precision.verdict import Verdict, worst_of
 from autoselect.selection import storage
 from autoselect.selection.candidates import Candidates
-from autoselect.selection.recipe import Candidate, Pick
+from autoselect.selection.recipe import Candidate, Form, Pick
 from autoselect.selection.search import SearchSpace
 from autoselect.selection.store.decision import Outcome
 from autoselect.selection.subject import Built, Runner, Subject
+
+AnySite = Site | IntegerSite | Chain
 
 
 def _typed(value: object) -> Typed:
@@ -65,7 +71,7 @@ def _admitted_integer_sites(functions: Sequence[Function]) -> list[IntegerSite]:
     ]
 
 
-def _labelled(sites: Sequence[Site | IntegerSite]) -> dict[str, Site | IntegerSite]:
+def _labelled(sites: Sequence[AnySite]) -> dict[str, AnySite]:
     """By number and not by line, so that an edit elsewhere in the file changes no name."""
     counts: Counter[str] = Counter()
     labels = {}
@@ -105,9 +111,16 @@ class KernelSubject(Subject[Rewritten]):
         self.location = f"{functions[0].document.path}:{functions[0].definition.lineno}"
         of_ops = find_sites(functions)
         types = {name: _typed(value) for name, value in given.items()}
-        self._demands = find_demands(functions[0], of_ops, types)
+        chains = find_chains(functions)
+        self._demands = find_demands(functions[0], [*of_ops, *chains], types)
+        # An integer's size is not in the key, unless it is a constexpr.
+        self._ordinary = {
+            name
+            for name, value in given.items()
+            if (isinstance(value, float) or type(traits.get(name)) is int) and is_ordinary(value)
+        }
         self._fuses = target.fuses(given)
-        self.sites = _labelled([*of_ops, *_admitted_integer_sites(functions)])
+        self.sites = _labelled([*of_ops, *chains, *_admitted_integer_sites(functions)])
         self.sandbox: Sandbox | None = None
         self._space = SearchSpace()
         tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
@@ -156,7 +169,7 @@ class KernelSubject(Subject[Rewritten]):
     def prepare(self) -> tuple[int, ...]:
         try:
             if not self.sites:
-                raise UnsupportedError("no expression in it is a variant of a known op")
+                raise UnsupportedError("no expression in it has another form")
             if not all(
                 self.device.can_read(x) for x in self.given.values() if isinstance(x, torch.Tensor)
             ):
@@ -184,7 +197,70 @@ class KernelSubject(Subject[Rewritten]):
         )
         return storage.verdict(name, lambda: rule.judge(formula))
 
-    def _admits(self, site: Site | IntegerSite, signature: Signature, pick: Pick) -> bool:
+    def _forms_of(self, chain: Chain, signature: Signature) -> ChainForms:
+        is_in_kernel = replacement.function_of(chain, self.functions) is self.functions[0]
+        compute = functools.partial(self.target.compute, fuses=self._fuses)
+        return ChainForms(
+            chain,
+            signature,
+            self._demands[chain],
+            self._ordinary if is_in_kernel else None,
+            self.tolerance,
+            self.device.instructions,
+            compute if isinstance(self.target, Accelerator) else None,
+        )
+
+    def _chain_verdict(self, forms: ChainForms, form: Form) -> Verdict:
+        rule = forms.rule(form)
+        name = digest(
+            [self.key.device, self.key.toolchain, self.key.tolerance, self._fuses],
+            [forms.chain.identity, repr(rule.operands), repr(rule.demand), repr(form)],
+        )
+        return storage.verdict(name, lambda: forms.judge(form))
+
+    def _invented(
+        self, label: str, chain: Chain, signature: Signature
+    ) -> tuple[list[Pick], list[Outcome]]:
+        forms, admitted, refused = self._forms_of(chain, signature), [], []
+
+        def judge(form: Form) -> Verdict:
+            verdict = Candidates(self).attempt(label, lambda: self._chain_verdict(forms, form))
+            return Verdict(None, summary(verdict)) if isinstance(verdict, Exception) else verdict
+
+        same = (s.op for s in self.sites.values() if isinstance(s, Site) and s.span == chain.span)
+        offered = {op.formula_in_float32(name) for op in same for name in op.variants}
+        for each, verdict in forms.invent(judge):
+            if each.form and chain_forms.formula(chain, each.form) in offered:
+                continue
+            pick = replace(each, site=label, dtypes=signature.dtypes)
+            if verdict.passed:
+                admitted.append(pick)
+            elif pick.form:
+                shown = text.one_line(chain_forms.formula(chain, pick.form), "xyzuvw")
+                reason = f"line {chain.syntax.lineno}: {verdict.reason}"
+                about: Any = {
+                    "example": verdict.example,
+                    "origin": pick.form.origin,
+                    "formula": shown,
+                }
+                refused.append(Outcome(pick.name, "rejected", reason=reason, **about))
+        return admitted, refused
+
+    def gate_invented(self, built: Rewritten, settings: LaunchSettings) -> Verdict:
+        verdicts = []
+        for pick in built.candidate.invented:
+            chain = self.sites[pick.site]
+            assert isinstance(chain, Chain) and pick.form
+            forms = self._forms_of(chain, Signature.of(pick, len(chain.operands)))
+            verdicts.append(self._chain_verdict(forms, pick.form))
+        return worst_of(verdicts)
+
+    def _admits(self, site: AnySite, signature: Signature, pick: Pick) -> bool:
+        if isinstance(site, Chain):
+            forms = self._forms_of(site, signature)
+            return chain_forms.takes(signature) and bool(pick.form and forms.may_use(pick.form))
+        if pick.form:
+            return False
         if isinstance(site, IntegerSite):
             return pick.variant == integers.VARIANT and _has_integer_form(site, signature)
         if pick.variant not in site.op.variants or not signature.is_float:
@@ -231,8 +307,13 @@ class KernelSubject(Subject[Rewritten]):
     def _choices(self, seen: Mapping[Spot, set[Signature]]) -> SearchSpace:
         axes: list[list[Pick | None]] = [[None, pick] for pick in self._integer_picks(seen)]
         excluded: list[Outcome] = []
+        cheapest: list[Pick] = []
         for label, site in self.sites.items():
             found = seen.get(site, set())
+            if isinstance(site, Chain) and len(found) == 1 and chain_forms.takes(*found):
+                admitted, refused = self._invented(label, site, *found)
+                axes += [[None, *admitted]] if admitted else []
+                excluded, cheapest = excluded + refused, cheapest + admitted[:1]
             if not isinstance(site, Site) or not any(signature.is_float for signature in found):
                 continue
             step = self._demands[site].discontinuity
@@ -246,7 +327,10 @@ class KernelSubject(Subject[Rewritten]):
             excluded += refused
             if admitted:
                 axes.append([None, *admitted])
-        return SearchSpace(axes, excluded=excluded)
+        pairs = itertools.combinations(self.sites.items(), 2)
+        overlaps = {frozenset([a, b]) for (a, one), (b, other) in pairs if one.excludes(other)}
+        space = SearchSpace(axes, excluded=excluded, overlaps=overlaps)
+        return replace(space, listed=[space.combined(cheapest)]) if cheapest else space
 
     def search_space(self) -> SearchSpace:
         return self._space
@@ -259,7 +343,11 @@ class KernelSubject(Subject[Rewritten]):
             signature = Signature.of(pick, len(site.operands))
             if not self._admits(site, signature, pick):
                 raise UnsupportedError(f"{pick.name} is not a change that may be made")
-            found[site] = substitution_for(pick, signature.operands, signature.result)
+            if pick.form:
+                outputs = tuple(sorted(self._demands[site].outputs))
+                found[site] = Substitution(pick.variant, (), None, form=pick.form, outputs=outputs)
+            else:
+                found[site] = substitution_for(pick, signature.operands, signature.result)
         if any(one.excludes(other) for one, other in itertools.combinations(found, 2)):
             raise UnsupportedError("it changes one expression twice")
         return found

@@ -39,6 +39,18 @@ Role = Literal[
 ]
 
 
+Stage = Literal["own", "scaled", "shifted", "exponent", "rounded", "mixed", None]
+# By the next step. A product keeps a relative error, which a rounding to 16 bits then hides. A sum
+# keeps an absolute error, which an exponential makes relative. All else makes it "mixed".
+_NEXT_STAGE: dict[str, dict[Stage, Stage]] = {
+    "product": {"own": "scaled", "scaled": "scaled", "exponent": "exponent"},
+    "sum": {"own": "shifted", "shifted": "shifted", "exponent": "exponent"},
+    "exponential": {"own": "exponent", "shifted": "exponent"},
+    "rounding": {"own": "rounded", "scaled": "rounded", "exponent": "exponent"},
+    "other": {"exponent": "exponent"},
+}
+
+
 def of_type(dtype: str) -> Types:
     return frozenset([Typed(dtype)])
 
@@ -55,6 +67,8 @@ class Trace(NamedTuple):
     exact: Literal["shows", "quotient", "lost"]
     #: Whether a zero's sign may depend on the site's form.
     signs_zero: bool = False
+    #: For a chain, what has become of its error. See `advanced`.
+    stage: Stage = None
 
 
 class Peak(NamedTuple):
@@ -178,3 +192,25 @@ def without_signs(traces: Iterable[Trace]) -> frozenset[Trace]:
 
 def rounded_to_half(traces: Iterable[Trace]) -> frozenset[Trace]:
     return frozenset(trace._replace(exact="lost") for trace in traces)
+
+
+def advanced(value: Value, step: str) -> Value:
+    """With each chain's stage as it is after such a step."""
+
+    def after(trace: Trace) -> Trace:
+        if trace.stage in (None, "rounded"):
+            return trace
+        return trace._replace(stage=_NEXT_STAGE[step].get(trace.stage, "mixed"))
+
+    return replace(value, traces=frozenset(map(after, value.traces)))
+
+
+def as_exponent(value: Value, is_shifted_by_peak: bool) -> Value:
+    """A chain's tiny value gives 1 as 0 does. Less the peak, its exact ones matter no more."""
+
+    def after(trace: Trace) -> Trace:
+        if trace.stage not in ("own", "shifted"):
+            return trace
+        return trace._replace(tiny="lost", exact="lost" if is_shifted_by_peak else trace.exact)
+
+    return advanced(replace(value, traces=frozenset(map(after, value.traces))), "exponential")

@@ -80,6 +80,11 @@ class _Partition:
         self.free = set(self.readings) - untouchable
         self.reducing = {node for node, step in self.readings.items() if reduces(step)}
         self.with_sites = {node for node, step in self.readings.items() if sites(step)}
+        self.unfused = {
+            node
+            for node, step in self.readings.items()
+            if any(references.can_only_be_fitted(site.value) for site in sites(step))
+        }
         self.aliasing = Aliasing(nodes, self.readings)
 
     def _fits(self, node: fx.Node, root: fx.Node) -> bool:
@@ -114,6 +119,8 @@ class _Partition:
         )
 
     def _may_join(self, node: fx.Node, members: list[fx.Node]) -> bool:
+        if self.unfused.intersection([node, members[0]]):
+            return False
         if graph.writes_in_place(node) and len(_results(members)) > 1:
             return False
         is_inner = set(node.users) <= set(members)

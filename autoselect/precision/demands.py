@@ -72,11 +72,19 @@ class Demand:
     #: Whether a tiny result, or an exact one, may show in what is stored.
     keeps_small: bool = False
     keeps_exact: bool = False
-    #: False if it divides only by such as a root, or a sum with a 1 in it.
-    may_divide_by_subnormal: bool = False
+    #: The positions of the operands that may be subnormal, unlike a root or a sum with a 1 in it.
+    subnormal_operands: frozenset[int] = frozenset()
+    #: Only of a chain. The most precise dtype that its value shows in, and how it gets there.
+    finest: str = "bfloat16"
+    is_stored: bool = False
+    is_an_exponent: bool = False
+    #: Only of a chain. Whether it enters a matrix product, whose other factor may be large.
+    is_a_factor: bool = False
     operands: tuple[Types, ...] = ()
     #: The guesses at the types that it is stored as, or cast to.
     guessed_destinations: frozenset[Unstated] = frozenset()
+    #: The arguments that it is stored through.
+    outputs: frozenset[str] = frozenset()
 
     def __or__(self, other: "Demand") -> "Demand":
         both = zip(self.operands or other.operands, other.operands or self.operands, strict=True)
@@ -84,10 +92,20 @@ class Demand:
             self.discontinuity or other.discontinuity,
             self.keeps_small or other.keeps_small,
             self.keeps_exact or other.keeps_exact,
-            self.may_divide_by_subnormal or other.may_divide_by_subnormal,
+            self.subnormal_operands | other.subnormal_operands,
+            min(self.finest, other.finest, key=lambda dtype: FLOATS[dtype].epsilon),
+            self.is_stored or other.is_stored,
+            self.is_an_exponent or other.is_an_exponent,
+            self.is_a_factor or other.is_a_factor,
             tuple(own | theirs for own, theirs in both),
             self.guessed_destinations | other.guessed_destinations,
+            self.outputs | other.outputs,
         )
+
+    @classmethod
+    def strictest(cls, operands: int) -> "Demand":
+        """Of a value that may go anywhere."""
+        return cls(None, True, True, frozenset(range(operands)), "float32", is_stored=True)
 
     def covers(self, other: "Demand") -> bool:
         """Whether a replacement that meets these rules meets the other's."""
@@ -96,4 +114,4 @@ class Demand:
     @property
     def rules(self) -> "Demand":
         """With only what a verdict depends on."""
-        return replace(self, operands=(), guessed_destinations=frozenset())
+        return replace(self, operands=(), guessed_destinations=frozenset(), outputs=frozenset())

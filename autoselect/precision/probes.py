@@ -143,3 +143,49 @@ def moved_into(domain: tuple[float, float], values: torch.Tensor) -> torch.Tenso
     share = np.random.default_rng(0).uniform(-0.01, 1.01, values.shape).clip(0, 1)
     inside = torch.as_tensor(low * (1 - share) + high * share).to(values.dtype)
     return torch.where((values < domain[0]) | (values > domain[1]), inside, values)
+
+
+@functools.cache
+def _short_sweep() -> Values:
+    sizes = [
+        np.arange(0, 160, 0.25),
+        np.linspace(0, 12, 384) + 0.01,
+        np.geomspace(1e-45, 3e38, 300),
+        np.geomspace(1e-4, 1, 64),
+        2.0 ** np.arange(-149, 128, 3),
+        np.array(_EDGES),
+    ]
+    signed = [sign * part for part in sizes for sign in (1, -1)]
+    return np.concatenate([special_values("float32"), *signed], dtype=np.float32)
+
+
+def mixed_operands(dtypes: Sequence[str], count: int) -> list[torch.Tensor]:
+    """Flat operands, for any number of them. In each eighth they meet in another way."""
+    random, part = np.random.default_rng(0), count // 8
+    columns: list[Values] = []
+    for position, dtype in enumerate(dtypes):
+        special, ordinary = special_values(dtype), random.standard_normal(part) * 4
+        swept, whole = random.choice(_short_sweep(), part), random.integers(-16, 128, part)
+        kinds = np.stack([random.choice(special, part), swept, ordinary, whole])
+        values = np.concatenate(
+            [
+                *kinds,
+                *(random.permuted(kinds, axis=0)[:3]),
+                _sample(dtype, part, position),
+            ],
+            dtype=np.float32,
+        )
+        # Some repeat an earlier operand or nearly do, since a difference of the two then cancels.
+        for earlier in columns:
+            chosen = np.flatnonzero(random.random(len(values)) < 0.25 / len(columns))
+            beside = random.choice([0, 0, 1], len(chosen)) * random.standard_normal(len(chosen))
+            values[chosen] = earlier[chosen] * random.choice([1, 1, -1], len(chosen)) + beside
+        columns.append(values)
+    return [as_tensor(values, dtype) for values, dtype in zip(columns, dtypes, strict=True)]
+
+
+def few_operands(dtypes: Sequence[str]) -> list[torch.Tensor]:
+    """For screening many forms quickly. Those that pass still have the gate to face."""
+    if len(dtypes) == 1:
+        return [as_tensor(_short_sweep(), dtypes[0])]
+    return mixed_operands(dtypes, 2**13)

@@ -106,7 +106,7 @@ class RowOracle(ValueOracle):
         squares = np.nan_to_num(self.expected, posinf=0, neginf=0).reshape(-1, columns) ** 2
         share = 0.0 if bound.strict else row_slack
         self._row_slack = np.repeat(share * np.sqrt(squares.mean(axis=1)), columns) if share else 0
-        self._allowed += self._row_slack
+        self.allowed += self._row_slack
 
     def _lost(self, got: Array) -> Mask:
         """A value that nearly equals its row's mean is rounding noise in the original too."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from autoselect.backends.instructions import InstructionSet
 from autoselect.core.dtypes import FLOATS
 from autoselect.core.tolerance import Tolerance
 from autoselect.formula import tree
@@ -16,6 +17,7 @@ from autoselect.precision import probes
 from autoselect.precision.bounds import Bound
 from autoselect.precision.comparison import Array, Mask
 from autoselect.precision.demands import Demand
+from autoselect.precision.emulation import emulate, judge_emulated
 from autoselect.precision.gate import gate
 from autoselect.precision.op_rule import Specification
 from autoselect.precision.values import ValueOracle
@@ -27,7 +29,7 @@ Compute = Callable[[Node, Sequence[torch.Tensor]], torch.Tensor]
 NO_NAN, MODERATE = "no-nan", "moderate"
 # What even float64 loses of a small number, in such as log(1 + small).
 _CANCELLED = 2.0**-51
-_MODERATE = 2.0**40
+MOST_MODERATE = 2.0**40
 
 
 def retyped(written: Node, dtypes: Sequence[str]) -> Node:
@@ -61,11 +63,10 @@ def is_exact(written: Node, dtypes: Sequence[str], variant: Node) -> bool:
     return _steps(retyped(written, dtypes)) == _steps(variant)
 
 
-def _bound_at_a_site(
-    op: Specification, tolerance: str | Tolerance, dtype: str, demand: Demand
+def bound_in_a_kernel(
+    bound: Bound, tolerance: str | Tolerance, dtype: str, demand: Demand
 ) -> Bound:
     """An op's result may go anywhere. Here we see where it goes, and may ask less."""
-    bound = replace(op, may_be_inexact=False).bound(tolerance, dtype)
     if tolerance != "default":
         return bound
     if not demand.keeps_small and dtype != "float16":  # Its subnormals are not that small.
@@ -84,7 +85,8 @@ class SiteRule:
     tolerance: str | Tolerance
     demand: Demand
     promises: Collection[str]
-    compute: Compute = evaluate
+    #: A device's way to compute, or with no device the instructions to emulate.
+    compute: Compute | InstructionSet = evaluate
 
     @functools.cached_property
     def _probes(self) -> list[torch.Tensor]:
@@ -100,19 +102,22 @@ class SiteRule:
     def _cannot_occur(self, *operands: Array) -> Mask:
         """By the line's promise, or by what the kernel divides by."""
         sizes = np.nan_to_num(np.abs(operands), nan=0, posinf=0)
-        is_extreme = (sizes > 0) & ((sizes < 1 / _MODERATE) | (sizes > _MODERATE))
+        is_extreme = (sizes > 0) & ((sizes < 1 / MOST_MODERATE) | (sizes > MOST_MODERATE))
         found = np.asarray(is_extreme.any(0) & (MODERATE in self.promises))
-        if not self.demand.may_divide_by_subnormal:
+        if len(sizes) > 1 and 1 not in self.demand.subnormal_operands:  # A divisor.
             found |= (sizes[1] > 0) & (sizes[1] < FLOATS["float32"].smallest_normal)
         return found
 
     @functools.cached_property
     def _oracle(self) -> ValueOracle:
-        bound = _bound_at_a_site(self.op, self.tolerance, self.result, self.demand)
+        bound = replace(self.op, may_be_inexact=False).bound(self.tolerance, self.result)
+        bound = bound_in_a_kernel(bound, self.tolerance, self.result, self.demand)
         bound = replace(bound, probes_nan=bound.probes_nan and NO_NAN not in self.promises)
-        own = self.compute(
-            tree.convert(retyped(self.written, self.dtypes), self.result), self._probes
-        )
+        written = tree.convert(retyped(self.written, self.dtypes), self.result)
+        if isinstance(self.compute, InstructionSet):
+            own = emulate(written, self._probes, self.compute)
+        else:
+            own = self.compute(written, self._probes)
         basis = (self._probes, self._reference, own, self.result, bound)
         return ValueOracle(*basis, self._cannot_occur, may_share_faults=True)
 
@@ -121,5 +126,7 @@ class SiteRule:
         step = self.demand.discontinuity
         if step and not is_exact(self.written, self.dtypes, variant):
             return Verdict(None, f"it is not exact, and feeds {step}")
+        if isinstance(compute := self.compute, InstructionSet):
+            return judge_emulated(variant, self._oracle, compute)
         formula = tree.convert(variant, self.result)
-        return gate(lambda _: [self.compute(formula, self._probes)], [self._oracle])
+        return gate(lambda _: [compute(formula, self._probes)], [self._oracle])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from autoselect.backends.layout import Argument, Layout
 
@@ -56,7 +57,16 @@ def part_to_time(operands: Sequence[Argument], layout: Layout, limit: int) -> li
     ]
 
 
-def noise_like(operand: Argument, seed: int, positive: bool) -> Argument:
+def _within(domain: tuple[float, float], noise: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Clear of its ends, which rounding to 16 bits could pass."""
+    low = domain[0] if domain[0] > -1e30 else min(domain[1], 4) - 8
+    high = domain[1] if domain[1] < 1e30 else max(low, -4) + 8
+    return np.asarray(low + (high - low) * (0.5 + 0.45 * np.tanh(noise)), np.float32)
+
+
+def noise_like(
+    operand: Argument, seed: int, positive: bool, domain: tuple[float, float] | None = None
+) -> Argument:
     """Finite, non-zero values of an activation's size, with the operand's shape and strides."""
     if not isinstance(operand, torch.Tensor):
         return operand
@@ -64,6 +74,7 @@ def noise_like(operand: Argument, seed: int, positive: bool) -> Argument:
     noise = np.random.default_rng(seed).standard_normal(min(length, _NOISE_LENGTH), np.float32)
     noise += np.copysign(np.float32(0.01), noise)
     values = noise > 0 if operand.dtype == torch.bool else np.abs(noise) if positive else noise
+    values = _within(domain, noise) if domain else values
     block = torch.from_numpy(values).to(operand.device, operand.dtype)
     return block.repeat(-(-length // len(noise))).as_strided(operand.shape, operand.stride())
 

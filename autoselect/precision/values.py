@@ -34,12 +34,12 @@ class ValueOracle:
         self.inputs = [flat64(operand, incumbent.shape) for operand in inputs]
         self.incumbent = flat64(incumbent)
         self._reference, self._bound = reference, bound
-        self._dtype, self._form = dtype, FLOATS[dtype]
+        self.dtype, self._form = dtype, FLOATS[dtype]
         self.expected = self._true_values(self.inputs)
         with np.errstate(all="ignore"):
-            self._allowed = self._allowance(self.expected)
+            self.allowed = self._allowance(self.expected)
             if not bound.strict:
-                self._allowed += self._measured_slack(np.abs(self.incumbent - self.expected))
+                self.allowed += self._measured_slack(np.abs(self.incumbent - self.expected))
             exempt = np.zeros(self.expected.shape, dtype=bool)
             if is_exempt is not None and not bound.strict:
                 exempt |= is_exempt(*self.inputs)
@@ -50,13 +50,13 @@ class ValueOracle:
         self._exempt = np.flatnonzero(exempt)
 
     def _measured_slack(self, incumbents_errors: Array) -> Array:
-        return slack.by_input(self.inputs, incumbents_errors, self._allowed)
+        return slack.by_input(self.inputs, incumbents_errors, self.allowed)
 
     def of_a_sample(self) -> "ValueOracle":
         """A few values do not show all of the incumbent's errors, so they get slack unmeasured."""
         if not self._bound.strict:
-            rms = root_mean_square(self.expected, self._dtype)
-            self._allowed += min(slack.MOST, self._bound.rtol * rms)
+            rms = root_mean_square(self.expected, self.dtype)
+            self.allowed += min(slack.MOST, self._bound.rtol * rms)
             self._bound = replace(self._bound, keeps_small=False)
         return self
 
@@ -96,15 +96,18 @@ class ValueOracle:
     def judge(self, results: Sequence[torch.Tensor]) -> Verdict:
         return self._judge(flat64(results[0]))
 
+    def judge_apart_from_exactness(self, result: torch.Tensor) -> Verdict:
+        return self._judge(flat64(result), may_be_inexact=True)
+
     def judge_incumbent(self) -> Verdict:
         return self._judge(self.incumbent)
 
-    def _judge(self, got: Array) -> Verdict:
+    def _judge(self, got: Array, may_be_inexact: bool = False) -> Verdict:
         with np.errstate(all="ignore"):
-            errors = self._errors(got, self.expected, self._allowed)
+            errors = self._errors(got, self.expected, self.allowed)
             errors[self._exempt] = 0
             suspects = np.flatnonzero(errors > 1)
-            may_flush = self._bound.may_flush_subnormals and self._dtype != "float16"
+            may_flush = self._bound.may_flush_subnormals and self.dtype != "float16"
             excuses = self._flushed_targets(suspects) if may_flush else []
             lowest = errors[suspects]
             for target in excuses:
@@ -117,7 +120,7 @@ class ValueOracle:
             errors[suspects] = lowest
             errors[self._lost(got)] = np.inf
         verdict = self._conclude(errors, got)
-        if not verdict.passed or not self._bound.keeps_exact:
+        if not verdict.passed or may_be_inexact or not self._bound.keeps_exact:
             return verdict
         is_inexact = (self.incumbent == self.expected) & (got != self.expected)
         is_inexact[self._exempt] = False
@@ -129,7 +132,7 @@ class ValueOracle:
         found: Mask = (got == 0) & self._bound.keeps_small
         found[self._exempt] = False
         least = np.abs(self.expected[found]) * (1 - max(self._bound.rtol, self._form.epsilon))
-        found[found] = lost(got[found], self.incumbent[found], least, self._dtype)
+        found[found] = lost(got[found], self.incumbent[found], least, self.dtype)
         return found
 
     def _conclude(self, errors: Array, got: Array) -> Verdict:

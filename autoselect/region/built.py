@@ -25,6 +25,8 @@ class BuiltKernel(Built):
     table: Tensor | None = None
     #: In training, the gradients' formulas and the kernel that writes them all.
     backward: tuple[Backward, Kernel] | None = None
+    #: For a form that was invented for a range of values, and is right only there.
+    domain: tuple[float, float] | None = None
 
     @property
     def dtypes(self) -> list[torch.dtype]:

@@ -1,6 +1,7 @@
 """One op on given operands, and the search among the variants of the ops in a formula."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
 
@@ -11,12 +12,14 @@ from autoselect.core.errors import UnsupportedError
 from autoselect.formula import text, tree
 from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
+from autoselect.invention.cost import Cost, varying_by
+from autoselect.invention.fitting import MAX_DEGREE
 from autoselect.precision.op_rule import OpRule
 from autoselect.precision.verdict import Verdict, worst_of
-from autoselect.region import lowering, references, written_out
+from autoselect.region import invented, lowering, references, written_out
 from autoselect.region.call import Call
 from autoselect.region.region import region_of
-from autoselect.region.tensor_subject import TensorSubject
+from autoselect.region.tensor_subject import TensorSubject, whole_form
 from autoselect.selection import storage
 from autoselect.selection.candidates import Candidates
 from autoselect.selection.recipe import AS_WRITTEN, LOOKUP, Candidate, Pick
@@ -32,6 +35,7 @@ class OpSubject(TensorSubject):
 
     def __init__(self, op: Definition, call: Call) -> None:
         self.op, self.rule = op, OpRule(op, call.tolerance, op.unusual_parameters)
+        self.domain = op.domain
         region = region_of(op, call.operands[0].dtype)
         super().__init__(region, call, op.name, op.source_digest, *op.unusual_parameters)
 
@@ -42,35 +46,60 @@ class OpSubject(TensorSubject):
         root = references.formula(self.op)
         return root if self.call.tolerance == "strict" else written_out.recognise(root)
 
+    def invented_picks(self, written: tuple[Node, ...]) -> Sequence[Pick]:
+        what = self.dtype, self.call.tolerance, self.backend.instructions
+        return invented.for_op(self.op, written, *what)
+
+    def _invented(self, written: tuple[Node, ...]) -> list[Candidate]:
+        return [Candidate((pick,)) for pick in self.invented_picks(written)]
+
     def search_space(self) -> SearchSpace:
         op, tables = self.op, [LOOKUP] if self.can_look_up else []
         if op.variants:
             picks = op.picks([self.dtype] * len(self.inputs), self.backend.computes_in_half)
-            listed = [*(Candidate((pick,)) for pick in picks), *tables]
+            forms = self._invented(invented.written_formulas(op))
+            listed = [*(Candidate((pick,)) for pick in picks), *forms, *tables]
             return SearchSpace(listed=listed, published_gains=op.published_gains(self.dtype))
         try:
-            labels = lowering.axes(self._traced())
+            labels = lowering.axes(root := self._traced())
         except UnsupportedError as error:
-            return SearchSpace(excluded=[Outcome(AS_WRITTEN, "unsupported", reason=str(error))])
-        return (
-            search_among(labels, self) if labels else SearchSpace(listed=[Candidate(()), *tables])
-        )
+            return self._of_its_values_alone(str(error), tables)
+        space = search_among(labels, self)
+        fenced = plainest_and_cheapest(root, labels, space, self)
+        written = tuple(tree.without("fence", formula) for formula in fenced)
+        as_written = [] if labels else [Candidate(())]
+        return replace(space, listed=[*as_written, *self._invented(written), *tables])
+
+    def _of_its_values_alone(self, obstacle: str, tables: list[Candidate]) -> SearchSpace:
+        """For a reference that cannot be traced."""
+        excluded = [Outcome(AS_WRITTEN, "unsupported", reason=obstacle)]
+        fitted = self._invented(()) if self.domain else []
+        if not fitted and self.op.arity == 1:
+            too_hard = f"no fit of degree {MAX_DEGREE} or less is precise on all of its domain"
+            reason = too_hard if self.domain else "give the op a domain, and it can be fitted"
+            excluded.append(Outcome("fitted", "unsupported", reason=reason, origin="fitted"))
+        return SearchSpace(listed=[*fitted, *tables] if self.domain else [], excluded=excluded)
 
     def formula(self, candidate: Candidate) -> Node:
         operands = tree.arguments([self.dtype] * len(self.inputs))
-        if not self.op.variants:
+        if not self.op.variants and not whole_form(candidate):
             at_site = lowering.picked(lowering.axes(root := self._traced()), candidate)
             return lowering.lower(tree.substitute(root, operands), at_site, self.backend.device)
-        if len(candidate.picks) != 1:
+        if len(candidate.picks) != 1 or candidate.picks[0].site:
             raise UnsupportedError(f"it does not pick one variant of {self.op.name}")
         return self.op.formula(candidate.picks[0], operands)
 
     def describe(self, candidate: Candidate, program: Program) -> str:
-        if candidate == LOOKUP or not self.op.variants:
+        if candidate == LOOKUP or not (self.op.variants or whole_form(candidate)):
             return super().describe(candidate, program)
-        op, name = self.op, candidate.picks[0].variant
-        pairs = zip(op.variants[name].argument_names, op.constants or repeat(None), strict=False)
-        return text.one_line(op.formula_in_float32(name), [n for n, c in pairs if c is None])
+        op, [pick] = self.op, candidate.picks
+        named_as = op.variants.get(pick.variant) or next(iter(op.variants.values()), None)
+        names = named_as.argument_names if named_as else op.parameters.names or "xyzuvw"
+        pairs = zip(names, op.constants or repeat(None), strict=False)
+        formula = op.formula(replace(pick, in_half=False), tree.arguments(["float32"] * op.arity))
+        return text.one_line(formula, [name for name, constant in pairs if constant is None])
+
+    gate_invented = TensorSubject.gate_on_probes
 
     def dispatched_incumbent(self) -> Runner:
         return self.on_trial_operands(self.as_served(self.incumbent))
@@ -93,15 +122,27 @@ def on_its_own(op: Definition, dtype: str, within: TensorSubject) -> OpSubject:
     return OpSubject(op, Call(backend, operands, layout, within.call.tolerance))
 
 
+@functools.lru_cache(maxsize=256)
+def as_gated_alone(op: Definition) -> Definition:
+    alone = op.usual if op.built_in else op
+    return replace(alone, may_be_inexact=False) if alone.may_be_inexact else alone
+
+
+def may_fuse_invented(op: Definition) -> bool:
+    """Such a form has the op's numbers built in, and nothing in a region checks a domain."""
+    return not op.domain and as_gated_alone(op).constants == op.constants
+
+
 def admitted_variants(
     op: Definition, dtype: str, within: TensorSubject
 ) -> tuple[list[Pick], list[Outcome]]:
     """Those that pass the op's own gate, and what became of the rest. No other may be fused."""
-    alone = op.usual if op.built_in else op
-    if alone.may_be_inexact:
-        alone = replace(alone, may_be_inexact=False)
-    candidates = Candidates(on_its_own(alone, dtype, within))
-    admitted = candidates.admit([Candidate((Pick(name),)) for name in op.variants])
+    alone = as_gated_alone(op)
+    subject, picks = on_its_own(alone, dtype, within), [Pick(name) for name in op.variants]
+    if may_fuse_invented(op):
+        picks += subject.invented_picks(invented.written_formulas(alone))
+    candidates = Candidates(subject)
+    admitted = candidates.admit([Candidate((pick,)) for pick in picks])
     refused = [outcome for outcome in candidates.outcomes.values() if outcome.reason]
     return [built.candidate.picks[0] for built in admitted], refused
 
@@ -114,3 +155,24 @@ def search_among(labels: Mapping[lowering.Axis, str], subject: TensorSubject) ->
         axes.append([replace(pick, site=label) for pick in picks])
         excluded += [replace(outcome, name=f"{label}={outcome.name}") for outcome in refused]
     return SearchSpace(axes, [LOOKUP] if subject.can_look_up else [], excluded)
+
+
+def plainest_and_cheapest(
+    root: Node,
+    labels: Mapping[lowering.Axis, str],
+    space: SearchSpace,
+    subject: TensorSubject,
+) -> tuple[Node, ...]:
+    """Of a formula's combinations, the one to derive others from, and the one for them to beat."""
+    backend, cheapest = subject.backend, []
+    if not all(space.axes):
+        return ()
+    for (op, _), picks in zip(labels, space.axes, strict=True):
+        cost = Cost(backend.instructions, varying_by(op.accesses))
+        operands = tree.arguments(["float32"] * op.arity)
+        costs = {pick: cost(op.formula(pick, operands)) for pick in picks if pick}
+        cheapest.append(min(costs, key=costs.__getitem__))
+    return tuple(
+        lowering.lower(root, lowering.picked(labels, space.combined(picks)), backend.device)
+        for picks in ([axis[0] for axis in space.axes], cheapest)
+    )

@@ -113,11 +113,16 @@ def given_gradients(op: Definition, grad: Node, operands: Sequence[Node]) -> lis
     return [tree.substitute(part, [grad, *operands]) for part in _or_raise(_traced(op, True))]
 
 
+def can_only_be_fitted(op: Definition) -> bool:
+    """Such an op is fused with nothing, since its kernel must see its operand's range first."""
+    return bool(op.domain) and not op.variants and isinstance(_traced(op, False), UnsupportedError)
+
+
 def expanded(root: Node) -> Node:
-    """With each op that has no variants replaced by its reference."""
+    """With each op that has no variants replaced by its reference, unless it is to be fitted."""
 
     def expand(node: Node) -> Node:
-        if node.op != "site" or node.value.variants:
+        if node.op != "site" or node.value.variants or can_only_be_fitted(node.value):
             return node
         return tree.convert(tree.substitute(formula(node.value), node.args), node.dtype)
 

@@ -1,7 +1,7 @@
-"""Calls that a region's kernel leaves to the original, which knows what eager does with them."""
+"""Calls that a kernel leaves to the original, which knows what eager does with them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,3 +41,18 @@ def unless_number_overflows(run: Function, region: Region, operands: Sequence[An
         return (region.original if overflows else run)(*given)
 
     return checked if limits else run
+
+
+def unless_outside(
+    domain: tuple[float, float], run: Function, original: Function, is_capturing: Callable[[], bool]
+) -> Function:
+    """A NaN counts as outside. A graph that is being captured cannot wait for the answer."""
+
+    def is_inside(operand: torch.Tensor) -> bool:
+        low, high = torch.stack(torch.aminmax(operand.detach())).tolist()
+        return bool(domain[0] <= low and high <= domain[1])
+
+    def checked(*given: Any) -> torch.Tensor:
+        return (run if not is_capturing() and all(map(is_inside, given)) else original)(*given)
+
+    return checked

@@ -1,5 +1,6 @@
 """A region on given operands: its ops' variants are chosen together, and judged as a whole."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,14 +15,23 @@ from autoselect.catalogue.variant import Variant
 from autoselect.core.calls import Function
 from autoselect.formula import tree
 from autoselect.formula.tree import Node
+from autoselect.invention.forms import formula_of
+from autoselect.precision.chains import ChainRule
 from autoselect.precision.regions import RegionRule
 from autoselect.precision.verdict import Verdict
-from autoselect.region import lowering, refusals
+from autoselect.region import invented, lowering, refusals
 from autoselect.region.built import BuiltKernel
 from autoselect.region.call import Call
-from autoselect.region.op_subject import on_its_own, search_among
+from autoselect.region.op_subject import (
+    as_gated_alone,
+    may_fuse_invented,
+    on_its_own,
+    plainest_and_cheapest,
+    search_among,
+)
 from autoselect.region.region import Region
-from autoselect.region.tensor_subject import TensorSubject
+from autoselect.region.tensor_subject import TensorSubject, whole_form
+from autoselect.selection import storage
 from autoselect.selection.recipe import Candidate, Pick
 from autoselect.selection.search import SearchSpace
 
@@ -49,12 +59,23 @@ class RegionSubject(TensorSubject):
         super().__init__(region, call, region.name + suffix, region.source_digest)
 
     def search_space(self) -> SearchSpace:
-        return search_among(self.region.axes, self)
+        region, space = self.region, search_among(self.region.axes, self)
+        written = plainest_and_cheapest(region.computed, region.axes, space, self)
+        if not written or not (rule := self._rule_for_whole_forms(written[0])):
+            return space
+        picks = invented.for_region(rule, written[1], self.inputs)
+        return replace(space, listed=[*space.listed, *(Candidate((pick,)) for pick in picks)])
+
+    def _rule_for_whole_forms(self, plainest: Node) -> ChainRule | None:
+        what = self.inputs, self.call.tolerance, self.backend.instructions
+        return invented.rule_for_region(plainest, *what)
 
     def lower(self, root: Node, at_site: lowering.AtSite) -> Node:
         return lowering.lower(root, at_site, self.backend.device, self.region.rounds_every_step)
 
     def formula(self, candidate: Candidate) -> Node:
+        if form := whole_form(candidate):
+            return formula_of(form, tree.arguments([each.dtype for each in self.inputs]))
         return self.lower(self.region.computed, lowering.picked(self.region.axes, candidate))
 
     def function(
@@ -71,15 +92,43 @@ class RegionSubject(TensorSubject):
         dtypes = {node.dtype for node in tree.walk(self.region.computed) if node.op in _PERIODIC}
         # Both if it has either, since each is the other's derivative.
         for dtype, name in itertools.product(sorted(dtypes), _PERIODIC):
-            step = on_its_own(_PERIODIC[name], dtype, self)
-            [alone] = step.build([Candidate((Pick(name),))])
-            if isinstance(alone, Exception):
-                raise alone
-            if not (verdict := step.gate(alone, default_settings(step.launch_space))).passed:
-                return replace(verdict, reason=f"{verdict.reason}, in {name}")
+            if not (verdict := self._gate_alone(_PERIODIC[name], dtype, Pick(name))).passed:
+                return verdict
+        if not (verdict := self._gate_forms(built)).passed:
+            return verdict
         return super().gate_on_probes(built, settings)
 
-    gate_for_caller = gate_on_probes
+    gate_for_caller = gate_invented = gate_on_probes
+
+    def _gate_forms(self, built: BuiltKernel) -> Verdict:
+        """Its invented formulas by themselves, each value by value."""
+        if whole_form(built.candidate):
+            judge = functools.partial(self._judge_whole_form, built.program.formula)
+            return storage.verdict(self.verdict_name(f"value by value {built.code}"), judge)
+        by_label = {pick.site: pick for pick in built.candidate.invented}
+        for (op, dtype), label in self.region.axes.items():
+            if label in by_label:
+                if not may_fuse_invented(op):
+                    return Verdict(None, f"{op.name} takes no invented form in a region")
+                pick = replace(by_label[label], site="")
+                if not (verdict := self._gate_alone(as_gated_alone(op), dtype, pick)).passed:
+                    return verdict
+        return Verdict(0.0)
+
+    def _judge_whole_form(self, formula: Node) -> Verdict:
+        region, space = self.region, search_among(self.region.axes, self)
+        written = plainest_and_cheapest(region.computed, region.axes, space, self)
+        if not written or not (rule := self._rule_for_whole_forms(written[0])):
+            return Verdict(None, "the region takes no form of its own")
+        return rule.judge(formula)
+
+    def _gate_alone(self, op: Definition, dtype: str, pick: Pick) -> Verdict:
+        step = on_its_own(op, dtype, self)
+        [alone] = step.build([Candidate((pick,))])
+        if isinstance(alone, Exception):
+            raise alone
+        verdict = step.gate(alone, default_settings(step.launch_space))
+        return replace(verdict, reason=verdict.reason and f"{verdict.reason}, in {op.name}")
 
     def incumbent_error(self) -> float | None:
         return self.oracles_on_callers_data()[0].judge_incumbent().error

@@ -26,12 +26,13 @@ from autoselect.formula.tree import Node
 from autoselect.precision import probes, trial_data
 from autoselect.precision.gate import Oracle, Rule, gate
 from autoselect.precision.verdict import UNWRITTEN, Verdict, without_values, worst_of
+from autoselect.region import refusals
 from autoselect.region.built import BuiltKernel
 from autoselect.region.call import Call
 from autoselect.region.dry_run import OutputSpec
 from autoselect.region.region import Region
 from autoselect.selection import storage
-from autoselect.selection.recipe import LOOKUP, Candidate
+from autoselect.selection.recipe import LOOKUP, Candidate, Form
 from autoselect.selection.subject import Runner, Subject
 
 # Tuning holds trial operands, a few outputs, and the gate's probes.
@@ -54,6 +55,12 @@ def _size(layout: Layout, shape_key: str) -> str:
     return size if set(layout.accesses) == {"full"} else f"{size} ({', '.join(layout.accesses)})"
 
 
+def whole_form(candidate: Candidate) -> Form | None:
+    """If it was invented for the whole subject, and not for one of its sites."""
+    [pick, *others] = candidate.picks or [None]
+    return pick.form if pick and not pick.site and not others else None
+
+
 class TensorSubject(Subject[BuiltKernel]):
     """Subclasses say what the candidates are, and give the rule that they are gated by."""
 
@@ -61,6 +68,8 @@ class TensorSubject(Subject[BuiltKernel]):
     rule: Rule
     #: The operands whose gradient is part of the race.
     wanted: Sequence[int] = ()
+    #: The range that the operands are promised to lie in.
+    domain: tuple[float, float] | None = None
 
     def __init__(self, region: Region, call: Call, name: str, source: str, *more_size: str) -> None:
         """`name`, `source` and any words to add to the size are for the key."""
@@ -132,7 +141,7 @@ class TensorSubject(Subject[BuiltKernel]):
         self.timed_part, self.trial_layout = part, layout
         positive = not self._takes_negatives(part)
         self.trial_operands = [
-            trial_data.noise_like(x, seed, positive) for seed, x in enumerate(part)
+            trial_data.noise_like(x, seed, positive, self.domain) for seed, x in enumerate(part)
         ]
         return layout.shape
 
@@ -181,7 +190,8 @@ class TensorSubject(Subject[BuiltKernel]):
             if isinstance(kernel, Exception):
                 results[each] = kernel
             else:
-                parts = (program, kernel, table if each == LOOKUP else None)
+                domain = self.domain if whole_form(each) else None
+                parts = (program, kernel, table if each == LOOKUP else None, None, domain)
                 results[each] = BuiltKernel(each, codes[each], self.describe(each, program), *parts)
         return [results[candidate] for candidate in candidates]
 
@@ -251,7 +261,16 @@ class TensorSubject(Subject[BuiltKernel]):
     def function(
         self, built: BuiltKernel, settings: LaunchSettings, operands: Sequence[Any], layout: Layout
     ) -> Function:
-        """What calls like this one run. It allocates as the original does, and launches."""
+        """What calls like this one run."""
+        run = self._allocating(built, settings, operands, layout)
+        if built.domain is None:
+            return run
+        return refusals.unless_outside(built.domain, run, self.incumbent, self.backend.is_capturing)
+
+    def _allocating(
+        self, built: BuiltKernel, settings: LaunchSettings, operands: Sequence[Any], layout: Layout
+    ) -> Function:
+        """It allocates as the original does, and launches."""
         launch, dtypes = built.launch(layout, settings), built.dtypes
         if self.region.destination is not None:
             return into_operand(launch, self.region.destination)

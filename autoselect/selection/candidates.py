@@ -48,6 +48,12 @@ class Candidates:
         known = self.outcomes.get(name, Outcome(name, status))
         self.outcomes[name] = replace(known, status=status, reason=reason)
 
+    def enter(self, candidate: Candidate, formula: str | None) -> None:
+        name, shown = candidate.name, formula if candidate.invented else None
+        known = self.outcomes.get(name, Outcome(name, "untimed"))
+        self.outcomes[name] = replace(known, origin=candidate.origin, formula=shown)
+        self.record(name, "untimed")
+
     def record_time(self, timed: TimedCandidate) -> None:
         times = [seconds * 1e6 for seconds in timed.times if seconds < math.inf]
         if timed.median == math.inf:
@@ -114,7 +120,7 @@ class Candidates:
         admitted = []
         for candidate in candidates:
             name, built = candidate.name, self.built[candidate]
-            self.record(name, "untimed")
+            self.enter(candidate, None if isinstance(built, Exception) else built.formula)
             if isinstance(built, Exception):
                 self.fail(name, built)
             elif self._is_new(name, built) and self.check(
@@ -131,10 +137,10 @@ class Candidates:
         first = self.first_with_code.setdefault(code, name)
         if first == name:
             return True
-        twin = self.outcomes[first]
+        twin, own = self.outcomes[first], self.outcomes[name]
         if twin.status == "rejected":  # That it is unsafe matters more than that it is a twin.
-            self.outcomes[name] = replace(twin, name=name)
+            self.outcomes[name] = replace(twin, name=name, origin=own.origin, formula=own.formula)
         else:
             reason = f"the same program as {first}"
-            self.outcomes[name] = Outcome(name, "duplicate", error=twin.error, reason=reason)
+            self.outcomes[name] = replace(own, status="duplicate", error=twin.error, reason=reason)
         return False

@@ -43,6 +43,8 @@ def _gated_again(subject: AnySubject, decision: Decision) -> Choice | None:
     subject.prepare()
     if not subject.search_space().offers(recipe):  # A variant in it may fail its own gate.
         return None
+    if recipe.invented and not subject.gate_invented(built, launch).passed:
+        return None
     if not (subject.gate(built, launch).passed and subject.confirm(built, launch).passed):
         return None
     return Choice(replace(decision, settings=launch), built)

@@ -1,10 +1,40 @@
 """A candidate is the recipe that builds it. Its name is only ever printed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal, NewType
 
 from autoselect.core.dtypes import short_name
 
 IN_HALF, AS_WRITTEN = ":half", "as_written"
+
+
+Origin = Literal["written", "derived", "fitted"]
+#: A stored number that may be negative.
+Signed = NewType("Signed", float)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node of a formula. `args` are the positions of earlier steps."""
+
+    op: str
+    args: tuple[int, ...] = ()
+    #: A constant's value, or an operand's position.
+    number: Signed | None = None
+    #: The function of a `library` step, or the dtype of a cast.
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Form:
+    """An invented formula, whole, so that rebuilding it takes no search and no fit."""
+
+    origin: Literal["derived", "fitted"]
+    steps: tuple[Step, ...]
+    #: In a kernel, what it rests on: the operands that must be ordinary scalars, and the most
+    #: precise dtype that its value may be stored in.
+    ordinary: tuple[int, ...] = ()
+    finest: Literal["float32", "float16", "bfloat16"] = "float32"
 
 
 @dataclass(frozen=True)
@@ -18,6 +48,8 @@ class Pick:
     site: str = ""
     #: At a site in a kernel, the operands' dtypes and then the result's. One if all are the same.
     dtypes: tuple[str, ...] = ()
+    #: For a variant that nobody wrote.
+    form: Form | None = field(default=None, repr=False)
 
     @property
     def place(self) -> str:
@@ -41,6 +73,16 @@ class Candidate:
     @property
     def name(self) -> str:
         return ", ".join(pick.name for pick in self.picks) or AS_WRITTEN
+
+    @property
+    def invented(self) -> list[Pick]:
+        return [pick for pick in self.picks if pick.form]
+
+    @property
+    def origin(self) -> Origin:
+        """That of its pick which is furthest from what anybody wrote."""
+        origins = {pick.form.origin for pick in self.picks if pick.form}
+        return "fitted" if "fitted" in origins else "derived" if origins else "written"
 
 
 #: All the results of a function of one 16-bit value.

@@ -48,6 +48,13 @@ def _usable(subject: AnySubject, decision: Decision | None) -> Choice | None:
     [built] = subject.build([recipe])
     if isinstance(built, Exception) or built.code != decision.code:
         return None
+    if recipe.invented:
+        verdict = subject.gate_invented(built, decision.settings)
+        storage.save_verdicts()
+        if not verdict.passed:
+            message = f"the stored winner for {decision.subject} is not used: {verdict.reason}"
+            warn_once(message, message)
+            return None
     return Choice(decision, built)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -20,10 +20,6 @@ Value = TypeVar("Value")
 _Point = tuple[int, ...]
 
 
-def combined(picks: Iterable[Pick | None]) -> Candidate:
-    return Candidate(tuple(filter(None, picks)))
-
-
 @dataclass(frozen=True)
 class SearchSpace:
     #: The choices for each site. None leaves a site as the incumbent has it.
@@ -33,25 +29,36 @@ class SearchSpace:
     #: What was ruled out before the selection, for the report.
     excluded: Sequence[Outcome] = ()
     published_gains: Mapping[str, str] = field(default_factory=dict)
+    #: The pairs of sites that cannot both be changed.
+    overlaps: Collection[frozenset[str]] = ()
+
+    def combined(self, picks: Iterable[Pick | None]) -> Candidate:
+        """Of two picks whose sites overlap, the later stays."""
+        kept: list[Pick] = []
+        for pick in filter(None, picks):
+            kept = [k for k in kept if frozenset([k.site, pick.site]) not in self.overlaps] + [pick]
+        return Candidate(tuple(kept))
 
     @property
     def is_small(self) -> bool:
         return math.prod(map(len, self.axes)) <= ENUMERATE_UP_TO
 
     def combinations(self) -> list[Candidate]:
-        return [combined(picks) for picks in itertools.product(*self.axes) if any(picks)]
+        every = filter(any, itertools.product(*self.axes))
+        return list(dict.fromkeys(map(self.combined, every)))
 
     def single_changes(self) -> list[Candidate]:
         """Those that differ from the first combination at one site."""
         first = [picks[0] for picks in self.axes]
         return [
-            combined([*first[:k], pick, *first[k + 1 :]])
+            self.combined([*first[:k], pick, *first[k + 1 :]])
             for k, picks in enumerate(self.axes)
             for pick in picks[1:]
         ]
 
     def offers(self, candidate: Candidate) -> bool:
-        offered = {pick for picks in self.axes for pick in picks}
+        """Invented picks aside, since another machine may have invented others."""
+        offered = {pick for picks in self.axes for pick in picks}.union(candidate.invented)
         return candidate in self.listed or offered.issuperset(candidate.picks)
 
 

@@ -83,16 +83,20 @@ class _Selection:
         if self.subject.untimed:
             return self.candidates.admit(space.single_changes())
         if space.is_small:
-            return self.candidates.admit([*space.combinations(), *space.listed])
+            return self.candidates.admit(
+                list(dict.fromkeys([*space.combinations(), *space.listed]))
+            )
         costs: dict[Built, float] = {}
 
         def build(points: list[list[Pick | None]]) -> None:
-            self.candidates.build([search.combined(picks) for picks in points if any(picks)])
+            self.candidates.build([space.combined(picks) for picks in points if any(picks)])
 
         def cost(picks: list[Pick | None]) -> float:
             if not any(picks):
                 return 1.0  # It is the incumbent.
-            for built in self.candidates.admit([search.combined(picks)]):
+            if known := [c for b, c in costs.items() if b.candidate == space.combined(picks)]:
+                return known[0]  # Overlapping picks have made two points into one.
+            for built in self.candidates.admit([space.combined(picks)]):
                 ready = self._ready(built, self.defaults)
                 costs[built] = self._relative_cost(ready, incumbent)
                 self._record_heat([built], ready)
@@ -101,7 +105,8 @@ class _Selection:
 
         search.explore(space.axes, cost, budget.now() + self.budget_s * 0.7, build)
         best = sorted(costs, key=costs.__getitem__)[: search.ENUMERATE_UP_TO // 2]
-        return [*best, *self.candidates.admit(space.listed)]
+        listed = [c for c in space.listed if c not in (built.candidate for built in best)]
+        return [*best, *self.candidates.admit(listed)]
 
     def _record_heat(self, admitted: list[Built], ready: list[TimedCandidate]) -> None:
         timed = {each.name: each for each in ready if each.median < math.inf}

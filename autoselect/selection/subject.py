@@ -66,6 +66,10 @@ class Subject(ABC, Generic[SomeBuilt]):
     def confirm(self, built: SomeBuilt, settings: LaunchSettings) -> Verdict:
         """The last check, of the winner at the real shape and through the path that serves it."""
 
+    def gate_invented(self, built: SomeBuilt, settings: LaunchSettings) -> Verdict:
+        """Of a stored winner's own formulas. Unlike a variant, they come from the file itself."""
+        return self.gate(built, settings)
+
     def gate_for_caller(self, built: SomeBuilt, settings: LaunchSettings) -> Verdict:
         """What is left to check of a winner that was chosen for another caller."""
         return Verdict(0.0)

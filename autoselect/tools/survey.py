@@ -6,14 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from autoselect.backends import pool
+from autoselect.backends.instructions import A3
 from autoselect.backends.npu import runs_in_half_on_ascend
 from autoselect.backends.targets import a3, ascend950
 from autoselect.catalogue.definition import Definition
 from autoselect.core import settings
 from autoselect.core.errors import CompileError, UnsupportedError
-from autoselect.formula import tree
+from autoselect.formula import text, tree
 from autoselect.formula.program import Input, Program
 from autoselect.precision.values import ValueOracle
+from autoselect.region import invented
 from autoselect.selection.recipe import Pick
 from autoselect.selection.store.records import to_json
 from autoselect.tools import as_compiled
@@ -27,17 +29,23 @@ _FOUND_ON_A3 = (
 
 
 def programs(op: Definition, dtype: str) -> Iterator[tuple[Pick, Program]]:
-    """The candidates that the NPU backend would race, in the order that they are written."""
+    """The candidates that the NPU backend would race, the written ones first and in order."""
     usual, names = op.usual, list(op.variants)
     inputs, dtypes = tuple(Input(dtype, access) for access in usual.accesses), [dtype] * usual.arity
     picks = usual.picks(dtypes, runs_in_half_on_ascend)
-    for pick in sorted(picks, key=lambda pick: names.index(pick.variant)):
+    written, tolerance = invented.written_formulas(usual), settings.current().tolerance
+    picks.sort(key=lambda pick: names.index(pick.variant))
+    for pick in (*picks, *invented.for_op(usual, written, dtype, tolerance, A3)):
         formula = tree.convert(usual.formula(pick, tree.arguments(dtypes)), dtype)
         yield pick, Program(formula, inputs)
 
 
 def _named(op: Definition, dtype: str, pick: Pick) -> Row:
-    return {"op": op.name, "dtype": dtype, "variant": pick.name}
+    named: Row = {"op": op.name, "dtype": dtype, "variant": pick.name}
+    if not pick.form:
+        return named | {"origin": "written", "formula": None}
+    formula = op.usual.formula(pick, tree.arguments(["float32"] * op.usual.arity))
+    return named | {"origin": pick.form.origin, "formula": text.one_line(formula, "xyzuvw")}
 
 
 def on_ascend950(op: Definition, dtype: str) -> list[Row]:
@@ -65,7 +73,7 @@ def on_a3(op: Definition, dtype: str) -> list[Row]:
         try:
             compiled = a3.compile_program(program)
             if first := first_with.get(compiled.digest):
-                row |= first | {"variant": pick.name, "same_program_as": first["variant"]}
+                row |= first | _named(op, dtype, pick) | {"same_program_as": first["variant"]}
             else:
                 row |= {"largest_block": a3.largest_block(program)}
                 row |= _verdict(program, oracle) | {"instructions": compiled.instructions}
@@ -82,6 +90,6 @@ def survey(
     dtypes: Sequence[str],
 ) -> Iterator[list[Row]]:
     """Threads suffice, because most of the time goes in the compiler's own processes."""
-    pairs = [(op, dtype) for op in ops if op.variants for dtype in dtypes]
+    pairs = [(op, dtype) for op in ops if op.variants or op.domain for dtype in dtypes]
     with ThreadPoolExecutor(pool.size()) as threads:
         yield from threads.map(lambda pair: examine(*pair), pairs)

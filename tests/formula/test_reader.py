@@ -153,7 +153,8 @@ def test_c_functions_are_within_four_ulp_over_the_whole_range(name):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n, p in primitives.PRIMITIVES.items() if not p.expansion and n != "library"]
+    "name",
+    [n for n, p in primitives.PRIMITIVES.items() if not (p.expansion or p.ptx or n == "library")],
 )
 def test_every_primitive_has_a_form_in_triton_in_torch_and_in_c(name):
     primitive = primitives.PRIMITIVES[name]

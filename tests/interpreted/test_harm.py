@@ -1,5 +1,7 @@
 """The candidate that would change a result is made the fastest, and must not run."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -51,7 +53,7 @@ def test_peak_is_quantised_to_127(later):
 
 
 def test_unsigned_factor_is_not_negated_in_its_own_type(later):
-    got = later("tl.exp(-x * (c % 5).to(tl.uint8)))", RAMP / 256, "minus_in_second")
+    got = later("tl.exp(-x * (c % 5).to(tl.uint8)))", RAMP / 256, "derived")
     assert_close(got, torch.exp(-RAMP / 256 * ((RAMP - 1) % 5)))
 
 
@@ -100,5 +102,5 @@ def test_factors_are_bracketed_anew_only_where_the_line_promises_they_are_modera
     x = torch.zeros(16, 16)
     x[0, 0] = 1.0 if is_promised else 1e30
     stored = f"tl.exp(-tl.abs(tl.trans(x) - x) * tl.max(x) * tl.sum(x)).to(tl.float16)){comment}"
-    assert later(stored, x, "first_apart").tolist() == [[1.0] * 16] * 16
-    assert ("first_apart" in decisions()[0].winner) == is_promised
+    assert later(stored, x, "derived").tolist() == [[1.0] * 16] * 16
+    assert bool(re.search(r"\* \(tl.\w+\(x\) \* \(?tl", decisions()[0].patch)) == is_promised

@@ -288,7 +288,7 @@ def promising(x_pointer, wide_pointer, out, places, n, scale, N: tl.constexpr):
 
 
 def test_integer_forms_folded_scales_and_promises_are_candidates(timed):
-    timed("vectorised", "ln2_in_second")
+    timed("vectorised", "derived")
     x, wide, scale = torch.randn(16), torch.arange(-8, 8), torch.tensor([0.3])
     results = []
     for kernel in (promising, autoselect(promising)):
@@ -302,7 +302,7 @@ def test_integer_forms_folded_scales_and_promises_are_candidates(timed):
         "wide = (tl.cast(wide, tl.int32) * 3 + n).to(tl.int64)  # autoselect: fits-int32" in added
     )
     assert "tl.store(places + lanes, wide + unsure + (lanes - lanes // n * n))" in added
-    assert "scaled_exp2#1:fp32=ln2_in_second" in decision.winner
+    assert any("tl.exp(x * (tl.load(scale) * 0.6931471805599453))" in line for line in added)
     assert not any(line.startswith("unsure") for line in added)
     tried = [c.status for c in decision.candidates if "maximum#1:fp32=propagating" in c.name]
     assert tried and "rejected" not in tried

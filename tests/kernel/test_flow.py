@@ -189,7 +189,7 @@ def test_exact_value_is_kept_where_it_would_show(demand, site, stored, out, keep
 )
 def test_divisor_that_cannot_be_subnormal_is_seen(demand, divisor, may_be_subnormal):
     found = demand(f"d = {divisor}", "q = x / d", STORE, at=2)
-    assert found.may_divide_by_subnormal == may_be_subnormal
+    assert (1 in found.subnormal_operands) == may_be_subnormal
 
 
 LOWEST = "tl.full([1], float('-inf'), tl.float32)"
@@ -220,5 +220,5 @@ def test_running_total_holds_a_1_only_if_it_starts_with_one_and_keeps_it(
         "    m = new",
         "tl.store(O + c, acc / d)",
     ]
-    assert demand(*lines, at=10).may_divide_by_subnormal != holds_a_1
+    assert (1 in demand(*lines, at=10).subnormal_operands) != holds_a_1
     assert demand(*lines, at=5).keeps_small != holds_a_1

@@ -198,7 +198,7 @@ def test_variant_is_judged_only_inside_the_domain():
         assert_close(
             op_with("near 0", torch.exp, taylor, domain=domain)(x), x.exp(), equal_nan=True
         )
-    assert [decision.winner for decision in decisions()] == ["taylor", "torch", "torch"]
+    assert [d.outcome("taylor").status == "rejected" for d in decisions()] == [False, True, True]
 
 
 def test_narrow_domain_is_probed_densely_and_nan_still_counts():
@@ -213,7 +213,7 @@ def test_narrow_domain_is_probed_densely_and_nan_still_counts():
     op = op_with("same", torch.clone, holed, swallowing, domain=(5000, 5001))
     with configure(tolerance=Tolerance(1e-6)):
         op(torch.full((9,), 5000.0))
-    assert [c.status for c in decisions()[0].candidates[1:]] == ["rejected"] * 2
+    assert [c.status for c in decisions()[0].candidates[1:3]] == ["rejected"] * 2
 
 
 def test_op_with_a_domain_is_not_put_where_the_user_did_not_ask_for_it():

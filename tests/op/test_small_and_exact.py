@@ -49,13 +49,13 @@ def test_variant_that_loses_a_small_or_an_exact_value_is_rejected(
     monkeypatch.setattr(op._definition, "registered", {})
     monkeypatch.setattr(op._definition, "_digest", None)
     op.variant(variant)
-    favour()
+    favour(variant.fn.__name__)
     op(torch.ones(100))
     with configure(tolerance="loose"):
         op(torch.ones(100))
     default, loose = decisions()
     assert reason in outcome(default, variant.fn.__name__).reason
-    assert (default.winner, loose.winner) == ("torch", variant.fn.__name__)
+    assert default.winner != loose.winner == variant.fn.__name__
 
 
 @pytest.mark.parametrize(

@@ -73,12 +73,13 @@ def test_given_derivative_lets_the_kernel_run_in_training(kernels_win):
     ],
     ids=["overflowing", "swallowing", "narrow"],
 )
-def test_fast_but_wrong_variant_is_rejected_with_the_input_named(variant, named, kernels_win):
+def test_fast_but_wrong_variant_is_rejected_with_the_input_named(variant, named, favour):
+    favour(variant.fn.__name__)
     logistic = op_with("logistic", torch.sigmoid, variant)
     x = torch.tensor([100.0, float("nan"), 5.0005])
     assert_close(logistic(x), torch.sigmoid(x), equal_nan=True)
     [decision] = decisions()
-    assert decision.winner == "torch"
+    assert decision.candidates[1].status == "rejected"
     assert decision.candidates[1].reason.startswith(named)
 
 

@@ -142,7 +142,7 @@ def region_rule():
 
 
 def site_rule():
-    op, asks = BUILT_IN["div"], Demand(None, True, True, True)
+    op, asks = BUILT_IN["div"], Demand.strictest(2)
     x, y = tree.arguments(["float32"] * 2)
     for demand, promises in itertools.product((Demand(), asks), ((), (NO_NAN, MODERATE))):
         rule = SiteRule(op, x / y, ["float32"] * 2, "float32", "default", demand, promises)

@@ -22,10 +22,14 @@ from tests.catalogue import outcome
 X = torch.linspace(-5, 5, 100)
 WORDS = st.from_regex(r"[a-z][a-z_0-9]{0,8}", fullmatch=True)
 DTYPES = st.lists(st.sampled_from(["float32", "bfloat16", "number", "int64"]), max_size=3)
-PICKS = st.builds(Pick, WORDS, st.booleans(), WORDS.map("{}#1".format), DTYPES.map(tuple))
+PICKS = st.builds(
+    Pick, WORDS, st.booleans(), WORDS.map("{}#1".format), DTYPES.map(tuple), st.none()
+)
 
 
-@given(st.lists(PICKS, max_size=3) | st.tuples(st.builds(Pick, WORDS, st.booleans())))
+@given(
+    st.lists(PICKS, max_size=3) | st.tuples(st.builds(Pick, WORDS, st.booleans(), form=st.none()))
+)
 def test_any_recipe_survives_json_and_is_what_its_name_reads_as(picks):
     candidate = Candidate(tuple(picks))
     assert from_json(Candidate, to_json(candidate)) == candidate
@@ -77,8 +81,8 @@ def test_variant_that_is_only_a_tree_is_gated_raced_and_stored(favour, runs_from
 
     op = Op("softsign", F.softsign, domain=(-1e9, 1e9))
     source = op._definition.source_digest
-    op._definition.add(Variant.of_formula("clamped", by_clamping, "derived"))
-    op._definition.add(Variant.of_formula("unsigned", lambda x: x / (1 + x), "derived"))
+    op._definition.add(Variant.of_formula("clamped", by_clamping))
+    op._definition.add(Variant.of_formula("unsigned", lambda x: x / (1 + x)))
     favour()
     assert_close(op(X), F.softsign(X))
     [decision] = decisions()

@@ -70,7 +70,7 @@ def test_bundle_that_is_replaced_is_read_again(tmp_path):
 def test_export_is_sorted_and_the_same_whatever_the_order_of_storing():
     made = [decision(number) for number in range(20)]
     assert bundle.to_text(made) == bundle.to_text(reversed(made))
-    assert max(map(len, bundle.to_text(made).splitlines())) < 250
+    assert max(map(len, bundle.to_text(made).splitlines())) < 300
 
 
 def test_import_merges_keeps_the_newer_and_says_what_does_not_apply(

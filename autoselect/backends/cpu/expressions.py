@@ -69,12 +69,17 @@ def _only_triton(node: Node, *args: str) -> str:
     raise UnsupportedError(obstacle(node))
 
 
+def _only_nvidia(node: Node, x: str) -> str:
+    raise UnsupportedError(f"only an NVIDIA GPU has {node.op}")
+
+
 # Those that are not `v_name` in maths.h. Each is called with the node and its arguments' names.
 # Reductions are loops, in source.py.
 IN_C: dict[str, Callable[..., str]] = {
     **dict.fromkeys(primitives.OPERATORS, _operator),
     **dict.fromkeys(primitives.EXTREMA, _extremum),
     **dict.fromkeys(("fdiv", "div_rn"), lambda node, a, b: f"{a} / {b}"),
+    **dict.fromkeys(primitives.HARDWARE, _only_nvidia),
     "sqrt_rn": lambda node, x: f"v_sqrt({x})",
     "fma": lambda node, a, b, c: f"{a} * {b} + {c}",
     "library": lambda node, x: f"v_{node.value}({x})",

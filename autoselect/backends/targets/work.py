@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 # One vector instruction takes this much at a time.
 _REPEAT_BYTES = 256
-# For a loop of the kernel's own whose length is known only at run time.
-_PASSES = 8
+#: For a loop of the kernel's own whose length is known only at run time.
+UNKNOWN_PASSES = 8
 _MOVES_OR_CUBE = re.compile(r"load_gm|store_ubuf|nd2nz|fixpipe|mma")
 _TYPE = re.compile(r"memref<((?:\d+x)*)[a-z]+(\d+)\w*[,>]")
 _LOOP = re.compile(r"scf\.for %\w+ = (%[\w-]+) to (%[\w-]+) step (%[\w-]+)")
@@ -38,8 +38,12 @@ class ScalarLoop:
 @dataclass(frozen=True)
 class Work:
     loops: list[ScalarLoop]
-    #: Vector instructions, each once for every 256 bytes. A division counts twice.
+    #: On the A3, vector instructions, each once for every 256 bytes, and a division twice. On a
+    #: GPU, one thread's instructions. Those in a loop count once for each pass.
     vector: int
+    #: Only on a GPU: the instructions in the main loop, if there is one, and in the whole program.
+    main_loop: int | None = None
+    instructions: int | None = None
 
     @property
     def scalar_steps(self) -> int:
@@ -64,12 +68,12 @@ def _constant(value: str) -> int | None:
 def _opened(line: str) -> _Block:
     loop = _LOOP.search(line)
     if not loop:
-        return _Block(_PASSES) if "scf.while" in line else _Block(is_a_branch=True)
+        return _Block(UNKNOWN_PASSES) if "scf.while" in line else _Block(is_a_branch=True)
     start, stop, step = map(_constant, loop.groups())
     passes = None if start is None or stop is None or not step else len(range(start, stop, step))
     # The kernel's own loops count in int32 or int64, and the compiler's in indices.
     if re.search(r": i\d+ \{$", line):
-        return _Block(_PASSES if passes is None else passes)
+        return _Block(UNKNOWN_PASSES if passes is None else passes)
     return _Block(passes, is_over_elements=True)
 
 

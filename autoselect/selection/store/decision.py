@@ -6,7 +6,7 @@ from typing import Literal
 
 from autoselect.core.keys import Key, Kind
 from autoselect.precision.verdict import Example
-from autoselect.selection.recipe import Candidate
+from autoselect.selection.recipe import Candidate, Origin
 from autoselect.selection.store.names import candidate_named
 
 FORMAT = 1
@@ -19,7 +19,7 @@ class Outcome:
     """What became of one candidate.
 
     `time_us` is the wall time of an eager call, and `spread_us` its quartiles. `device_time_us`
-    is the device's part alone, with a cold cache.
+    is the device's part alone, with a cold cache. Only an invented candidate has a `formula`.
     """
 
     name: str
@@ -31,6 +31,8 @@ class Outcome:
     example: Example | None = None
     published_gain: str | None = None
     device_time_us: float | None = None
+    origin: Origin | None = None
+    formula: str | None = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 from autoselect.core.errors import InputError
+from autoselect.selection.recipe import Signed
 
 Record = TypeVar("Record")
 Reader = Callable[[Any], Any]
@@ -48,6 +49,7 @@ _SCALARS: dict[Any, Reader] = {
         "a number of at least 0",
         float,
     ),
+    Signed: _checked(lambda v: type(v) in (float, int) and abs(v) < 1e308, "a number", float),
 }
 
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from autoselect.backends.targets import sm90
 from autoselect.core.dtypes import short_name
 from autoselect.formula.scope import TritonName
 from autoselect.tools.advice.stated import Stated, Type
@@ -32,6 +33,9 @@ class Arguments:
     constants: dict[str, object] = field(default_factory=dict)
     guessed: set[str] = field(default_factory=set)
     multibuffer: bool = True
+    #: For a GPU: the launch's options, and the integers that are known not to be multiples of 16.
+    options: dict[str, object] = field(default_factory=dict)
+    unaligned: set[str] = field(default_factory=set)
 
     def shown(self, names: set[str]) -> dict[str, str]:
         values = {**self.types, **self.constants}
@@ -75,6 +79,8 @@ def _type(name: str, usage: Usage, guess: Guess) -> Type:
 
 def complete(usage: Usage, stated: Stated, guess: Guess) -> Arguments:
     arguments = Arguments(multibuffer=bool(stated.get("multibuffer", True)))
+    arguments.options = {name: stated[name] for name in sm90.OPTIONS if name in stated}
+    arguments.unaligned = {n for n, value in stated.items() if type(value) is int and value % 16}
     for name in usage.parameters:
         value = stated.get(name)
         if name in usage.constexprs:

@@ -4,6 +4,7 @@ import ast
 import itertools
 from collections.abc import Iterator, Sequence
 
+from autoselect.kernel.flags import truth_of
 from autoselect.tools.advice.stated import Stated
 from autoselect.tools.advice.usage import Usage
 
@@ -11,25 +12,10 @@ _MAX_CASES = 4
 _MAX_COMBINATIONS = 1024
 
 
-def _truth(test: ast.expr, values: Stated) -> bool | None:
-    """None if it depends on more than these."""
-    match test:
-        case ast.Name(id=name) if name in values:
-            return bool(values[name])
-        case ast.UnaryOp(op=ast.Not(), operand=inner):
-            return None if (truth := _truth(inner, values)) is None else not truth
-        case ast.BoolOp(op=op, values=parts):
-            truths, decisive = {_truth(part, values) for part in parts}, isinstance(op, ast.Or)
-            return decisive if decisive in truths else None if None in truths else not decisive
-        case ast.Compare(ast.Name(id=name), [ast.Eq()], [ast.Constant(value)]) if name in values:
-            return values[name] == value
-    return None
-
-
 def _reached(statements: Sequence[ast.stmt], values: Stated) -> Iterator[object]:
     for statement in statements:
         yield statement
-        truth = _truth(statement.test, values) if isinstance(statement, ast.If) else None
+        truth = truth_of(statement.test, values) if isinstance(statement, ast.If) else None
         if truth is not False:
             yield from _reached(getattr(statement, "body", []), values)
         if truth is not True:

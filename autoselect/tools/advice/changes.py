@@ -5,16 +5,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autoselect.core.errors import CompileError
+from autoselect.kernel.chains import find_chains
 from autoselect.kernel.functions import Function, reachable
 from autoselect.kernel.integers import find_integer_sites
-from autoselect.kernel.replacement import Substitution
+from autoselect.kernel.rewrites import Substitution
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.sites import Spot, find_sites
 from autoselect.tools.advice.arguments import Guess, complete
 from autoselect.tools.advice.callers import Unread
 from autoselect.tools.advice.findings import Address, Request
 from autoselect.tools.advice.trials import Trial, Trials
-from autoselect.tools.advice.uses import find_uses
+from autoselect.tools.advice.uses import find_uses, ordinary_arguments
+
+# A smaller part of a kernel's work is listed only with `--all`.
+_LEAST_SHARE = 0.02
 
 Picks = Mapping[Spot, Substitution]
 
@@ -60,7 +64,17 @@ class Effect(NamedTuple):
         (_, old), (_, new) = self._largest
         return (old - new) / max(old, 1)
 
+    @property
+    def is_minor(self) -> bool:
+        return self.share < _LEAST_SHARE
+
     def __str__(self) -> str:
+        pairs = [(old.work, new.work) for old, new in zip(self.before, self.after, strict=True)]
+        was, now = max(pairs, key=lambda pair: pair[0].vector - pair[1].vector)
+        if was.main_loop and now.main_loop and was.main_loop > now.main_loop:
+            return f"instructions in the main loop {was.main_loop:,} -> {now.main_loop:,}"
+        if was.instructions:
+            return f"instructions {was.instructions:,} -> {now.instructions:,}"
         (old_steps, old), (new_steps, new) = self._largest
         steps = f"scalar steps {old_steps:,} -> {new_steps:,}, " if old_steps != new_steps else ""
         return f"{steps}vector work {old:,} -> {new:,}"
@@ -75,7 +89,9 @@ class Changes:
         self.types = complete(self.compiler.usage, request.given, Guess(0, request.dtype)).types
         self.sites = find_sites(self.functions)
         self.integer_sites = find_integer_sites(self.functions)
-        spots = [*self.sites, *self.integer_sites]
+        self.chains = find_chains(self.functions)
+        spots = [*self.sites, *self.chains, *self.integer_sites]
+        self.ordinary = ordinary_arguments(kernel, self.compiler.usage, request, unread)
         self.uses = find_uses(kernel, spots, self.compiler.usage, request, unread)
         #: Empty if the kernel was not compiled.
         self.trials: list[Trial] = []

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 
 from autoselect.core.dtypes import short_name
+from autoselect.formula import tree
 from autoselect.kernel.sites import Site
-from autoselect.tools.advice import replacements
+from autoselect.tools.advice import invented, replacements
 from autoselect.tools.advice.changes import Changes, addressed
 from autoselect.tools.advice.findings import Address, Finding
 from autoselect.tools.advice.replacements import Dtypes
-
-# A smaller part of a kernel's vector work is listed only with `--all`.
-_LEAST_SHARE = 0.02
 
 
 def float_sites(changes: Changes) -> Iterator[tuple[Site, Dtypes]]:
@@ -24,9 +22,12 @@ def float_sites(changes: Changes) -> Iterator[tuple[Site, Dtypes]]:
 
 
 def _by_compiling(changes: Changes, site: Site, dtypes: Dtypes) -> Finding | None:
-    variants = [v for v in replacements.others(site) if replacements.may_gain(site, dtypes, v)]
+    request = changes.request
+    variants = [
+        v for v in replacements.others(site) if replacements.may_gain(site, dtypes, v, request)
+    ]
     gains = []
-    for found in replacements.safe(site, changes.uses[site], variants, changes.request.tolerance):
+    for found in replacements.safe(site, changes.uses[site], variants, request):
         if (effect := changes.effect({site: found.pick})) and effect.is_a_gain:
             gains.append((found, effect))
         else:
@@ -34,7 +35,7 @@ def _by_compiling(changes: Changes, site: Site, dtypes: Dtypes) -> Finding | Non
     if not gains:
         return None
     found, effect = max(gains, key=lambda pair: (not pair[0].condition, pair[1].share))
-    is_minor = effect.share < _LEAST_SHARE and not site.promises
+    is_minor = effect.is_minor and not site.promises
     if not found.condition and (changes.request.lists_all or not is_minor):
         changes.accept({site: found.pick}, effect)
     return Finding(
@@ -56,8 +57,10 @@ def _by_published_gains(changes: Changes, site: Site, dtypes: Dtypes) -> Finding
     rows = {v: replacements.published_row(site, dtypes[0], v) for v in replacements.others(site)}
     gains = {v: row.gain_percent for v, row in rows.items() if row and not row.is_one_program}
     if request.has_compiler:
-        gains = {v: gain for v, gain in gains.items() if replacements.may_gain(site, dtypes, v)}
-    safe = replacements.safe(site, changes.uses[site], list(gains), request.tolerance)
+        gains = {
+            v: gain for v, gain in gains.items() if replacements.may_gain(site, dtypes, v, request)
+        }
+    safe = replacements.safe(site, changes.uses[site], list(gains), request)
     found = min(safe, key=lambda each: bool(each.condition), default=None)
     if found is None or changes.is_taken(site):
         return None
@@ -77,7 +80,19 @@ def _by_published_gains(changes: Changes, site: Site, dtypes: Dtypes) -> Finding
 
 
 def findings(changes: Changes) -> Iterator[Finding]:
+    """A chain goes before the sites within it. One that is just a site goes after that."""
+    spans = {(site.document, site.span) for site in changes.sites if site.is_quotient}
+    last = [
+        c
+        for c in changes.chains
+        if (c.document, c.span) in spans and len(tree.walk(c.written)) == 3
+    ]
+    for chain in (chain for chain in changes.chains if chain not in last):
+        yield from invented.findings(changes, chain)
     for site, dtypes in float_sites(changes):
-        find = _by_compiling if changes.signatures(site) else _by_published_gains
-        if finding := find(changes, site, dtypes):
-            yield finding
+        if changes.signatures(site):
+            yield from filter(None, [_by_compiling(changes, site, dtypes)])
+        elif changes.request.target == "a3":
+            yield from filter(None, [_by_published_gains(changes, site, dtypes)])
+    for chain in last:
+        yield from invented.findings(changes, chain)

@@ -19,7 +19,7 @@ from autoselect.formula.reader import Reader
 from autoselect.formula.scope import UNKNOWN, JitSource, TritonName, resolve
 from autoselect.kernel.document import Document
 from autoselect.kernel.functions import Function, helper_calls
-from autoselect.kernel.replacement import Rewrite
+from autoselect.kernel.rewrites import Rewrite
 
 MAX_BYTES = 2**21
 MAX_FILES = 50_000

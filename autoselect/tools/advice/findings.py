@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from autoselect.backends.instructions import A3, NVIDIA, InstructionSet
 from autoselect.core.tolerance import Tolerance
 from autoselect.kernel.document import Span
-from autoselect.kernel.replacement import Substitution
+from autoselect.kernel.rewrites import Substitution
 from autoselect.kernel.sites import Spot
 from autoselect.precision.demands import Demand, Unstated
+from autoselect.selection.recipe import Candidate, Origin, Pick
 from autoselect.tools.advice.stated import Stated
 
 Kind = Literal["unsafe", "buffer", "scalar", "faster"]
@@ -25,6 +27,11 @@ class Request:
     lists_all: bool
     #: Whether the user gave `dtype`. Otherwise it is a guess.
     states_dtype: bool = False
+    target: Literal["a3", "sm_90"] = "a3"
+
+    @property
+    def instructions(self) -> InstructionSet:
+        return A3 if self.target == "a3" else NVIDIA
 
 
 class Address(NamedTuple):
@@ -48,6 +55,8 @@ class Use(NamedTuple):
     #: The guesses at its operands, and at where its value goes.
     guessed_operands: frozenset[Unstated]
     guessed_destinations: frozenset[Unstated]
+    #: The arguments that it is stored through.
+    outputs: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -70,9 +79,19 @@ class Finding:
     #: The guessed types that must be stated before the picks may be applied.
     guesses: frozenset[Unstated] = frozenset()
 
+    #: The scalars whose values must be stated first.
+    unstated: frozenset[Unstated] = frozenset()
+
+    @property
+    def origin(self) -> Origin | None:
+        picks = (Pick(each.variant, form=each.form) for each in self.picks.values())
+        return Candidate(tuple(picks)).origin if self.picks else None
+
     @property
     def needs(self) -> list[str]:
-        return sorted({guess.flag for guess in self.guesses}, reverse=True)
+        valued = {scalar.name for scalar in self.unstated}  # A value states a type too.
+        guesses = {guess for guess in self.guesses if guess.name not in valued}
+        return sorted({guess.flag for guess in guesses | self.unstated}, reverse=True)
 
     @property
     def has_patch(self) -> bool:
@@ -107,6 +126,18 @@ class SiteReport:
 
 
 @dataclass(frozen=True)
+class Count:
+    """The instructions in a kernel's main loop, or with no loop in all of it."""
+
+    #: The guessed constants that tell it from the kernel's other counts.
+    case: dict[str, str]
+    is_main_loop: bool
+    before: int
+    #: With every change that needs no further promise or value.
+    after: int
+
+
+@dataclass(frozen=True)
 class KernelReport:
     file: str
     name: str
@@ -115,6 +146,8 @@ class KernelReport:
     reason: str | None
     #: Each guess, by the name that `--arg` takes.
     assumed: dict[str, str] = field(default_factory=dict)
+    #: On a GPU, for each set of arguments that it was compiled with.
+    counts: list[Count] = field(default_factory=list)
 
 
 @dataclass

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from autoselect.backends.npu import ascend_library_function
 from autoselect.kernel import replacement
+from autoselect.kernel.chains import find_chains
 from autoselect.kernel.integers import find_integer_sites
-from autoselect.kernel.replacement import Rewrite, Substitution
+from autoselect.kernel.rewrites import Rewrite, Substitution
 from autoselect.kernel.sites import Spot, find_sites
 from autoselect.tools.advice.findings import Address, Finding
 from autoselect.tools.advice.survey import Survey
@@ -22,7 +23,11 @@ class Patches:
     def _site(self, address: Address) -> Spot:
         if address.file not in self._sites:
             functions = self._survey.files.functions(Path(address.file))
-            sites = [*find_sites(functions), *find_integer_sites(functions)]
+            sites = [
+                *find_sites(functions),
+                *find_chains(functions),
+                *find_integer_sites(functions),
+            ]
             self._sites[address.file] = {Address.of(site): site for site in sites}
         return self._sites[address.file][address]
 
@@ -49,7 +54,8 @@ class Patches:
 
     def before_and_after(self, finding: Finding) -> tuple[str, str | None]:
         document = self._survey.files.open(Path(finding.file)).document
-        syntax = [self._site(address).syntax for address in finding.picks]
+        sites = list(map(self._site, finding.picks))
+        syntax = [n for s in sites for n in (s.syntax, *getattr(s, "statements", ()))]
         first = min([finding.line, *(node.lineno for node in syntax)])
         last = max([finding.line, *(node.end_lineno or 0 for node in syntax)])
         span = document.offset(first), document.offset(last) + len(document.lines[last - 1])

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from autoselect.core.digest import digest
 from autoselect.core.errors import CompileError
+from autoselect.core.triton_internals import has_ascend_backend
 from autoselect.formula.scope import UNKNOWN, JitSource, TritonName
 from autoselect.kernel.functions import assigned, parameters_of
 from autoselect.tools.advice.files import FileScope, Module, constant
@@ -30,7 +31,8 @@ def tritons_own(name: TritonName) -> Any:
                 own = getattr(found, part, None)
                 found = importlib.import_module(f"{found.__name__}.{part}") if own is None else own
             return found
-    raise CompileError(f"triton-ascend {triton.__version__} has no {name.path}")
+    release = "triton-ascend" if has_ascend_backend() else "Triton"
+    raise CompileError(f"{release} {triton.__version__} has no {name.path}")
 
 
 def _free_names(definition: ast.FunctionDef) -> Iterator[tuple[ast.Name, ast.AST]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from autoselect.backends.instructions import InstructionSet
 from autoselect.backends.targets import a3
 from autoselect.catalogue import published
 from autoselect.catalogue.compounds import COMPOUNDS
@@ -17,7 +18,9 @@ from autoselect.formula import text, tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import Node
-from autoselect.kernel.replacement import Substitution, substitution_for
+from autoselect.invention.cost import Cost, varying_by
+from autoselect.kernel.replacement import substitution_for
+from autoselect.kernel.rewrites import Substitution
 from autoselect.kernel.sites import Site
 from autoselect.kernel.values import INTEGER
 from autoselect.precision import probes
@@ -46,13 +49,14 @@ class _Judged(NamedTuple):
     tolerance: str | Tolerance
     rules: Demand
     promised: frozenset[str]
+    instructions: InstructionSet
 
 
 @functools.lru_cache(maxsize=6)
 def _rule(judged: _Judged) -> SiteRule:
-    op, written, dtypes, tolerance, rules, promised = judged
+    op, written, dtypes, tolerance, rules, promised, instructions = judged
     result = retyped(written, dtypes).dtype
-    return SiteRule(op, written, dtypes, result, tolerance, rules, promised)
+    return SiteRule(op, written, dtypes, result, tolerance, rules, promised, instructions)
 
 
 @functools.cache
@@ -126,22 +130,28 @@ def _cases(site: Site, pick: Pick) -> list[Dtypes]:
     return list(dict.fromkeys(cases))
 
 
-def _replacement(
-    site: Site, use: Use, variant: str, tolerance: str | Tolerance
-) -> Replacement | None:
+def _replacement(site: Site, use: Use, variant: str, request: Request) -> Replacement | None:
     """Where the source does not show the site's dtype, it must be safe in every one."""
     if not use.suits_other_forms or site.document.has_comment_inside(site.syntax):
         return None
     if not _can_be_written(site, variant):
         return None
-    has_factors = site.op.arity > 1 and (site.is_quotient or site.op in COMPOUNDS)
-    further = MODERATE if has_factors else NO_NAN
+    further = MODERATE if site.is_quotient else NO_NAN
     for condition in [None] if further in site.promises else [None, further]:
         promised = site.promises | ({condition} if condition else set())
         for substitution, pick in _substitutions(site, variant):
             cases = _cases(site, pick)
             judged = (
-                _Judged(site.op, site.written, d, tolerance, use.rules, promised) for d in cases
+                _Judged(
+                    site.op,
+                    site.written,
+                    d,
+                    request.tolerance,
+                    use.rules,
+                    promised,
+                    request.instructions,
+                )
+                for d in cases
             )
             if all(_verdict(each, pick).passed for each in judged):
                 exact = all(site.is_exact(pick, dtypes) for dtypes in cases)
@@ -149,10 +159,8 @@ def _replacement(
     return None
 
 
-def safe(
-    site: Site, use: Use, variants: Sequence[str], tolerance: str | Tolerance
-) -> Iterator[Replacement]:
-    return filter(None, (_replacement(site, use, variant, tolerance) for variant in variants))
+def safe(site: Site, use: Use, variants: Sequence[str], request: Request) -> Iterator[Replacement]:
+    return filter(None, (_replacement(site, use, variant, request) for variant in variants))
 
 
 def others(site: Site) -> list[str]:
@@ -188,11 +196,14 @@ def _works_on_a_part(formula: Node) -> bool:
     return any(own < inputs[-1] for own in steps)
 
 
-def may_gain(site: Site, dtypes: Dtypes, variant: str) -> bool:
+def may_gain(site: Site, dtypes: Dtypes, variant: str, request: Request) -> bool:
     """Whether it is worth compiling a whole kernel for."""
     formula = site.op.formula_in_float32(variant)
     if len(tree.walk(formula)) > len(tree.walk(site.written)) + 5:
         return False
+    if request.target != "a3":
+        cost = Cost(request.instructions, varying_by(site.op.accesses))
+        return cost(formula) < cost(site.written)
     if _works_on_a_part(formula):
         return True
     before, after = (compiled_alone(site, dtypes, name) for name in (None, variant))
@@ -201,7 +212,9 @@ def may_gain(site: Site, dtypes: Dtypes, variant: str) -> bool:
     return len(after.instructions) < len(before.instructions)
 
 
-def _instructions(site: Site, dtypes: Dtypes, variant: str | None) -> str:
+def _instructions(site: Site, dtypes: Dtypes, variant: str | None, request: Request) -> str | None:
+    if request.target != "a3" or not request.has_compiler:
+        return None
     written, compiled = (compiled_alone(site, dtypes, name) for name in (None, variant))
     if isinstance(compiled, CompileError):
         return f"does not compile for the A3: {compiled}"
@@ -213,11 +226,19 @@ def _instructions(site: Site, dtypes: Dtypes, variant: str | None) -> str:
 def _alternative(
     site: Site, use: Use, dtypes: Dtypes, variant: str, request: Request
 ) -> Alternative:
-    judged = _Judged(site.op, site.written, dtypes, request.tolerance, use.rules, site.promises)
+    judged = _Judged(
+        site.op,
+        site.written,
+        dtypes,
+        request.tolerance,
+        use.rules,
+        site.promises,
+        request.instructions,
+    )
     verdict = _verdict(judged, Pick(variant))
     profiles: Sequence[str] = () if verdict.passed else ("default", "loose")
     wider = (p for p in profiles if _verdict(judged._replace(tolerance=p), Pick(variant)).passed)
-    row = published_row(site, dtypes[0], variant)
+    row = published_row(site, dtypes[0], variant) if request.target == "a3" else None
     return Alternative(
         variant=variant,
         formula=text.one_line(site.op.formula_in_float32(variant), "xyzuvw"),
@@ -225,7 +246,7 @@ def _alternative(
         reason=verdict.reason,
         admitted_by=next(wider, None),
         published_gain=f"+{row.gain_percent}%" if row else None,
-        instructions=_instructions(site, dtypes, variant) if request.has_compiler else None,
+        instructions=_instructions(site, dtypes, variant, request),
     )
 
 
@@ -241,6 +262,6 @@ def site_report(site: Site, use: Use, dtypes: Dtypes, request: Request) -> SiteR
         dtype="/".join(dict.fromkeys(map(short_name, dtypes))),
         dtype_is_assumed=not is_known(site),
         feeds=step,
-        instructions=_instructions(site, dtypes, None) if request.has_compiler else None,
+        instructions=_instructions(site, dtypes, None, request),
         alternatives=sorted(found, key=lambda a: (not a.is_safe, not a.published_gain)),
     )

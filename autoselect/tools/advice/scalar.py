@@ -11,7 +11,8 @@ from autoselect.kernel import integers
 from autoselect.kernel.functions import SIMPLE_STATEMENTS
 from autoselect.kernel.integers import IntegerSite
 from autoselect.kernel.promises import FITS_24_BITS, FITS_INT32
-from autoselect.kernel.replacement import Substitution, substitution_for
+from autoselect.kernel.replacement import substitution_for
+from autoselect.kernel.rewrites import Substitution
 from autoselect.kernel.sites import Spot
 from autoselect.selection.recipe import Pick
 from autoselect.tools.advice.changes import Changes, Picks, addressed

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from autoselect.backends.targets import sm90
 from autoselect.core.errors import InputError
 from autoselect.formula.scope import UNKNOWN, TritonName
 from autoselect.kernel.document import Document
@@ -159,6 +160,8 @@ def from_autotune(kernel: Function, limit: int = _MAX_CONFIGURATIONS) -> list[St
         if not ast.unparse(call.func).endswith("Config") or not tables:
             continue
         keys, values = getattr(tables[0], "keys", []), getattr(tables[0], "values", [])
+        keys = [*keys, *(ast.Constant(k.arg) for k in call.keywords if k.arg in sm90.OPTIONS)]
+        values = [*values, *(k.value for k in call.keywords if k.arg in sm90.OPTIONS)]
         partial: list[Stated] = [{}]
         for key, value in zip(keys, values, strict=True):
             options = choices.get(getattr(value, "id", ""), [_value(value, kernel, None)])

@@ -116,7 +116,10 @@ def _for_every_use(
 ) -> Finding | None:
     """A helper's line serves other kernels too, which may ask more of it, or guess more."""
     guesses: set[Unstated] = set()
-    for address in finding.picks:
+    for address, pick in finding.picks.items():
+        assumes = pick.form and (pick.form.ordinary or pick.form.finest != "float32")
+        if assumes and len(uses[address]) > 1:  # Its kernel is also another's helper.
+            return None
         for use in uses[address]:
             meets_rules = finding.is_exact or own[address].rules.covers(use.rules)
             if not (use.suits_other_forms and meets_rules):
@@ -138,7 +141,8 @@ def merged(parts: Sequence[Advice], lists_all: bool) -> Advice:
         whole.sites += part.sites
         whole.vetoes |= part.vetoes
         whole.errors += part.errors
-    wanted = {pair for finding in whole.findings for pair in finding.picks.items()}
+    certain = (finding for finding in whole.findings if not (finding.condition or finding.unstated))
+    wanted = {pair for finding in certain for pair in finding.picks.items()}
     spellings = Counter((at, pick.variant) for at, pick in wanted)
     whole.vetoes |= {pair for pair, count in spellings.items() if count > 1}
     kept: dict[object, Finding] = {}
@@ -148,7 +152,13 @@ def merged(parts: Sequence[Advice], lists_all: bool) -> Advice:
         if (is_vetoed and finding.kind == "faster") or (finding.is_minor and not lists_all):
             continue
         what = {"buffer": finding.message, "faster": min(finding.picks, default=[0, 0])[1]}
-        identity = (finding.kind, finding.file, finding.line, what.get(finding.kind))
+        identity: tuple[object, ...] = (
+            finding.kind,
+            finding.file,
+            finding.line,
+            what.get(finding.kind),
+        )
+        identity += (finding.kind == "faster" and bool(finding.condition or finding.unstated),)
         kept.setdefault(
             identity,
             replace(finding, is_proven=False, guesses=frozenset()) if is_vetoed else finding,

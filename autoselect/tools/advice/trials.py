@@ -1,6 +1,7 @@
-"""Compiling one kernel for the A3: with which arguments, and with which edits."""
+"""Compiling one kernel for the target: with which arguments, and with which edits."""
 
 import itertools
+import re
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autoselect.backends.npu import ascend_library_function
-from autoselect.backends.targets import a3, work
+from autoselect.backends.targets import a3, sm90, work
 from autoselect.core import triton_internals
 from autoselect.core.errors import CompileError, summary
 from autoselect.kernel import replacement, signatures
 from autoselect.kernel.document import Document
 from autoselect.kernel.functions import Function, reachable
-from autoselect.kernel.replacement import Rewrite, Substitution
+from autoselect.kernel.rewrites import Rewrite, Substitution
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.sites import Spot
 from autoselect.tools.advice import branches, stated
@@ -34,7 +35,7 @@ class Trial:
     """The kernel, compiled with one set of arguments. Its loops name real files."""
 
     arguments: Arguments
-    compiled: a3.Compiled
+    compiled: a3.Compiled | sm90.Compiled
     work: work.Work
     #: The signatures of the sites that these arguments reach.
     seen: dict[Spot, set[Signature]] = field(default_factory=dict)
@@ -62,10 +63,21 @@ class Trials:
         types = {name: str(each) for name, each in arguments.types.items()}
         return types, {name: builder.real(value) for name, value in arguments.constants.items()}
 
+    def _launch(self, arguments: Arguments, builder: Builder) -> sm90.Launch:
+        """Tensors are aligned, and sizes and strides mostly are."""
+        types, constants = self._for_triton(arguments, builder)
+        aligned = {name for name, each in types.items() if re.fullmatch(r"\*.*|[iu](32|64)", each)}
+        self.guesses |= {n: str(v) for n, v in sm90.OPTIONS.items() if n not in arguments.options}
+        options = sm90.OPTIONS | arguments.options
+        return sm90.Launch(types, constants, aligned - arguments.unaligned, options)
+
     def compile(self, arguments: Arguments, picks: Mapping[Spot, Substitution]) -> Trial:
         """Raises CompileError."""
         functions = reachable(self.kernel)
         jit, builder = self._jit(replacement.rewrite(functions, picks, ascend_library_function))
+        if self._request.target == "sm_90":
+            on_gpu = sm90.compile_kernel(jit, self._launch(arguments, builder))
+            return Trial(arguments, on_gpu, on_gpu.work)
         types, constants = self._for_triton(arguments, builder)
         compiled = a3.compile_kernel(jit, types, constants, arguments.multibuffer)
         counted = work.count(compiled.hivm, builder.paths)
@@ -78,7 +90,10 @@ class Trials:
             given = self._for_triton(trial.arguments, builder)
             # The sites before a failure have reported, and the rest are left alone.
             with suppress(Exception):
-                triton_internals.ascend_front_end(jit, *given, a3.ARCHITECTURE)
+                if self._request.target == "sm_90":
+                    sm90.run_front_end(jit, self._launch(trial.arguments, builder))
+                else:
+                    triton_internals.ascend_front_end(jit, *given, a3.ARCHITECTURE)
 
         trial.seen.update(signatures.observe(sites, trace) if sites else {})
 
@@ -125,6 +140,8 @@ class Trials:
             cases = [
                 (k, b) for k in knowns for b in branches.cases(kernel.definition, self.usage, k)
             ]
+            if main and self._request.target != "a3":
+                break  # The further ones only show whether a tile fits the A3's buffer.
             found = [
                 self._first_that_compiles(*case, done)
                 for case in cases[: 1 if main else _MAX_TRIALS]

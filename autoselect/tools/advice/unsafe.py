@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from autoselect.core.dtypes import dtype_name, short_name
 from autoselect.formula import matching
 from autoselect.formula.evaluation import evaluate
-from autoselect.kernel.replacement import Substitution
+from autoselect.kernel.rewrites import Substitution
 from autoselect.kernel.sites import Site
 from autoselect.selection.recipe import Pick
 from autoselect.tools.advice import replacements
@@ -37,8 +37,8 @@ def _stays_finite(hazard: Hazard, site: Site, pick: Substitution) -> bool:
 
 def _mend(changes: Changes, hazard: Hazard) -> Picks:
     for site in (site for site in changes.sites if site.syntax is hazard.syntax):
-        use, tolerance = changes.uses[site], changes.request.tolerance
-        for found in replacements.safe(site, use, replacements.others(site), tolerance):
+        use = changes.uses[site]
+        for found in replacements.safe(site, use, replacements.others(site), changes.request):
             picks: Picks = {site: found.pick}
             if found.condition or not _stays_finite(hazard, site, found.pick):
                 continue

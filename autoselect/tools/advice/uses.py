@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from autoselect.core.dtypes import FLOATS, NUMBER, short_name
 from autoselect.formula.scope import UNKNOWN, TritonName
+from autoselect.kernel.chains import Chain
 from autoselect.kernel.flow import find_demands
 from autoselect.kernel.functions import Function, reachable
 from autoselect.kernel.sites import Site, Spot
+from autoselect.precision.chains import is_ordinary
 from autoselect.precision.demands import ABSENT, Demand, Typed, Unstated, guesses_in
 from autoselect.tools.advice import callers, stated
 from autoselect.tools.advice.arguments import Guess, complete
@@ -101,15 +103,34 @@ def _typings(
         yield {name: argument.typed() for name, argument in (outside | own).items()}
 
 
+def ordinary_arguments(
+    kernel: Function, usage: Usage, request: Request, unread: Unread
+) -> dict[str, bool]:
+    """For those whose value every launch states, whether all of those values are ordinary."""
+    configurations = stated.from_autotune(kernel, _MAX_CONFIGURATIONS) or [{}]
+    cases = itertools.product(_launches(kernel, usage, unread), configurations)
+    knowns = [launch | configuration | request.given for (launch, _), configuration in cases]
+    values = {name: [known.get(name) for known in knowns] for name in usage.parameters}
+    return {
+        name: all(map(is_ordinary, numbers))
+        for name, each in values.items()
+        if len(numbers := [value for value in each if isinstance(value, int | float)]) == len(each)
+    }
+
+
 def _use(site: Spot, demand: Demand) -> Use:
     operands = [t for types in demand.operands for t in types if t.dtype != ABSENT]
-    if isinstance(site, Site):
+    if isinstance(site, Chain):
+        operands = [typed for typed in operands if typed.dtype != NUMBER]
+        suits = all(typed.dtype in (*FLOATS, "int32", "int64") for typed in operands)
+    elif isinstance(site, Site):
         # Beside a float, it does not matter whether a constant is an integer.
         operands = [typed for typed in operands if typed.dtype != NUMBER]
         suits = all(t.dtype in FLOATS or (t.is_integer and site.is_quotient) for t in operands)
     else:
         suits = all(typed.is_integer or typed.dtype == NUMBER for typed in operands)
-    return Use(demand.rules, suits, guesses_in(frozenset(operands)), demand.guessed_destinations)
+    guesses = guesses_in(frozenset(operands)), demand.guessed_destinations
+    return Use(demand.rules, suits, *guesses, demand.outputs)
 
 
 def find_uses(

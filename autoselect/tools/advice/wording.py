@@ -6,6 +6,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from autoselect.kernel.chain_writing import ORDINARY
 from autoselect.kernel.promises import CONDITIONS
 from autoselect.precision.demands import Unstated
 from autoselect.tools.advice.examination import NO_COMPILER
@@ -43,8 +44,12 @@ def message(finding: Finding) -> str:
             f"That holds only if {CONDITIONS[finding.condition]}: "
             f"if so, end the line with `# autoselect: {finding.condition}`"
         )
-    if finding.needs:
-        flags = " ".join(finding.needs)
+    if names := sorted(scalar.name for scalar in finding.unstated):
+        listed, verb = " and ".join(f"`{name}`" for name in names), "are" if names[1:] else "is"
+        flags = " ".join(sorted(scalar.flag for scalar in finding.unstated))
+        sentences.append(f"That holds only if {listed} {verb} {ORDINARY}: if so, add `{flags}`")
+    if guesses := {guess for guess in finding.guesses if guess.name not in names}:
+        flags = " ".join(sorted({guess.flag for guess in guesses}, reverse=True))
         sentences.append(f"Its patch rests on guessed types: if they are right, add `{flags}`")
         sentences += what_dtype_states(finding.guesses)
     return ". ".join(sentences)
@@ -84,6 +89,10 @@ def _site(site: SiteReport) -> Iterator[str]:
 def _kernel(kernel: KernelReport) -> Iterator[str]:
     state = "compiled" if kernel.compiled else f"did not compile: {kernel.reason}"
     yield f"{shown(kernel.file)}:{kernel.line}: {kernel.name} {state}"
+    for count in kernel.counts:
+        case = "".join(f", with {name}={value}" for name, value in count.case.items())
+        where = "instructions in the main loop" if count.is_main_loop else "instructions"
+        yield f"  {where}{case}: {count.before:,} as written, {count.after:,} after these changes"
     if guesses := ", ".join(f"{name}={value}" for name, value in kernel.assumed.items()):
         yield from textwrap.wrap(
             f"guessed: {guesses}", _WIDTH, initial_indent="  ", subsequent_indent="    "
@@ -116,7 +125,7 @@ def _record(finding: Finding, patches: Patches) -> dict[str, object]:
         **{"kind": finding.kind, "file": shown(finding.file), "line": finding.line},
         **{"message": message(finding), "patch": patches.of(finding), "kernel": finding.kernel},
         **{"before": before, "after": after, "condition": finding.condition},
-        "needs": finding.needs,
+        **{"needs": finding.needs, "origin": finding.origin},
     }
 
 

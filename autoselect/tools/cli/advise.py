@@ -26,6 +26,7 @@ _KERNELS_A_LINE = 20
 
 class Target(str, Enum):
     a3 = "a3"
+    sm_90 = "sm_90"
 
 
 def _examined(survey: "Survey", request: "Request", imports: Imports) -> "list[Advice]":
@@ -45,6 +46,7 @@ def _examined(survey: "Survey", request: "Request", imports: Imports) -> "list[A
 
 
 def _refuse_unknown_names(survey: "Survey", names: list[str]) -> None:
+    from autoselect.backends.targets import sm90
     from autoselect.core.errors import unknown
     from autoselect.kernel.functions import parameters_of, reachable
     from autoselect.tools.advice.usage import names_in
@@ -52,7 +54,7 @@ def _refuse_unknown_names(survey: "Survey", names: list[str]) -> None:
     definitions = [f.definition for function in survey.functions for f in reachable(function)]
     parameters = {parameter.arg for each in definitions for parameter in parameters_of(each)}
     for name in names if definitions and not survey.errors else ():
-        if name not in parameters | names_in(definitions) | {"multibuffer"}:
+        if name not in parameters | names_in(definitions) | {"multibuffer", *sm90.OPTIONS}:
             raise unknown("--arg", name, sorted(parameters)[:200])
 
 
@@ -88,14 +90,17 @@ def command(
     from autoselect.backends import require_triton
 
     require_triton()
-    from autoselect.backends.targets import a3
+    from autoselect.backends.targets import a3, sm90
     from autoselect.tools.advice import findings, stated, wording
     from autoselect.tools.advice.patches import Patches
     from autoselect.tools.advice.survey import Survey, merged
 
     given = stated.from_flags(arg or [])
+    if target is Target.sm_90:
+        sm90.require()
+    has_compiler = target is Target.sm_90 or a3.is_installed()
     request = findings.Request(
-        assumed, profile, given, a3.is_installed(), lists_all, dtype is not None
+        assumed, profile, given, has_compiler, lists_all, dtype is not None, target.value
     )
     import_modules(imports)
     survey = Survey(paths)
@@ -107,7 +112,7 @@ def command(
     if diff:
         sys.stdout.buffer.write(patches.whole(advice.findings))
         if flags := sorted({flag for found in advice.findings for flag in found.needs}):
-            tell(f"Some changes are left out until their types are stated: {' '.join(flags)}")
+            tell(f"Some changes are left out until these are stated: {' '.join(flags)}")
         for sentence in wording.what_dtype_states(g for f in advice.findings for g in f.guesses):
             tell(sentence)
         tell(f"{wording.summary(advice, request.has_compiler)} {wording.NOTE}")

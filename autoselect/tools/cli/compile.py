@@ -58,6 +58,14 @@ def _ascend950_cells(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _print_invented(rows: list[dict[str, Any]]) -> None:
+    formulas = {f"{r['op']} {r['variant']}": r["formula"] for r in rows if r["formula"]}
+    if formulas:
+        print("\nInvented forms:")
+    for name, formula in formulas.items():
+        print(printable(f"{name}: {formula}"))
+
+
 def command(
     target: Annotated[Target, typer.Option(case_sensitive=False)],
     ops: Ops = None,
@@ -103,10 +111,7 @@ def command(
             for r in rows
         ]
         print(f"{_NOTES[target]}\n")
-        print(
-            table(
-                list(lines[0]), [[[printable(cell)] for cell in line.values()] for line in lines]
-            ),
-            end="",
-        )
+        shown_cells = [[[printable(cell)] for cell in line.values()] for line in lines]
+        print(table(list(lines[0]), shown_cells).rstrip() if lines else "There is no form to show.")
+        _print_invented(rows)
     raise typer.Exit(0 if all(row.get("compiles", True) for row in rows) else 1)

@@ -9,7 +9,10 @@ from autoselect.tools.report import wording
 
 _OF_DECISION = ("subject", "kind", "device", "dtype", "shape", "tolerance", "winner", "settings")
 _OF_RACE = ("speedup", "location", "tuned_at", "disturbed", "launch_bound", "captured_winner")
-_OF_CANDIDATE = ("status", "time_us", "device_time_us", "error", "reason", "published_gain")
+_OF_CANDIDATE = (
+    *("status", "time_us", "device_time_us", "error", "reason", "published_gain"),
+    *("origin", "formula"),
+)
 
 
 def _cell(value: object) -> object:

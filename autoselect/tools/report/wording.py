@@ -116,7 +116,20 @@ def decision_tables(decisions: list[Decision]) -> list[Table]:
     groups: dict[str, list[list[list[str]]]] = {}
     for decision in decisions:
         groups.setdefault(circumstances(decision), []).append(cells(decision))
-    return [Table(title, HEADINGS, rows) for title, rows in groups.items()]
+    tables = [Table(title, HEADINGS, rows) for title, rows in groups.items()]
+    return [*tables, *_invented_table(decisions)]
+
+
+def _invented_table(decisions: list[Decision]) -> list[Table]:
+    """None or one. It has the winners that nobody wrote, but for those that a patch shows."""
+    rows = {
+        (d.subject, short_name(d.dtype), won.name, str(won.origin), won.formula): None
+        for d in decisions
+        if (won := d.outcome(d.replacement or "")) and won.formula and not d.patch
+    }
+    shown = [[[printable(cell)] for cell in row] for row in rows]
+    headings = ("subject", "dtype", "winner", "origin", "formula")
+    return [Table("Invented winners", headings, shown)] if rows else []
 
 
 def misses_table(misses: Sequence[Miss]) -> list[Table]:

@@ -48,7 +48,7 @@ class ThisMachine:
             return None
         if recipe.name != decision.replacement:
             return f"its recipe builds {recipe.name}, and not {decision.replacement}"
-        is_known = recipe == LOOKUP or all(pick.variant in op.variants for pick in recipe.picks)
+        is_known = recipe == LOOKUP or all(p.form or p.variant in op.variants for p in recipe.picks)
         if op.variants and not is_known:
             return f"{decision.subject} has no variant named {recipe.name}"
         elements = torch.Size(decision.shape).numel()

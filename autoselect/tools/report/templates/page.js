@@ -83,6 +83,7 @@ function describe(d) {
   }
   const shown = d.candidates.filter((c) => c.example);
   parts.push(
+    ...table("Invented forms", ["candidate", "origin", "status", "formula"], d.candidates.filter((c) => c.formula), (c) => [c.name, c.origin, c.status, c.formula]),
     ...table("Rejected", ["candidate", "input", "result", "expected"], shown, (c) => [c.name, c.example.input, c.example.result, c.example.expected]),
     ...table("Other notes", ["candidate", "status", "reason"], d.candidates.filter((c) => c.reason && !c.example), (c) => [c.name, c.status, c.reason]),
     ...table("Published gains, not measured here", ["candidate", "claim"], d.candidates.filter((c) => c.published_gain), (c) => [c.name, c.published_gain]),

@@ -1,0 +1,1 @@
+"""Formulas that nobody wrote: derived by identities, or fitted to a function's values."""
