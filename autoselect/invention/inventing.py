@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from autoselect.core.errors import UnsupportedError
-from autoselect.formula import tree
+from autoselect.formula import primitives, tree
 from autoselect.formula.matching import function_of
 from autoselect.formula.tree import Node
 from autoselect.invention import fitting, forms
@@ -46,8 +46,12 @@ def invent(
     costs: Cost,
     screen: Callable[[Node], Verdict],
     to_fit: tuple[Node, ValueOracle, fitting.Domain | None] | None = None,
+    ceiling: float = math.inf,
 ) -> list[Pick]:
-    """The cheapest first. `screen` is a quick gate, and `to_fit` is for a function of one value."""
+    """The cheapest first. `screen` is a quick gate, and `to_fit` is for a function of one value.
+
+    `ceiling` is the cost of any other form that races anyway.
+    """
 
     cost = functools.cache(costs)
 
@@ -62,7 +66,8 @@ def invent(
         """The cost of the cheapest that is precise, and is as sure to pass the gate as `beside`."""
         unsure = set(costs.instructions.imprecise) - (_primitives(beside) if beside else set())
         sure = (formula for formula in formulas if not unsure & _primitives(formula))
-        return next((cost(f) for f in sorted(sure, key=cost) if is_precise(f)), math.inf)
+        cheaper = (formula for formula in sorted(sure, key=cost) if cost(formula) < ceiling)
+        return next(map(cost, filter(is_precise, cheaper)), ceiling)
 
     found: dict[Node, Literal["derived", "fitted"]] = {}
     with np.errstate(all="ignore"):
@@ -70,7 +75,10 @@ def invent(
         found |= dict.fromkeys(derive(starts, costs, is_precise), "derived")
         to_beat = least([*written, *found]) - _LEAST_GAIN
         if to_fit and (fitted := fitting.fit(*to_fit, costs, to_beat, is_precise)):
-            found |= dict.fromkeys(derive([fitted], costs, is_precise), "fitted")
+            # A fit is in its cheapest order already, so only a hardware form can improve it.
+            has_hardware = any(map(costs.instructions.has, primitives.HARDWARE))
+            improved = derive([fitted], costs, is_precise) if has_hardware else [fitted]
+            found |= dict.fromkeys(improved, "fitted")
         # Two with the same functions differ only in their last bits, and would tie.
         cheapest: dict[tuple[str, ...], Node] = {}
         for formula in sorted(found, key=cost):
@@ -82,10 +90,9 @@ def invent(
     return [forms.as_pick(formula, found[formula]) for formula in cheapest.values()][:MOST_FORMS]
 
 
-def for_chain(rule: ChainRule, cost: Cost, rivals: Sequence[Node] = ()) -> list[Pick]:
-    """`rivals` are other ways to write it that race anyway."""
+def for_chain(rule: ChainRule, cost: Cost, ceiling: float = math.inf) -> list[Pick]:
     [operand, *others] = rule.operands
     is_unary = not others and operand.dtype == "float32"
     with np.errstate(all="ignore"):
         to_fit = (tree.argument(0, "float32"), rule.screening_oracle, None) if is_unary else None
-    return invent([rule.written, *rivals], cost, rule.screen, to_fit)
+    return invent([rule.written], cost, rule.screen, to_fit, ceiling)

@@ -80,7 +80,7 @@ def expression(rewrite: Rewrite, chain: Chain, pick: Substitution, scope: Scope)
         formula, names, tl=tl, temporaries=chain.spare_prefix, override=spelled
     )
     lines = [*_assertions(chain, pick, names, tl), *steps]
-    if lines or chain.followed or len(result) > 2 * len(chain.text):
+    if lines or chain.followed or any(n.op in primitives.HARDWARE for n in tree.walk(formula)):
         was = text.statements(chain.written, names, tl=tl, temporaries=None, override=spelled)[1]
         lines.insert(0, f"# Computes {' '.join(was.split())}.")
     for line in lines:

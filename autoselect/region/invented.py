@@ -80,19 +80,14 @@ def for_op(
     return invent(written, Cost(instructions, varying_by(op.accesses)), screen, to_fit)
 
 
-def _unfenced_before_functions(formula: Node) -> Node:
-    """A product's rounding matters to a sum that takes it. An exponential rounds as much itself."""
-    nodes, summed = tree.walk(formula), set[Node]()
-    for node in reversed(nodes):
+def _sums_a_product(formula: Node) -> bool:
+    """That sum would show any change of the product's last bit. An exponential rounds as much."""
+    summed: set[Node] = set()
+    for node in reversed(tree.walk(formula)):
         passes_on = node.op in (*primitives.SCALING, "fence")
         if node in summed if passes_on else function_of(node) not in _EXPONENTIALS:
             summed.update(node.args)
-    rebuilt: dict[Node, Node] = {}
-    for node in nodes:
-        args = [rebuilt[arg] for arg in node.args]
-        is_idle = node.op == "fence" and node not in summed
-        rebuilt[node] = args[0] if is_idle else tree.node(node.op, node.dtype, args, node.value)
-    return rebuilt[formula]
+    return any(node.op == "fence" for node in summed)
 
 
 def rule_for_region(
@@ -106,17 +101,19 @@ def rule_for_region(
     is_plain = len(program.output_dtypes) == 1 and not program.reduces
     if tolerance == "strict" or not is_plain or any(each.dtype not in FLOATS for each in inputs):
         return None
+    if _sums_a_product(written):
+        return None
     operands, demand = tuple(Operand(each.dtype) for each in inputs), Demand.strictest(len(inputs))
-    start = _unfenced_before_functions(written)
+    start = tree.without("fence", written)
     return ChainRule(start, operands, tolerance, demand, frozenset(), instructions)
 
 
 @functools.lru_cache(maxsize=1024)
 def for_region(rule: ChainRule, cheapest: Node, inputs: tuple[Input, ...]) -> Sequence[Pick]:
-    """At most one, since its ops' own forms race too."""
+    """At most one, and only if it beats the `cheapest` combination of its ops' own forms."""
     cost = Cost(rule.instructions, varying_by([each.access for each in inputs]))
     try:
         # A copy, so that the cache does not keep the rule's probes.
-        return for_chain(replace(rule), cost, [cheapest])[:1]
+        return for_chain(replace(rule), cost, ceiling=cost(cheapest))[:1]
     except UnsupportedError:  # Only Triton can run one of its variants.
         return ()

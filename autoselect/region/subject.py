@@ -63,12 +63,12 @@ class RegionSubject(TensorSubject):
         written = plainest_and_cheapest(region.computed, region.axes, space, self)
         if not written or not (rule := self._rule_for_whole_forms(written[0])):
             return space
-        picks = invented.for_region(rule, written[1], self.inputs)
+        picks = invented.for_region(rule, tree.convert(written[1], self.dtype), self.inputs)
         return replace(space, listed=[*space.listed, *(Candidate((pick,)) for pick in picks)])
 
     def _rule_for_whole_forms(self, plainest: Node) -> ChainRule | None:
         what = self.inputs, self.call.tolerance, self.backend.instructions
-        return invented.rule_for_region(plainest, *what)
+        return invented.rule_for_region(tree.convert(plainest, self.dtype), *what)
 
     def lower(self, root: Node, at_site: lowering.AtSite) -> Node:
         return lowering.lower(root, at_site, self.backend.device, self.region.rounds_every_step)

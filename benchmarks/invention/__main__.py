@@ -104,9 +104,8 @@ def cold(earlier: Path, rounds: int = 3) -> None:
         {key: statistics.median(r[key] for r in rs) for key in rs[0]} for rs in runs.values()
     )
     ratios = {key: new[key] / old[key] for key in old}
-    print(
-        f"{hardware(CPU)}\nA cold key at 2^20: {statistics.median(new.values()):.2f} s in the median"
-    )
+    print(hardware(CPU))
+    print(f"A cold key at 2^20: {statistics.median(new.values()):.2f} s in the median")
     print(f"Over {earlier}: {statistics.geometric_mean(ratios.values()):.2f} in the geometric mean")
     for key in sorted(ratios, key=ratios.__getitem__)[-6:]:
         print(f"  {key}: {old[key]:.2f} -> {new[key]:.2f} s, {ratios[key]:.2f}")

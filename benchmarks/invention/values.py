@@ -27,7 +27,7 @@ def cases() -> Iterator[tuple[str, torch.Tensor, float]]:
     yield "negative scale", noise, -SCALE
     for name, masked in (("finfo.min mask", slice(0, 70)), ("fully masked rows", slice(None))):
         for scale in (1.0, -1.0):
-            q, k, v = tensors = noise * 0.4
+            q, k, _ = tensors = noise * 0.4
             q[..., 0], k[..., 0] = 0, 0
             q[0, ::3, 0], k[0, masked, 0] = 1, lowest * scale
             yield f"{name}, scale {scale:g}", tensors, scale
