@@ -14,7 +14,8 @@ def clock(*favoured):
     def seconds(candidate, calls):
         is_incumbent = candidate.name in ("torch", "original", "inductor", "aot_eager", "recording")
         parts = candidate.name.replace(", ", "=").split("=")
-        matches = sum(re.sub(r"^(derived|fitted)_\w+", r"\1", part) in favoured for part in parts)
+        origins = [part.partition("_")[0] for part in parts if re.match("derived_|fitted_", part)]
+        matches = sum(part in favoured for part in (*parts, *origins))
         return calls * (8e-3 if is_incumbent else 4e-3) / 8**matches
 
     return seconds

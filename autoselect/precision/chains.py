@@ -12,6 +12,7 @@ from torch import Tensor
 from autoselect.backends.instructions import InstructionSet
 from autoselect.core.dtypes import FLOATS
 from autoselect.core.tolerance import Tolerance
+from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.tree import Node
 from autoselect.precision import probes
@@ -78,6 +79,16 @@ class ChainRule:
     def _typed(self, formula: Node) -> Node:
         return retyped(formula, [operand.dtype for operand in self.operands])
 
+    def _with_constants(self, position: int, probed: Tensor) -> Tensor:
+        """A further eighth, in which the chain's own constants occur, since `x - 8` is 0 at 8."""
+        written = [node.value for node in tree.walk(self.written) if node.op == "const"]
+        named = [each.constant for each in self.operands if each.constant is not None]
+        constants, random = np.array([1, *written, *named], float), np.random.default_rng(position)
+        others = random.permutation(flat64(probed[: len(probed) // 8]))
+        own = random.choice(np.concatenate([constants, -constants]), len(others))
+        further = torch.from_numpy(np.where(random.random(len(own)) < 0.4, own, others))
+        return torch.cat([probed, further.to(probed.dtype)])
+
     def _possible(self, position: int, probed: Tensor) -> Tensor:
         """With the values that this operand cannot have replaced by some that it can."""
         operand, values = self.operands[position], flat64(probed)
@@ -124,7 +135,7 @@ class ChainRule:
         return replace(bound, probes_nan=bound.probes_nan and NO_NAN not in self.promises)
 
     def _oracle(self, probed: Sequence[Tensor], compute: Compute | None) -> ValueOracle:
-        operands = [self._possible(position, x) for position, x in enumerate(probed)]
+        operands = [self._possible(k, self._with_constants(k, x)) for k, x in enumerate(probed)]
         compute = compute or functools.partial(emulate, instructions=self.instructions)
         written = compute(self._typed(self.written), operands)
 

@@ -33,10 +33,11 @@ def _step(
         result = torch.exp2(given[0] * math.log2(math.e))
     else:
         result = ideal_step(node, *given)
-    if node is off:
-        error = (result.double().abs() * approximation.relative).clamp(min=approximation.absolute)
-        result = torch.where(result.isfinite(), result + sign * error, result).float()
-    return _flushed(result) if approximation.flushes_subnormals else result
+    result = _flushed(result) if approximation.flushes_subnormals else result
+    if node is not off:
+        return result
+    error = (result.double().abs() * approximation.relative).clamp(min=approximation.absolute)
+    return torch.where(result.isfinite(), result + sign * error, result).float()
 
 
 def emulate(formula: Node, operands: Sequence[Tensor], instructions: InstructionSet) -> Tensor:

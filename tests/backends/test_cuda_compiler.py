@@ -8,6 +8,7 @@ from autoselect.backends.protocol import default_settings
 from autoselect.backends.targets import a3
 from autoselect.core.dtypes import HALVES
 from autoselect.formula import tree
+from autoselect.formula.primitives import HARDWARE, PRIMITIVES
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import apply
 from tests import launches
@@ -112,3 +113,20 @@ def test_product_is_contracted_unless_it_was_rounded_to_16_bits(cuda, dtype):
     rounded = tree.cast(tree.cast(square, dtype), "float32")
     assert "fma." in ptx_of(cuda, apply("add", square, x), dtype)
     assert "fma." not in ptx_of(cuda, apply("add", rounded, x), dtype)
+
+
+@pytest.mark.parametrize(
+    ("primitive", "instruction"),
+    [
+        *[(name, PRIMITIVES[name].ptx) for name in HARDWARE],
+        *[("exp2", "ex2.approx.ftz.f32"), ("rsqrt", "rsqrt.approx.ftz.f32")],
+        *[("exp", "ex2.approx.f32"), ("sqrt", "sqrt.approx.ftz.f32")],
+    ],
+)
+def test_primitive_is_the_instruction_that_it_is_judged_as(cuda, primitive, instruction):
+    program = Program(apply(primitive, tree.argument(0, "float32")), (Input("float32"),))
+    [kernel], layout = cuda.compile([program]), analyse([torch.empty(4096)])
+    compiled = kernel.compiled(layout, default_settings(cuda.launch_space(layout)))
+    assert instruction in compiled.asm["ptx"]
+    flushes = cuda.instructions.approximations[primitive].flushes_subnormals
+    assert flushes == (".ftz" in instruction)

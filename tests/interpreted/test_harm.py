@@ -1,7 +1,5 @@
 """The candidate that would change a result is made the fastest, and must not run."""
 
-import re
-
 import pytest
 import torch
 import triton
@@ -103,4 +101,4 @@ def test_factors_are_bracketed_anew_only_where_the_line_promises_they_are_modera
     x[0, 0] = 1.0 if is_promised else 1e30
     stored = f"tl.exp(-tl.abs(tl.trans(x) - x) * tl.max(x) * tl.sum(x)).to(tl.float16)){comment}"
     assert later(stored, x, "derived").tolist() == [[1.0] * 16] * 16
-    assert bool(re.search(r"\* \(tl.\w+\(x\) \* \(?tl", decisions()[0].patch)) == is_promised
+    assert ("* (tl.max(x) * -1.0 * tl.sum(x))" in decisions()[0].patch) == is_promised

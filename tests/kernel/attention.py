@@ -33,5 +33,7 @@ def compile_candidates(backend):
     reach = functools.partial(find_reach, functions[0], given, grid)
     subject.sandbox = Sandbox(given, 2**30, reach)
     seen = subject.observe()
-    assert [{s.dtypes for s in found} for found in seen.values()] == [{("float32",)}] * 5
+    assert [{s.dtypes for s in seen[site]} for site in subject.sites.values()] == [
+        {("float32",)}
+    ] * 8
     return [subject.machine_code(built, {}) for built in build(subject, CANDIDATES)]

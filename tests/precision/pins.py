@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from autoselect import Tolerance
+from autoselect.backends.instructions import NVIDIA
 from autoselect.backends.layout import layout_of
 from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.registry import BUILT_IN
@@ -23,6 +24,7 @@ from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.precision import agreement, probes, region_probes, rows, trial_data
 from autoselect.precision.bounds import bound_for
+from autoselect.precision.chains import ChainRule, Operand
 from autoselect.precision.demands import Demand
 from autoselect.precision.gate import GATE_VERSION, gate
 from autoselect.precision.op_rule import OpRule
@@ -158,6 +160,25 @@ def site_rule():
     yield of_values([rule._oracle.expected])
 
 
+def chain_rule():
+    x, y = tree.arguments(["float32"] * 2)
+    written = tree.apply("sigmoid", x * y)
+    forms = [
+        1 / (1 + tree.apply("exp2", x * (y * -1.4426950408889634))),
+        tree.apply("rcp_approx", 1 + tree.apply("exp", -(x * y))),
+        tree.apply("tanh_approx", x * y * 0.5) * 0.5 + 0.5,
+        written + 3e-5,
+        written * (1 + 2.0**-9),
+    ]
+    demands = [Demand.strictest(2), Demand(is_an_exponent=True), Demand(is_stored=True)]
+    demands.append(Demand(finest="float32", is_stored=True, is_a_factor=True))
+    for demand, is_ordinary in itertools.product(demands, (False, True)):
+        operands = (Operand(), Operand(is_ordinary=is_ordinary))
+        rule = ChainRule(written, operands, "default", demand, frozenset(), NVIDIA)
+        yield [rule.screen(form).passed for form in forms]
+    yield of_values(probes.mixed_operands(["float32", "bfloat16"], 256))
+
+
 def agreement_rules():
     x = torch.arange(1.0, 100)
     for by in (2.0**-k * m for k in range(2, 25) for m in (1, 1.25, 1.5)):
@@ -189,6 +210,7 @@ PARTS = {
     "rule for ops": lambda: list(op_rule()),
     "rule for regions": lambda: list(region_rule()),
     "rule for sites": lambda: list(site_rule()),
+    "rule for chains": lambda: list(chain_rule()),
     "rules of agreement": lambda: list(agreement_rules()),
     **{f"reference of {name}": lambda op=op: of_op(op) for name, op in BUILT_IN.items()},
 }
