@@ -18,7 +18,7 @@ STABLE = {
     ],
     "TRITON_INTERPRET=1 python kernel.py": [r"^.*\S"],
     "autoselect advise kernel.py --dtype fp32": [r"^kernel\.py:.*", r"^  [-+] .*"],
-    "autoselect report --ops sigmoid": [r"^sigmoid +(\w+) +(\w+) ", r"exp_ratio: .*"],
+    "autoselect report --ops sigmoid": [r"^sigmoid +(\w+) +(\d\w+) ", r"exp_ratio: .*"],
     "autoselect report -o report.html": [],
 }
 
