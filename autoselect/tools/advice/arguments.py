@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from autoselect.backends.targets import sm90
 from autoselect.core.dtypes import short_name
 from autoselect.formula.scope import TritonName
+from autoselect.tools.advice.launches import Launch
 from autoselect.tools.advice.stated import Stated, Type
 from autoselect.tools.advice.usage import Usage
 
@@ -36,6 +37,8 @@ class Arguments:
     #: For a GPU: the launch's options, and the integers that are known not to be multiples of 16.
     options: dict[str, object] = field(default_factory=dict)
     unaligned: set[str] = field(default_factory=set)
+    #: Every launch that compiles to this, each with `--arg` and the configuration in `stated`.
+    launches: list[Launch] = field(default_factory=list, compare=False)
 
     def shown(self, names: set[str]) -> dict[str, str]:
         values = {**self.types, **self.constants}

@@ -30,4 +30,5 @@ def findings(compiler: Trials, trials: Sequence[Trial]) -> Iterator[Finding]:
             told.append(tile)
             message = f"{reason}{_described(tile, arguments)}. Use a smaller tile"
             place = (kernel.document.path, kernel.definition.lineno)
-            yield Finding("buffer", *place, message, size=OVERFLOW in reason)
+            overflows = OVERFLOW in reason
+            yield Finding("buffer", *place, message, size=overflows, fails_check=overflows)

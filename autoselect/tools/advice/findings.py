@@ -10,11 +10,12 @@ from autoselect.kernel.rewrites import Substitution
 from autoselect.kernel.sites import Spot
 from autoselect.precision.demands import Demand, Unstated
 from autoselect.selection.recipe import Candidate, Origin, Pick
+from autoselect.tools.advice.launches import Launch
 from autoselect.tools.advice.stated import Stated
 
-Kind = Literal["unsafe", "buffer", "scalar", "faster"]
+Kind = Literal["unsafe", "buffer", "recompile", "scalar", "structure", "faster"]
 #: In the order of their weight.
-KINDS: tuple[Kind, ...] = ("unsafe", "buffer", "scalar", "faster")
+KINDS: tuple[Kind, ...] = ("unsafe", "buffer", "recompile", "scalar", "structure", "faster")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Request:
     #: Whether the user gave `dtype`. Otherwise it is a guess.
     states_dtype: bool = False
     target: Literal["a3", "sm_90"] = "a3"
+    #: By a kernel's file and name. They take the place of the launches in the source.
+    recorded: dict[tuple[str, str], list[Launch]] = field(default_factory=dict)
 
     @property
     def instructions(self) -> InstructionSet:
@@ -81,6 +84,10 @@ class Finding:
 
     #: The scalars whose values must be stated first.
     unstated: frozenset[Unstated] = frozenset()
+    #: Code of a better shape, for a finding that has no patch.
+    sketch: str | None = None
+    #: Whether `--check` fails on it, unless it is minor.
+    fails_check: bool = False
 
     @property
     def origin(self) -> Origin | None:

@@ -95,7 +95,9 @@ def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Findi
         elements = max(loop.elements for loop in line.loops)
         fault = f"{' and '.join(operations)}, one element at a time over {elements:,}"
         size, is_minor = _steps(line.loops), elements < _LEAST_ELEMENTS or _is_kept(changes, line)
-        finding = Finding("scalar", line.file, line.number, fault, size, is_minor=is_minor)
+        finding = Finding(
+            "scalar", line.file, line.number, fault, size, is_minor=is_minor, fails_check=True
+        )
         picks, condition = _picks(changes, line)
         effect = changes.effect(picks) if picks else None
         if effect and effect.is_a_gain and effect.saves_scalar_steps:

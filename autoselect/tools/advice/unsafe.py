@@ -62,4 +62,5 @@ def findings(changes: Changes) -> Iterator[Finding]:
             message=f"it gives {hazard.example} ({dtype})",
             picks=addressed(picks),
             is_proven=bool(picks),
+            fails_check=True,
         )

@@ -92,8 +92,9 @@ def command(
     require_triton()
     from autoselect.backends.targets import a3, sm90
     from autoselect.tools.advice import findings, stated, wording
+    from autoselect.tools.advice.merging import merged
     from autoselect.tools.advice.patches import Patches
-    from autoselect.tools.advice.survey import Survey, merged
+    from autoselect.tools.advice.survey import Survey
 
     given = stated.from_flags(arg or [])
     if target is Target.sm_90:
@@ -124,5 +125,5 @@ def command(
         tell(error)
     if advice.errors:
         raise typer.Exit(2)
-    if check and any(f.kind in ("unsafe", "scalar") and not f.is_minor for f in advice.findings):
+    if check and any(f.fails_check and not f.is_minor for f in advice.findings):
         raise typer.Exit(1)
