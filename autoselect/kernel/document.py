@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import functools
 import io
 import os
 import tokenize
@@ -53,7 +54,21 @@ class Document:
 
     def is_kept(self, node: Any) -> bool:
         lines = range(node.lineno, node.end_lineno + 1)
-        return any(KEEP_COMMENT.search(self.comments.get(line, "")) for line in lines)
+        is_marked = any(KEEP_COMMENT.search(self.comments.get(line, "")) for line in lines)
+        return is_marked or node.lineno in self.fallback_lines
+
+    @functools.cached_property
+    def fallback_lines(self) -> set[int]:
+        """Those under an `else` that is marked to be kept: the rare case of a fast path."""
+        marked = {n for n, comment in self.comments.items() if KEEP_COMMENT.search(comment)}
+        marked = {n for n in marked if self.lines[n - 1].lstrip().startswith("else:")}
+        branches = (n for n in ast.walk(self.module) if isinstance(n, ast.If) and n.orelse)
+        return {
+            line
+            for branch in (branches if marked else ())
+            if marked.intersection(range(branch.body[-1].end_lineno or 0, branch.orelse[0].lineno))
+            for line in range(branch.orelse[0].lineno, (branch.end_lineno or 0) + 1)
+        }
 
     def has_comment_inside(self, node: Any) -> bool:
         return any(line in self.comments for line in range(node.lineno, node.end_lineno))

@@ -17,6 +17,7 @@ from autoselect.core import settings
 from autoselect.core.calls import MAX_PLANS
 from autoselect.core.errors import warn_once
 from autoselect.kernel import packages
+from autoselect.kernel.launch_guard import LaunchGuard
 from autoselect.kernel.selected import (
     AsWritten,
     SelectedKernel,
@@ -44,6 +45,10 @@ def with_empty_cache(entry: Any) -> Any:
     return private
 
 
+class _BeyondLimits(Exception):
+    pass
+
+
 class _Copies:
     """Of one LibEntry. Its own key tells dtypes and constexprs apart, so ours adds the rest."""
 
@@ -56,6 +61,14 @@ class _Copies:
     def forget_plans(self) -> None:
         self._copies.clear()
 
+    def _checked(self, guards: list[LaunchGuard], grid: Any, arguments: dict[str, Any]) -> Any:
+        """Only a grid function sees a cached launch's constexprs, just before that launch."""
+        is_cached = this_thread.as_written is not self.selected.fn
+        sizes = grid(arguments) if callable(grid) else grid
+        if is_cached and not all(guard.check((), arguments, sizes)[0] for guard in guards):
+            raise _BeyondLimits
+        return sizes
+
     def run(self, /, *args: Any, **keywords: Any) -> Any:
         exact = settings.current().shape_key == "exact"
         given = (*args, *keywords.values())
@@ -64,7 +77,16 @@ class _Copies:
         key = (torch.are_deterministic_algorithms_enabled(), *sizes, *floats)
         private, plans = self._copies.get(key) or (with_empty_cache(self._entry), {})
         this_thread.served = None
-        compiled, constexprs = self._librarys_run(private, *args, **keywords)
+        guards = [plan.run for plan in plans.values() if isinstance(plan.run, LaunchGuard)]
+        checked = {"grid": functools.partial(self._checked, guards, keywords["grid"])}
+        try:
+            options = keywords | checked if guards else keywords
+            compiled, constexprs = self._librarys_run(private, *args, **options)
+        except _BeyondLimits:
+            if call_counts.active:
+                call_counts.record(self.selected.place, self.selected.beyond_limits)
+            with AsWritten(self.selected.fn):
+                return self._librarys_run(self._entry, *args, **keywords)
         if this_thread.served:  # The copy had no kernel for this launch, and asked the selection.
             plans[compiled] = this_thread.served
             if this_thread.served.is_final and (

@@ -14,7 +14,7 @@ from autoselect.kernel import chain_writing
 from autoselect.kernel.chains import Chain
 from autoselect.kernel.document import Document, Edit
 from autoselect.kernel.functions import Function
-from autoselect.kernel.integers import IntegerSite
+from autoselect.kernel.passages import Passage, spelled_out
 from autoselect.kernel.rewrites import SIMPLE, Rewrite, Substitution, bracketed
 from autoselect.kernel.sites import Site, Spot
 from autoselect.selection.recipe import Pick
@@ -68,14 +68,7 @@ class _Writer:
             return lines, f"{bracketed(result)}.to({bracketed(' + '.join(names))}.dtype)"
         return lines, f"{bracketed(result)}.to({tl}.{pick.result})" if pick.result else result
 
-    def _in_int32(self, site: IntegerSite, pick: Substitution, operands: Sequence[str]) -> str:
-        tl, pairs = self.tl, zip(operands, pick.casts, strict=True)
-        source = site.spelled([f"{tl}.cast({o}, {tl}.int32)" if cast else o for o, cast in pairs])
-        return f"{bracketed(source)}.to({tl}.{pick.result})" if pick.result else source
-
     def expression(self, pick: Substitution, operands: Sequence[str]) -> str:
-        if isinstance(self.site, IntegerSite):
-            return self._in_int32(self.site, pick, operands)
         assert isinstance(self.site, Site)
         op, variant = self.site.op, pick.variant
         formula = op.formula_in_float32(variant)
@@ -132,7 +125,9 @@ def rewrite(
         current = rewrites.setdefault(document, Rewrite(document))
         current.edited.append(site.syntax)
         scope = function_of(site, functions).scope
-        if isinstance(site, Chain):
+        if isinstance(site, Passage):
+            source = spelled_out(picks[site].text, current, scope)
+        elif isinstance(site, Chain):
             source = chain_writing.expression(current, site, picks[site], scope)
         else:
             writer = _Writer(current, site, scope, library)
@@ -144,9 +139,6 @@ def rewrite(
 
 def substitution_for(pick: Pick, dtypes: Sequence[str], result: str) -> Substitution:
     """For a site whose dtypes are known."""
-    if "int64" in dtypes or result.startswith("int"):
-        narrowed = tuple(dtype == "int64" for dtype in dtypes)
-        return Substitution(pick.variant, narrowed, result if result == "int64" else None)
     widened = tuple(dtype in HALVES and not pick.in_half for dtype in dtypes)
     is_all_float32 = not set(dtypes) & set(HALVES) and result == "float32"
     return Substitution(pick.variant, widened, None if is_all_float32 else result)

@@ -19,7 +19,7 @@ SIMPLE = re.compile(r"[\w.]+(\[[\w:, ]*\])?")
 class Substitution:
     """How a variant is written in a site's place.
 
-    `casts` says which operands are cast: to float32, or in an integer site to int32.
+    `casts` says which operands are cast to float32.
     `result` is the dtype to cast to: a name, "like" for that of the operands, or None for no cast.
     """
 
@@ -33,6 +33,8 @@ class Substitution:
     form: Form | None = None
     outputs: tuple[str, ...] = ()
     pinned: tuple[str | None, ...] = ()
+    #: For a passage, all that takes its place.
+    text: str = ""
 
 
 @dataclass

@@ -17,6 +17,7 @@ from autoselect.core.triton_internals import is_jit, is_wrap_triton
 from autoselect.kernel import live
 from autoselect.kernel.devices import target_for
 from autoselect.kernel.functions import Function
+from autoselect.kernel.launch_guard import BEYOND_LIMITS, LaunchGuard
 from autoselect.kernel.subject import KernelSubject
 from autoselect.precision.chains import is_ordinary
 from autoselect.runtime import call_counts, reasons
@@ -92,7 +93,8 @@ def _specialisation(value: object) -> object:
 
 
 def _winning_kernel(subject: KernelSubject, choice: Choice) -> Any:
-    return choice.built.kernel
+    built = choice.built
+    return LaunchGuard(built.kernel, built.limits) if built.limits else built.kernel
 
 
 class SelectedKernel(Heuristics):  # type: ignore[misc]
@@ -112,6 +114,7 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         self._at_run_time = {
             n for n, p in parameters.items() if "constexpr" not in str(p.annotation)
         }
+        self.beyond_limits = Plan(jit, BEYOND_LIMITS, is_final=False)
         self._dispatcher = Dispatcher(self.__name__, jit, self._subject_for, _winning_kernel)
 
     def __getattr__(self, name: str) -> Any:
@@ -149,10 +152,22 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **keywords: Any) -> Any:
         is_original = steps_aside(self.fn, warmup)
         with AsWritten(self.fn):
-            kernel = self.fn if is_original else self._kernel_for(args, keywords, grid)
+            kernel, grid = (self.fn, grid) if is_original else self._serve(args, keywords, grid)
             return kernel.run(*args, grid=grid, warmup=warmup, **keywords)
 
-    def _kernel_for(self, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> Any:
+    def _serve(self, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> tuple[Any, Any]:
+        """The kernel to launch, and its grid."""
+        plan = self._plan_for(args, keywords, grid)
+        kernel = plan.run
+        if isinstance(kernel, LaunchGuard):
+            holds, grid = kernel.check(args, keywords, grid)
+            kernel, plan = (kernel.kernel, plan) if holds else (self.fn, self.beyond_limits)
+        this_thread.served = plan
+        if call_counts.active:
+            call_counts.record(self.place, plan)
+        return kernel, grid
+
+    def _plan_for(self, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> Plan:
         given = dict(zip(self._names, args, strict=False), **keywords)
         tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
         traits = self._traits(given)
@@ -165,10 +180,7 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
                 plan = Plan(self.fn, reason, is_final=False)
             else:
                 plan = self._dispatcher.new_plan(launch, given, tensors, traits, grid)
-        this_thread.served = plan
-        if call_counts.active:
-            call_counts.record(self.place, plan)
-        return plan.run
+        return plan
 
     def warmup(self, *args: Any, **keywords: Any) -> Any:
         return self.fn.warmup(*args, **keywords)

@@ -45,13 +45,7 @@ class Signature:
     @classmethod
     def of(cls, pick: Pick, arity: int) -> "Signature":
         dtypes = pick.dtypes * (arity + 1) if len(pick.dtypes) == 1 else pick.dtypes
-        if len(dtypes) != arity + 1 or not set(dtypes) <= {
-            *FLOATS,
-            NUMBER,
-            "int1",
-            "int32",
-            "int64",
-        }:
+        if len(dtypes) != arity + 1 or not set(dtypes) <= {*FLOATS, NUMBER, "int32", "int64"}:
             raise UnsupportedError(f"{pick.place} does not name a site's dtypes")
         return cls(dtypes[:-1], dtypes[-1])
 

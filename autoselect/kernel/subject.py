@@ -24,13 +24,15 @@ from autoselect.core.triton_internals import compiler_flags, is_jit
 from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.scope import TritonName, meaning
-from autoselect.kernel import chain_forms, integers, live, promises, replacement, signatures
+from autoselect.kernel import chain_forms, integer_forms, live, replacement, signatures
 from autoselect.kernel.chain_forms import ChainForms
 from autoselect.kernel.chains import Chain, find_chains
 from autoselect.kernel.devices import Accelerator, Interpreter
 from autoselect.kernel.flow import find_demands
 from autoselect.kernel.functions import Function
-from autoselect.kernel.integers import IntegerSite
+from autoselect.kernel.launch_guard import BEYOND_LIMITS, LaunchGuard
+from autoselect.kernel.magnitudes import Limit
+from autoselect.kernel.passages import Passage
 from autoselect.kernel.reach import find_reach
 from autoselect.kernel.replacement import substitution_for
 from autoselect.kernel.rewrites import Substitution
@@ -48,7 +50,7 @@ from autoselect.selection.search import SearchSpace
 from autoselect.selection.store.decision import Outcome
 from autoselect.selection.subject import Built, Runner, Subject
 
-AnySite = Site | IntegerSite | Chain
+AnySite = Site | Passage | Chain
 
 
 def _typed(value: object) -> Typed:
@@ -59,16 +61,6 @@ def _typed(value: object) -> Typed:
         return Typed(ABSENT)
     found = meaning(value)
     return Typed(found.leaf if isinstance(found, TritonName) else NUMBER, is_scalar=True)
-
-
-def _admitted_integer_sites(functions: Sequence[Function]) -> list[IntegerSite]:
-    """Those whose other form may be right. Their dtypes are not known yet."""
-    return [
-        site
-        for site in integers.find_integer_sites(functions)
-        if promises.FITS_INT32 in site.promises
-        or (site.has_another_form(["int32"], "int32") and site.divides_only_lanes)
-    ]
 
 
 def _labelled(sites: Sequence[AnySite]) -> dict[str, AnySite]:
@@ -82,15 +74,12 @@ def _labelled(sites: Sequence[AnySite]) -> dict[str, AnySite]:
     return labels
 
 
-def _has_integer_form(site: IntegerSite, signature: Signature) -> bool:
-    operands = signature.operands
-    return site.has_another_form(operands, signature.result) and not site.unpromised(operands)
-
-
 @dataclass(frozen=True, eq=False)
 class Rewritten(Built):
     #: A copy of the jit function, with some of its sites replaced.
     kernel: Any
+    #: It may be launched only within these.
+    limits: tuple[Limit, ...]
 
 
 class KernelSubject(Subject[Rewritten]):
@@ -120,7 +109,10 @@ class KernelSubject(Subject[Rewritten]):
             if (isinstance(value, float) or type(traits.get(name)) is int) and is_ordinary(value)
         }
         self._fuses = target.fuses(given)
-        self.sites = _labelled([*of_ops, *chains, *_admitted_integer_sites(functions)])
+        self._integer_forms = {
+            form.passage(): form for form in integer_forms.for_launch(jit, functions[0], given)
+        }
+        self.sites = _labelled([*of_ops, *chains, *self._integer_forms])
         self.sandbox: Sandbox | None = None
         self._space = SearchSpace()
         tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
@@ -132,7 +124,7 @@ class KernelSubject(Subject[Rewritten]):
         )
         source = digest(
             jit_digest(jit),
-            [[name, *site.identity] for name, site in self.sites.items()],
+            [[name, *self._identity(site)] for name, site in self.sites.items()],
             {
                 name: jit_digest(given[name]) if is_jit(given[name]) else repr(trait)
                 for name, trait in traits.items()
@@ -153,6 +145,9 @@ class KernelSubject(Subject[Rewritten]):
             {**self.device.toolchain(), **gate_of(site.op for site in of_ops)},
         )
 
+    def _identity(self, site: AnySite) -> list[object]:
+        return [self._integer_forms[site].edit.text] if isinstance(site, Passage) else site.identity
+
     def launch(self, kernel: Any, warmup: bool = False) -> Any:
         assert self.sandbox is not None
         with np.errstate(all="ignore"):
@@ -161,8 +156,11 @@ class KernelSubject(Subject[Rewritten]):
     def observe(self) -> dict[Spot, set[Signature]]:
         # A name never used before, because a kernel from Triton's cache would report nothing.
         suffix = f"probe_{secrets.token_hex(6)}"
+        sites = [site for site in self.sites.values() if not isinstance(site, Passage)]
+        if not sites:
+            return {}
         return signatures.observe(
-            list(self.sites.values()),
+            sites,
             lambda edits: self.target.trace(live.build(self.functions, edits, suffix), self.launch),
         )
 
@@ -255,14 +253,12 @@ class KernelSubject(Subject[Rewritten]):
             verdicts.append(self._chain_verdict(forms, pick.form))
         return worst_of(verdicts)
 
-    def _admits(self, site: AnySite, signature: Signature, pick: Pick) -> bool:
+    def _admits(self, site: Site | Chain, signature: Signature, pick: Pick) -> bool:
         if isinstance(site, Chain):
             forms = self._forms_of(site, signature)
             return chain_forms.takes(signature) and bool(pick.form and forms.may_use(pick.form))
         if pick.form:
             return False
-        if isinstance(site, IntegerSite):
-            return pick.variant == integers.VARIANT and _has_integer_form(site, signature)
         if pick.variant not in site.op.variants or not signature.is_float:
             return False
         return not self._demands[site].discontinuity or site.is_exact(pick, signature.probed)
@@ -293,23 +289,22 @@ class KernelSubject(Subject[Rewritten]):
             replace(o, reason=f"line {site.syntax.lineno}: {o.reason}") for o in refused
         ]
 
-    def _integer_picks(self, seen: Mapping[Spot, set[Signature]]) -> list[Pick]:
-        """They need no gate of their own: each is exact, or the line has promised that it is."""
-        taken: dict[Pick, IntegerSite] = {}
-        for label, site in self.sites.items():
-            if isinstance(site, IntegerSite) and len(seen.get(site, ())) == 1:
-                [signature] = seen[site]
-                is_free = not any(map(site.excludes, taken.values()))
-                if is_free and _has_integer_form(site, signature):
-                    taken[Pick(integers.VARIANT, site=label, dtypes=signature.dtypes)] = site
-        return list(taken)
+    def _is_within_limits(self, passage: Passage) -> bool:
+        limits = self._integer_forms[passage].limits_at_launch
+        return LaunchGuard(self.jit, limits).check((), self.given, self.grid)[0]
 
     def _choices(self, seen: Mapping[Spot, set[Signature]]) -> SearchSpace:
-        axes: list[list[Pick | None]] = [[None, pick] for pick in self._integer_picks(seen)]
+        axes: list[list[Pick | None]] = []
         excluded: list[Outcome] = []
         cheapest: list[Pick] = []
         for label, site in self.sites.items():
             found = seen.get(site, set())
+            if isinstance(site, Passage):  # It is exact, and needs no gate of its own.
+                if self._is_within_limits(site):
+                    axes.append([None, Pick(integer_forms.VARIANT, site=label)])
+                    cheapest.append(Pick(integer_forms.VARIANT, site=label))
+                else:
+                    excluded.append(Outcome(label, "unsupported", reason=BEYOND_LIMITS))
             if isinstance(site, Chain) and len(found) == 1 and chain_forms.takes(*found):
                 admitted, refused = self._invented(label, site, *found)
                 axes += [[None, *admitted]] if admitted else []
@@ -340,6 +335,9 @@ class KernelSubject(Subject[Rewritten]):
         for pick in candidate.picks:
             if (site := self.sites.get(pick.site)) is None:
                 raise UnsupportedError(f"the kernel has no site {pick.site}")
+            if isinstance(site, Passage):
+                found[site] = self._integer_forms[site].substitution()
+                continue
             signature = Signature.of(pick, len(site.operands))
             if not self._admits(site, signature, pick):
                 raise UnsupportedError(f"{pick.name} is not a change that may be made")
@@ -354,7 +352,14 @@ class KernelSubject(Subject[Rewritten]):
 
     def _rewritten(self, candidate: Candidate) -> Rewritten:
         functions, substitutions = self.functions, self._substitutions(candidate)
-        rewrites = replacement.rewrite(functions, substitutions, self.target.library_function)
+        library = self.target.library_function
+        # A patch checks its limits in the kernel. Here most are checked before the launch.
+        patched = replacement.rewrite(functions, substitutions, library)
+        forms = {site: form for site, form in self._integer_forms.items() if site in substitutions}
+        substitutions |= {
+            site: form.substitution(is_checked_at_launch=True) for site, form in forms.items()
+        }
+        rewrites = replacement.rewrite(functions, substitutions, library)
         edits = {(file, edit.span): edit.text for file, r in rewrites.items() for edit in r.edits}
         code = digest(list(edits.values()), [r.helpers for r in rewrites.values()])
         identity = (functions[0], self.key.source, code, *edits.items())
@@ -365,7 +370,8 @@ class KernelSubject(Subject[Rewritten]):
                 f"line {s.syntax.lineno}: {edits[s.document, s.span]}" for s in substitutions
             ),
             self.target.kept(identity, lambda: live.build(functions, rewrites)),
-            patch="".join(file.patch(r.with_definitions()) for file, r in rewrites.items()),
+            tuple(limit for form in forms.values() for limit in form.limits_at_launch),
+            patch="".join(file.patch(r.with_definitions()) for file, r in patched.items()),
         )
 
     def build(self, candidates: Sequence[Candidate]) -> list[Rewritten | Exception]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 # One vector instruction takes this much at a time.
@@ -18,8 +18,16 @@ _OPERATIONS = {
     **dict.fromkeys(("addi", "addf"), "addition"),
     **dict.fromkeys(("maxsi", "minsi"), "maximum or minimum"),
     **{"cmpi": "comparison", "subi": "subtraction", "muli": "multiplication"},
+    **dict.fromkeys(("shli", "shrsi", "shrui"), "shift"),
 }
 LOAD, STORE, SPREAD = "load", "store", "vector instruction"
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    #: The lines whose work is not counted.
+    left_out: Container[int]
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,25 @@ class ScalarLoop:
 
 
 @dataclass(frozen=True)
+class Instruction:
+    """A call in the compiled program, or a load or store of one element."""
+
+    file: str | None
+    line: int
+    name: str
+    elements: int
+    bytes: int
+    #: How many of the kernel's own loops are around it, and their passes in all.
+    depth: int
+    passes: int
+
+    @property
+    def moves(self) -> str | None:
+        """LOAD or STORE, for one between global memory and the buffer."""
+        return next((way for way in (LOAD, STORE) if self.name.startswith(way)), None)
+
+
+@dataclass(frozen=True)
 class Work:
     loops: list[ScalarLoop]
     #: On the A3, vector instructions, each once for every 256 bytes, and a division twice. On a
@@ -44,6 +71,8 @@ class Work:
     #: Only on a GPU: the instructions in the main loop, if there is one, and in the whole program.
     main_loop: int | None = None
     instructions: int | None = None
+    #: Only on the A3.
+    listed: list[Instruction] = field(default_factory=list)
 
     @property
     def scalar_steps(self) -> int:
@@ -55,6 +84,7 @@ class _Block:
     passes: int | None = 1
     is_over_elements: bool = False
     is_a_branch: bool = False
+    is_kernels_loop: bool = False
     lines: list[str] = field(default_factory=list)
     #: The most elements that any call in it takes.
     widest: int = 0
@@ -68,12 +98,13 @@ def _constant(value: str) -> int | None:
 def _opened(line: str) -> _Block:
     loop = _LOOP.search(line)
     if not loop:
-        return _Block(UNKNOWN_PASSES) if "scf.while" in line else _Block(is_a_branch=True)
+        is_loop = "scf.while" in line or line == "} do {"
+        return _Block(UNKNOWN_PASSES, is_kernels_loop=True) if is_loop else _Block(is_a_branch=True)
     start, stop, step = map(_constant, loop.groups())
     passes = None if start is None or stop is None or not step else len(range(start, stop, step))
     # The kernel's own loops count in int32 or int64, and the compiler's in indices.
     if re.search(r": i\d+ \{$", line):
-        return _Block(UNKNOWN_PASSES if passes is None else passes)
+        return _Block(UNKNOWN_PASSES if passes is None else passes, is_kernels_loop=True)
     return _Block(passes, is_over_elements=True)
 
 
@@ -97,7 +128,7 @@ def _operation(loop: _Block) -> str | None:
 
 
 class _Reader:
-    def __init__(self, hivm: str, files: Collection[str]) -> None:
+    def __init__(self, hivm: str, files: Mapping[str, SourceFile]) -> None:
         self._locations = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", hivm, re.MULTILINE))
         self._files = files
         #: Elements and bits of each buffer.
@@ -105,15 +136,29 @@ class _Reader:
         self._blocks: list[_Block] = []
         self.loops: list[ScalarLoop] = []
         self.vector = 0
+        self.listed: list[Instruction] = []
 
-    def _place(self, text: str) -> tuple[str, int] | None:
-        """The innermost in the user's files: a call site lists the callee first."""
+    def _places(self, text: str) -> Iterator[tuple[SourceFile, int]]:
+        """In the user's files. A call site lists the callee first."""
         for file, line, alias in re.findall(r'"([^"]*)":(\d+):\d+|(#loc\d*)', text):
-            if found := self._place(self._locations.get(alias, "")) if alias else None:
-                return found
-            if file in self._files:
-                return file, int(line)
-        return None
+            if alias:
+                yield from self._places(self._locations.get(alias, ""))
+            elif file in self._files:
+                yield self._files[file], int(line)
+
+    def _place(self, lines: list[str]) -> tuple[str | None, int] | None:
+        """Of the first that has one. None if that is not to be counted."""
+        for line in lines:
+            if places := list(self._places(line.rpartition(" loc(")[2])):
+                is_left_out = any(number in file.left_out for file, number in places)
+                return None if is_left_out else (places[0][0].path, places[0][1])
+        return None, 0
+
+    def _list(self, place: tuple[str | None, int], name: str, elements: int, bits: int) -> None:
+        depth = sum(block.is_kernels_loop for block in self._blocks)
+        elements *= self._passes(over_elements=True)
+        size, passes = elements * bits // 8, self._passes(over_elements=False)
+        self.listed.append(Instruction(*place, name, elements, size, depth, passes))
 
     def _note_size(self, line: str) -> None:
         name, _, rest = line.partition(" = ")
@@ -127,12 +172,15 @@ class _Reader:
         """An inner loop of unknown length comes from cutting one in two, and adds none."""
         return math.prod(b.passes or 1 for b in self._blocks if b.is_over_elements == over_elements)
 
-    def _count_call(self, name: str, operands: str) -> None:
+    def _count_call(self, name: str, operands: str, line: str) -> None:
         sizes = [self._sizes[x] for x in re.findall(r"%\w+", operands) if x in self._sizes]
         # The last is often scratch space.
         widest = max((elements for elements, _ in sizes[:2]), default=0)
         for block in self._blocks:
             block.widest = max(block.widest, widest)
+        if (place := self._place([line])) is None:
+            return
+        self._list(place, name, widest, sizes[0][1] if sizes else 0)
         if _MOVES_OR_CUBE.match(name):
             return
         bits = max((elements * width for elements, width in sizes), default=1)
@@ -151,9 +199,8 @@ class _Reader:
             whole = self._sizes.get(stored[-1], (1, 0))[0] if None in passes and stored else 0
             elements = max(whole, math.prod(filter(None, passes)))
             outer = self._passes(over_elements=False)
-            places = (self._place(text.rpartition(" loc(")[2]) for text in (line, *block.lines))
-            file, number = next(filter(None, places), (None, 0))
-            self.loops.append(ScalarLoop(file, number, elements, elements * outer, operation))
+            if place := self._place([line, *block.lines]):
+                self.loops.append(ScalarLoop(*place, elements, elements * outer, operation))
         self._blocks.pop()
         if self._blocks and block.is_a_branch:
             self._blocks[-1].lines += block.lines
@@ -168,12 +215,15 @@ class _Reader:
             if line.startswith("%"):
                 self._note_size(line)
             if call := re.search(r"call @(\w+)\((.*?)\)", line):
-                self._count_call(call[1], call[2])
+                self._count_call(call[1], call[2], line)
+            moved = re.search(r"memref\.(load|store) .* memref<\w*?x?[a-z]+(\d+),.*<gm>", line)
+            if moved and (place := self._place([line])):
+                self._list(place, moved[1], 1, int(moved[2]))
 
 
-def count(hivm: str, files: Collection[str]) -> Work:
-    """`files` are the user's, as the program's locations name them."""
+def count(hivm: str, files: Mapping[str, SourceFile]) -> Work:
+    """`files` are the user's, by the names that the program's locations have for them."""
     reader = _Reader(hivm, files)
     for line in hivm.splitlines():
         reader.read(line.strip())
-    return Work(reader.loops, reader.vector)
+    return Work(reader.loops, reader.vector, listed=reader.listed)

@@ -1,21 +1,24 @@
 """One kernel under examination: its trials, and what changes do to them."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from autoselect.core.errors import CompileError
 from autoselect.kernel.chains import find_chains
 from autoselect.kernel.functions import Function, reachable
-from autoselect.kernel.integers import find_integer_sites
+from autoselect.kernel.integer_forms import IntegerForm, find_integer_forms, read
+from autoselect.kernel.passages import Passage
 from autoselect.kernel.rewrites import Substitution
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.sites import Spot, find_sites
+from autoselect.precision.demands import Unstated
 from autoselect.tools.advice.arguments import Guess, complete
 from autoselect.tools.advice.callers import Unread
 from autoselect.tools.advice.findings import Address, Request
 from autoselect.tools.advice.trials import Trial, Trials
-from autoselect.tools.advice.uses import find_uses, ordinary_arguments
+from autoselect.tools.advice.uses import find_uses, ordinary_arguments, typings
 
 # A smaller part of a kernel's work is listed only with `--all`.
 _LEAST_SHARE = 0.02
@@ -80,6 +83,17 @@ class Effect(NamedTuple):
         return f"{steps}vector work {old:,} -> {new:,}"
 
 
+def _in_common(found: Sequence[Mapping[IntegerForm, bool]]) -> dict[IntegerForm, bool]:
+    """Each form of any launch, with the guesses of all, and with whether it suits all."""
+    guesses: dict[IntegerForm, frozenset[Unstated]] = defaultdict(frozenset)
+    for form in (form for forms in found for form in forms):
+        guesses[form] |= form.guesses
+    return {
+        replace(form, guesses=own): all(forms.get(form) for forms in found)
+        for form, own in guesses.items()
+    }
+
+
 class Changes:
     """Each change is judged on top of those before it, as the patch will hold them all."""
 
@@ -88,11 +102,16 @@ class Changes:
         self.compiler = Trials(kernel, request)
         self.types = complete(self.compiler.usage, request.given, Guess(0, request.dtype)).types
         self.sites = find_sites(self.functions)
-        self.integer_sites = find_integer_sites(self.functions)
         self.chains = find_chains(self.functions)
-        spots = [*self.sites, *self.chains, *self.integer_sites]
+        spots = [*self.sites, *self.chains]
         self.ordinary = ordinary_arguments(kernel, self.compiler.usage, request, unread)
         self.uses = find_uses(kernel, spots, self.compiler.usage, request, unread)
+        given = typings(kernel, self.compiler.usage, request, unread)
+        distinct = {frozenset(each.items()): each for each in given}.values()
+        readings = [read(kernel, each) for each in distinct] if request.target == "a3" else []
+        #: The kernel and its helpers, under the types of its first launch.
+        self.visits = readings[0].visits if readings and readings[0] else []
+        self.integer_forms = _in_common([find_integer_forms(r) if r else {} for r in readings])
         #: Empty if the kernel was not compiled.
         self.trials: list[Trial] = []
         self.vetoes: set[tuple[Address, str | None]] = set()
@@ -105,7 +124,8 @@ class Changes:
         """None if it does not compile, or if it would undo an earlier change."""
         if any(map(self.is_taken, picks)):
             return None
-        before = [trial for trial in self.trials if trial.seen.keys() & picks.keys()]
+        is_anywhere = any(isinstance(site, Passage) for site in picks)
+        before = [trial for trial in self.trials if is_anywhere or trial.seen.keys() & picks.keys()]
         both = {**self._accepted, **picks}
         try:
             after = [replace(self.compiler.compile(t.arguments, both), seen=t.seen) for t in before]

@@ -5,11 +5,27 @@ from dataclasses import replace
 
 from autoselect.backends.targets import a3
 from autoselect.kernel.functions import Function
-from autoselect.kernel.sites import Spot
-from autoselect.tools.advice import buffer, faster, replacements, scalar, unsafe
+from autoselect.tools.advice import (
+    buffer,
+    divisions,
+    faster,
+    replacements,
+    scalar,
+    structure,
+    unsafe,
+)
 from autoselect.tools.advice.callers import Unread
 from autoselect.tools.advice.changes import Changes
-from autoselect.tools.advice.findings import Address, Advice, Count, Finding, KernelReport, Request
+from autoselect.tools.advice.findings import (
+    Address,
+    Advice,
+    Count,
+    Finding,
+    KernelReport,
+    Passed,
+    Request,
+)
+from autoselect.tools.advice.launches import programs_run
 from autoselect.tools.advice.trials import Trial
 
 NO_COMPILER = "the A3 compiler is not installed"
@@ -45,30 +61,44 @@ def _report(changes: Changes, as_written: list[Trial], reason: str | None) -> Ke
     return KernelReport(file, definition.name, definition.lineno, compiled, reason, assumed, counts)
 
 
+def _passages(changes: Changes, is_kernel: bool) -> dict[Address, dict[Address, Passed]]:
+    """A helper's unknown callers may give it any type, so none suits it."""
+    suited = [form for form, suits in changes.integer_forms.items() if suits and is_kernel]
+    return {
+        Address(f.document.path, f.document.span(f.definition), f.definition.name): {
+            Address.of(form.passage()): Passed(form.edit.text, form.guesses)
+            for form in suited
+            if form.function is f
+        }
+        for f in changes.functions
+    }
+
+
 def examine(
     function: Function, request: Request, is_kernel: bool, unread: Unread, why_not: str | None
 ) -> Advice:
     """`why_not` is a reason not to compile it."""
     changes = Changes(function, request, unread)
     found: list[Finding] = []
+    further: list[Trial] = []
     if is_kernel and not why_not:
         if request.target == "a3":
             a3.keep_source_lines()
         changes.trials, further = changes.compiler.run()
         found += buffer.findings(changes.compiler, [*changes.trials, *further])
     lines, as_written = scalar.lines(changes), list(changes.trials)
-    sites: list[Spot] = [
-        *changes.sites,
-        *changes.chains,
-        *dict.fromkeys(s for line in lines for s in line.sites),
-    ]
     for trial in changes.trials:
-        changes.compiler.observe(trial, sites)
+        changes.compiler.observe(trial, [*changes.sites, *changes.chains])
+    found += [
+        *divisions.findings(changes, as_written),
+        *structure.findings(changes, as_written, further),
+    ]
+    vector = sum(t.work.vector * programs_run(t.arguments.launches) for t in as_written)
     # In this order, since an earlier change to an expression rules out a later one.
     found += [
         *unsafe.findings(changes),
         *scalar.findings(changes, lines),
-        *faster.findings(changes),
+        *(replace(f, work=max(f.size, 0) * vector) for f in faster.findings(changes)),
     ]
     listed = faster.float_sites(changes) if request.lists_all else []
     return Advice(
@@ -78,5 +108,6 @@ def examine(
             replacements.site_report(s, changes.uses[s], dtypes, request) for s, dtypes in listed
         ],
         vetoes=changes.vetoes,
+        passages=_passages(changes, is_kernel),
         uses={Address.of(site): use for site, use in changes.uses.items()},
     )

@@ -62,6 +62,13 @@ class Use(NamedTuple):
     outputs: frozenset[str] = frozenset()
 
 
+class Passed(NamedTuple):
+    """A passage's other form, and the guessed types that it suits one kernel by."""
+
+    text: str
+    guesses: frozenset[Unstated]
+
+
 @dataclass(frozen=True)
 class Finding:
     kind: Kind
@@ -76,6 +83,8 @@ class Finding:
     #: Whether the picks have earned a place in a patch.
     is_proven: bool = False
     is_minor: bool = False
+    #: The steps or instructions that it concerns, in all programs of all launches.
+    work: float = 0
     kernel: str | None = None
     #: Whether the picks give the very same bits, wherever those go.
     is_exact: bool = False
@@ -165,4 +174,6 @@ class Advice:
     #: Variants that some kernel gains nothing by, or with None, sites that it must keep.
     vetoes: set[tuple[Address, str | None]] = field(default_factory=set)
     uses: dict[Address, Use] = field(default_factory=dict)
+    #: By each function that was reached, the passages' texts that suit its types there.
+    passages: dict[Address, dict[Address, Passed]] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)

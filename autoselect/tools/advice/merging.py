@@ -1,5 +1,6 @@
 """The advice on each kernel, as one ordered list."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,10 +8,30 @@ from dataclasses import replace
 from autoselect.precision.demands import Unstated
 from autoselect.tools.advice.findings import KINDS, Address, Advice, Finding, Use
 
+_OTHER_TYPES = "It gets no patch, since another launch or caller may give it other types"
 
-def _order(finding: Finding) -> tuple[object, ...]:
+
+def _order(finding: Finding, by_work: bool) -> tuple[object, ...]:
+    """Faults come first. Only recorded launches let costs of different kinds be compared."""
     place = (finding.file, finding.line, finding.message, finding.kernel)
-    return KINDS.index(finding.kind), -finding.size, not finding.is_proven, *place
+    rank = KINDS.index(finding.kind)
+    first = (min(rank, KINDS.index("scalar")), -finding.work if by_work else 0)
+    return *first, rank, -finding.size, not finding.is_proven, *place
+
+
+def _for_every_caller(finding: Finding, parts: Sequence[Advice]) -> Finding:
+    """A passage's form is written for certain types, which all that reach it must have."""
+    [(address, pick)] = finding.picks.items()
+    found = [
+        suited.get(address)
+        for part in parts
+        for function, suited in part.passages.items()
+        if function.file == address.file and function.span[0] <= address.span[0] < function.span[1]
+    ]
+    if all(each and each.text == pick.text for each in found):
+        return replace(finding, guesses=frozenset().union(*(e.guesses for e in found if e)))
+    message = f"{finding.message}. {_OTHER_TYPES}"
+    return replace(finding, message=message, is_proven=False, condition=None, guesses=frozenset())
 
 
 def _for_every_use(
@@ -31,7 +52,7 @@ def _for_every_use(
     return replace(finding, guesses=frozenset(guesses))
 
 
-def merged(parts: Sequence[Advice], lists_all: bool) -> Advice:
+def merged(parts: Sequence[Advice], lists_all: bool, by_work: bool) -> Advice:
     """A helper's line is told once, and is changed only if no kernel objects."""
     whole, uses = Advice(), defaultdict(list)
     for part in parts:
@@ -39,7 +60,11 @@ def merged(parts: Sequence[Advice], lists_all: bool) -> Advice:
             uses[address].append(use)
     for part in parts:
         whole.kernels += part.kernels
-        whole.findings += filter(None, (_for_every_use(f, part.uses, uses) for f in part.findings))
+        for finding in part.findings:
+            if any(pick.text for pick in finding.picks.values()):
+                whole.findings.append(_for_every_caller(finding, parts))
+            elif shared := _for_every_use(finding, part.uses, uses):
+                whole.findings.append(shared)
         whole.sites += part.sites
         whole.vetoes |= part.vetoes
         whole.errors += part.errors
@@ -48,12 +73,16 @@ def merged(parts: Sequence[Advice], lists_all: bool) -> Advice:
     spellings = Counter((at, pick.variant) for at, pick in wanted)
     whole.vetoes |= {pair for pair, count in spellings.items() if count > 1}
     kept: dict[object, Finding] = {}
-    for finding in sorted(whole.findings, key=_order):
+    for finding in sorted(whole.findings, key=lambda finding: _order(finding, by_work)):
         objections = {(at, v) for at, pick in finding.picks.items() for v in (None, pick.variant)}
         is_vetoed = bool(objections & whole.vetoes)
         if (is_vetoed and finding.kind == "faster") or (finding.is_minor and not lists_all):
             continue
-        what = {"buffer": finding.message, "faster": min(finding.picks, default=[0, 0])[1]}
+        what = {
+            "faster": min(finding.picks, default=[0, 0])[1],
+            "buffer": finding.message,
+            **dict.fromkeys(("scalar", "structure"), re.match(r"[^,:]*", finding.message)[0]),  # type: ignore[index]
+        }
         identity: tuple[object, ...] = (
             finding.kind,
             finding.file,

@@ -8,7 +8,8 @@ from pathlib import Path
 from autoselect.backends.npu import ascend_library_function
 from autoselect.kernel import replacement
 from autoselect.kernel.chains import find_chains
-from autoselect.kernel.integers import find_integer_sites
+from autoselect.kernel.integer_forms import INTEGERS, WINDOW
+from autoselect.kernel.passages import passage_at
 from autoselect.kernel.rewrites import Rewrite, Substitution
 from autoselect.kernel.sites import Spot, find_sites
 from autoselect.tools.advice.findings import Address, Finding
@@ -23,12 +24,11 @@ class Patches:
     def _site(self, address: Address) -> Spot:
         if address.file not in self._sites:
             functions = self._survey.files.functions(Path(address.file))
-            sites = [
-                *find_sites(functions),
-                *find_chains(functions),
-                *find_integer_sites(functions),
-            ]
+            sites = [*find_sites(functions), *find_chains(functions)]
             self._sites[address.file] = {Address.of(site): site for site in sites}
+        if address.name in (INTEGERS, WINDOW) and address not in self._sites[address.file]:
+            document = self._survey.files.open(Path(address.file)).document
+            self._sites[address.file][address] = passage_at(document, address.span, address.name)
         return self._sites[address.file][address]
 
     def _rewrite(self, file: str, picks: Mapping[Address, Substitution]) -> Rewrite:

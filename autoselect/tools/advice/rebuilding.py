@@ -11,6 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from autoselect.backends.targets.work import SourceFile
 from autoselect.core.digest import digest
 from autoselect.core.errors import CompileError
 from autoselect.core.triton_internals import has_ascend_backend
@@ -60,8 +61,8 @@ class Builder:
         self._given, self._extra = given, extra
         self._built: dict[JitSource, Any] = {}
         self.guesses: dict[str, str] = {}
-        #: The path of each file, by the name that the compiler knows it under.
-        self.paths: dict[str, str] = {}
+        #: By the name that the compiler knows each under.
+        self.files: dict[str, SourceFile] = {}
 
     def real(self, meaning: object) -> Any:
         if isinstance(meaning, TritonName):
@@ -101,7 +102,7 @@ class Builder:
         filename = f"<autoselect-{digest(document.path, document.text)}>"
         lines = [line.rstrip("\r\n") + "\n" for line in document.lines]
         linecache.cache[filename] = (len(document.text), None, lines, filename)
-        self.paths[filename] = document.path
+        self.files[filename] = SourceFile(document.path, document.fallback_lines)
         parameters = parameters_of(definition)
         header = f"def {definition.name}({', '.join(p.arg for p in parameters)}): pass"
         module = compile("\n" * (definition.lineno - 1) + header, filename, "exec")

@@ -1,22 +1,19 @@
-"""The `scalar` findings, each with its integer form if that removes the loop."""
+"""The findings on the compiler's own loops over elements, with the forms that remove them."""
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from autoselect.backends.targets.work import LOAD, SPREAD, STORE, ScalarLoop
-from autoselect.kernel import integers
+from autoselect.kernel import windows
 from autoselect.kernel.functions import SIMPLE_STATEMENTS
-from autoselect.kernel.integers import IntegerSite
-from autoselect.kernel.promises import FITS_24_BITS, FITS_INT32
-from autoselect.kernel.replacement import substitution_for
-from autoselect.kernel.rewrites import Substitution
-from autoselect.kernel.sites import Spot
-from autoselect.selection.recipe import Pick
+from autoselect.kernel.integer_forms import WINDOW, IntegerForm
+from autoselect.kernel.magnitudes import Source
 from autoselect.tools.advice.changes import Changes, Picks, addressed
-from autoselect.tools.advice.findings import Address, Finding
+from autoselect.tools.advice.findings import Finding
+from autoselect.tools.advice.launches import Launch, programs_run
 
 # A shorter loop is listed only with `--all`.
 _LEAST_ELEMENTS = 8
@@ -25,94 +22,139 @@ _REMEDIES = {
     LOAD: "Its addresses are not a regular range: load such a range, and pick from that",
     STORE: "Its addresses are not a regular range: order the values, and store such a range",
 }
+_CLOSE = "Where its indices lie close together, one contiguous load and a `tl.gather` serve them"
+_WINDOW = """first = tl.min(indices, 0)
+window = tl.load(table + first + tl.arange(0, WIDTH), mask=...)
+values = tl.gather(window, indices - first, 0)"""
 
 
 class ScalarLine(NamedTuple):
     file: str
     number: int
+    #: In the trial where it has most steps.
     loops: list[ScalarLoop]
-    sites: list[IntegerSite]
+    #: Its steps in all programs of all launches.
+    work: int
+
+    def is_in(self, file: str, first: ast.AST, last: ast.AST) -> bool:
+        return self.file == file and first.lineno <= self.number <= last.end_lineno  # type: ignore[attr-defined,no-any-return]
 
 
-def _steps(loops: list[ScalarLoop]) -> int:
+def _steps(loops: Sequence[ScalarLoop]) -> int:
     return sum(loop.steps for loop in loops)
 
 
 def lines(changes: Changes) -> list[ScalarLine]:
-    """Each with its loops in the trial where it has most steps. Ask before any change is made."""
+    """Ask before any change is made."""
     own = (changes.kernel.document.path, changes.kernel.definition.lineno)
     worst: dict[tuple[str, int], list[ScalarLoop]] = {}
+    work: dict[tuple[str, int], int] = defaultdict(int)
     for trial in changes.trials:
         by_line = defaultdict(list)
         for loop in trial.work.loops:
             by_line[(loop.file, loop.line) if loop.file else own].append(loop)
         for place, loops in by_line.items():
             worst[place] = max(worst.get(place, []), loops, key=_steps)
-
-    def on(file: str, line: int) -> list[IntegerSite]:
-        in_file = (site for site in changes.integer_sites if site.document.path == file)
-        return [s for s in in_file if s.syntax.lineno <= line <= (s.syntax.end_lineno or 0)]
-
-    return [ScalarLine(*place, worst[place], on(*place)) for place in sorted(worst)]
-
-
-def _picks(changes: Changes, line: ScalarLine) -> tuple[Picks, str | None]:
-    """Those that need no further promise if there are any. Otherwise all, with that promise."""
-    picks: dict[Spot, Substitution] = {}
-    needed: dict[Spot, str | None] = {}
-    for site in line.sites:
-        found = changes.signatures(site)
-        if len(found) != 1 or site.document.has_comment_inside(site.syntax):
-            continue
-        [signature] = found
-        is_new = not any(map(site.excludes, picks))
-        if is_new and site.has_another_form(signature.operands, signature.result):
-            picks[site] = substitution_for(
-                Pick(integers.VARIANT), signature.operands, signature.result
-            )
-            needed[site] = site.unpromised(signature.operands)
-    if admitted := {site: pick for site, pick in picks.items() if not needed[site]}:
-        return admitted, None
-    return picks, FITS_24_BITS if FITS_24_BITS in needed.values() else FITS_INT32
+            work[place] += _steps(loops) * programs_run(trial.arguments.launches)
+    return [ScalarLine(*place, worst[place], work[place]) for place in sorted(worst)]
 
 
 def _is_kept(changes: Changes, line: ScalarLine) -> bool:
     return any(
         function.document.is_kept(node)
         for function in changes.functions
-        if function.document.path == line.file
         for node in ast.walk(function.definition)
-        if isinstance(node, SIMPLE_STATEMENTS)
-        and node.lineno <= line.number <= (node.end_lineno or 0)
+        if isinstance(node, SIMPLE_STATEMENTS) and line.is_in(function.document.path, node, node)
     )
 
 
+def _finding(changes: Changes, covered: Sequence[ScalarLine]) -> Finding:
+    loops = [loop for line in covered for loop in line.loops]
+    *others, last = dict.fromkeys(loop.operation for loop in loops)
+    operations = " and ".join(filter(None, [", ".join(others), last]))
+    elements = max(loop.elements for loop in loops)
+    return Finding(
+        "scalar",
+        covered[0].file,
+        covered[0].number,
+        f"{operations}, one element at a time over {elements:,}",
+        size=_steps(loops),
+        work=sum(line.work for line in covered),
+        is_minor=elements < _LEAST_ELEMENTS or _is_kept(changes, covered[0]),
+        fails_check=True,
+    )
+
+
+def _may_hold(form: IntegerForm, launch: Launch) -> bool:
+    """What the launch does not show is taken to be small."""
+
+    def size(source: Source) -> float:
+        axes = dict(enumerate(launch.grid))
+        value = {**launch.stated, **axes}.get(source.at_launch)
+        return abs(value) + 1 if isinstance(value, int) else 2
+
+    return all(limit.holds(size) for limit in form.limits)
+
+
+def _rewritten(changes: Changes, form: IntegerForm, finding: Finding) -> Finding | None:
+    launches = [launch for trial in changes.trials for launch in trial.arguments.launches]
+    if launches and not any(_may_hold(form, launch) for launch in launches):
+        return None
+    picks: Picks = {form.passage(): form.substitution()}
+    effect = changes.effect(picks)
+    if not (effect and effect.is_a_gain and effect.saves_scalar_steps):
+        return None
+    if not form.promise:
+        changes.accept(picks, effect)
+    where = " where its check passes" if form.limits or form.label == WINDOW else ""
+    return replace(
+        finding,
+        message=f"{finding.message}. Rewritten{where}: {effect}",
+        picks=addressed(picks),
+        condition=form.promise,
+        guesses=form.guesses,
+        is_proven=True,
+        is_exact=True,
+        sketch=None,
+    )
+
+
+def _with_a_remedy(changes: Changes, line: ScalarLine) -> Finding:
+    finding, operations = _finding(changes, [line]), [loop.operation for loop in line.loops]
+    is_served = LOAD in operations and any(
+        windows.would_serve(access) and line.is_in(visit.function.document.path, *[access.call] * 2)
+        for visit in changes.visits
+        for access in visit.accesses
+    )
+    if is_served:
+        message = f"{finding.message}. {_CLOSE}"
+        return replace(finding, kind="structure", message=message, sketch=_WINDOW)
+    remedies = dict.fromkeys(_REMEDIES[each] for each in operations if each in _REMEDIES)
+    return replace(finding, message=". ".join([finding.message, *remedies]))
+
+
+def _split(line: ScalarLine) -> Iterator[ScalarLine]:
+    """Its arithmetic apart from its loads and stores, since each has its own remedy."""
+    for moves in (False, True):
+        if loops := [loop for loop in line.loops if (loop.operation in _REMEDIES) == moves]:
+            yield line._replace(loops=loops, work=line.work * _steps(loops) // _steps(line.loops))
+
+
 def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Finding]:
-    # Another kernel's integer form must not reach a shared line, which may hold floats here.
-    unwanted = set(map(Address.of, changes.integer_sites))
-    for line in scalar_lines:
-        operations = list(dict.fromkeys(loop.operation for loop in line.loops))
-        elements = max(loop.elements for loop in line.loops)
-        fault = f"{' and '.join(operations)}, one element at a time over {elements:,}"
-        size, is_minor = _steps(line.loops), elements < _LEAST_ELEMENTS or _is_kept(changes, line)
-        finding = Finding(
-            "scalar", line.file, line.number, fault, size, is_minor=is_minor, fails_check=True
-        )
-        picks, condition = _picks(changes, line)
-        effect = changes.effect(picks) if picks else None
-        if effect and effect.is_a_gain and effect.saves_scalar_steps:
-            unwanted -= addressed(picks).keys()
-            if not condition:
-                changes.accept(picks, effect)
-            yield replace(
-                finding,
-                message=f"{fault}. Rewritten: {effect}",
-                picks=addressed(picks),
-                condition=condition,
-                is_proven=True,
-                is_exact=True,
-            )
-        else:
-            remedies = [_REMEDIES[operation] for operation in operations if operation in _REMEDIES]
-            yield replace(finding, message=". ".join([fault, *remedies]))
-    changes.vetoes |= {(address, None) for address in unwanted}
+    left = [part for line in scalar_lines for part in _split(line)]
+    for form in changes.integer_forms:
+        passage, is_a_load = form.passage(), form.label == WINDOW
+        last = max((passage.syntax, *passage.statements), key=lambda node: node.end_lineno or 0)
+        covered = [
+            line
+            for line in left
+            if line.is_in(passage.document.path, passage.syntax, last)
+            if (line.loops[0].operation in _REMEDIES) == is_a_load
+        ]
+        if not covered:
+            continue
+        told = _with_a_remedy(changes, covered[0]) if is_a_load else _finding(changes, covered)
+        if finding := _rewritten(changes, form, told):
+            left = [line for line in left if line not in covered]
+            yield finding
+    yield from (_with_a_remedy(changes, line) for line in left)

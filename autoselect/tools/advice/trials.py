@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from autoselect.backends.npu import ascend_library_function
@@ -80,9 +80,7 @@ class Trials:
             return Trial(arguments, on_gpu, on_gpu.work)
         types, constants = self._for_triton(arguments, builder)
         compiled = a3.compile_kernel(jit, types, constants, arguments.multibuffer)
-        counted = work.count(compiled.hivm, builder.paths)
-        loops = [replace(loop, file=builder.paths.get(loop.file or "")) for loop in counted.loops]
-        return Trial(arguments, compiled, replace(counted, loops=loops))
+        return Trial(arguments, compiled, work.count(compiled.hivm, builder.files))
 
     def observe(self, trial: Trial, sites: list[Spot]) -> None:
         def trace(rewrites: Mapping[Document, Rewrite]) -> None:

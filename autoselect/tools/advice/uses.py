@@ -76,7 +76,7 @@ def _configurations(kernel: Function) -> list[Stated]:
     return list(by_types.values())
 
 
-def _typings(
+def typings(
     kernel: Function, usage: Usage, request: Request, unread: Unread
 ) -> Iterator[dict[str, Typed]]:
     """For each launch and configuration. A default states nothing: a caller may give another."""
@@ -123,12 +123,11 @@ def _use(site: Spot, demand: Demand) -> Use:
     if isinstance(site, Chain):
         operands = [typed for typed in operands if typed.dtype != NUMBER]
         suits = all(typed.dtype in (*FLOATS, "int32", "int64") for typed in operands)
-    elif isinstance(site, Site):
+    else:
+        assert isinstance(site, Site)
         # Beside a float, it does not matter whether a constant is an integer.
         operands = [typed for typed in operands if typed.dtype != NUMBER]
         suits = all(t.dtype in FLOATS or (t.is_integer and site.is_quotient) for t in operands)
-    else:
-        suits = all(typed.is_integer or typed.dtype == NUMBER for typed in operands)
     guesses = guesses_in(frozenset(operands)), demand.guessed_destinations
     return Use(demand.rules, suits, *guesses, demand.outputs)
 
@@ -136,8 +135,8 @@ def _use(site: Spot, demand: Demand) -> Use:
 def find_uses(
     kernel: Function, sites: Sequence[Spot], usage: Usage, request: Request, unread: Unread
 ) -> dict[Spot, Use]:
-    typings = {frozenset(t.items()): t for t in _typings(kernel, usage, request, unread)}
-    found = [find_demands(kernel, sites, types) for types in typings.values()]
+    distinct = {frozenset(t.items()): t for t in typings(kernel, usage, request, unread)}
+    found = [find_demands(kernel, sites, types) for types in distinct.values()]
     return {
         site: _use(site, functools.reduce(operator.or_, (demands[site] for demands in found)))
         for site in sites

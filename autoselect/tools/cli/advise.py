@@ -109,7 +109,7 @@ def command(
     for remark in survey.misspelt_promises():
         tell(remark)
     parts = [findings.Advice(errors=survey.errors), *_examined(survey, request, imports)]
-    advice, patches = merged(parts, lists_all), Patches(survey)
+    advice, patches = merged(parts, lists_all, bool(request.recorded)), Patches(survey)
     if diff:
         sys.stdout.buffer.write(patches.whole(advice.findings))
         if flags := sorted({flag for found in advice.findings for flag in found.needs}):

@@ -1,0 +1,215 @@
+"""The `structure` findings: a kernel moves too little at a time, or the same thing again."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from autoselect.backends.npu import UNIFIED_BUFFER_KIB
+from autoselect.backends.targets.work import Instruction
+from autoselect.kernel.functions import assigned
+from autoselect.kernel.term_reading import Access, Visit
+from autoselect.kernel.terms import bases, parts
+from autoselect.tools.advice.changes import Changes
+from autoselect.tools.advice.findings import Finding
+from autoselect.tools.advice.launches import CORES, Launch, Programs, programs_run
+from autoselect.tools.advice.trials import Trial
+
+# Four vector instructions' worth. Starting one costs more than that takes.
+_SMALL_BYTES = 1024
+_MANY_PROGRAMS = 4 * CORES
+_FEW_PASSES = 4
+_ROWS = """rows = {first} + tl.arange(0, ROWS)[:, None]
+x = tl.load(source + rows * stride + columns[None, :], mask=rows < count)"""
+_TILE = """for start in range(0, count, BLOCK):
+    i = start + tl.arange(0, BLOCK)
+    x = tl.load(source + i, mask=i < count)"""
+
+
+class _Move(NamedTuple):
+    """A load or a store, in the function that it stands in."""
+
+    visit: Visit
+    access: Access
+
+    def compiled(self, trial: Trial) -> list[Instruction]:
+        call, file = self.access.call, self.visit.function.document.path
+        lines = range(call.lineno, (call.end_lineno or 0) + 1)
+        way = "load" if self.access.name == "load" else "store"
+        return [
+            i for i in trial.work.listed if (i.file, i.moves) == (file, way) and i.line in lines
+        ]
+
+
+def _is_unrolled(loop: ast.stmt) -> bool:
+    return isinstance(loop, ast.For) and "static_range" in ast.unparse(loop.iter)
+
+
+def _real_loops(access: Access) -> list[ast.stmt]:
+    return [loop for loop in access.loops if not _is_unrolled(loop)]
+
+
+def _has_many_programs(launch: Launch) -> bool:
+    known = [axis for axis in launch.grid if isinstance(axis, int)]
+    return (
+        Programs.BY_SHAPE in launch.grid
+        or programs_run([Launch({}, tuple(known))]) >= _MANY_PROGRAMS
+    )
+
+
+class _Examiner:
+    def __init__(self, changes: Changes, trials: Sequence[Trial], further: Sequence[Trial]) -> None:
+        self._visits, self._trials, self._further = changes.visits, trials, further
+        self._moves = [_Move(visit, access) for visit in self._visits for access in visit.accesses]
+        written = (move.access for move in self._moves if move.access.name != "load")
+        self._written = [bases(access.address) for access in written]
+
+    def _finding(
+        self,
+        visit: Visit,
+        node: ast.stmt | ast.expr,
+        moves: Sequence[_Move],
+        message: str,
+        sketch: str,
+    ) -> Finding:
+        """Its size is the number of those loads and stores."""
+        counts = [sum(i.passes for move in moves for i in move.compiled(t)) for t in self._trials]
+        weights = (programs_run(trial.arguments.launches) for trial in self._trials)
+        document = visit.function.document
+        header = ast.Pass(lineno=node.lineno, end_lineno=node.lineno, col_offset=0)
+        return Finding(
+            "structure",
+            document.path,
+            node.lineno,
+            message,
+            size=max(counts),
+            work=sum(count * weight for count, weight in zip(counts, weights, strict=True)),
+            is_minor=document.is_kept(node if isinstance(node, ast.expr) else header),
+            sketch=sketch,
+        )
+
+    def _compiled(self, moves: Sequence[_Move], trials: Sequence[Trial]) -> list[Instruction]:
+        return [each for trial in trials for move in moves for each in move.compiled(trial)]
+
+    def _small_tiles(self, moves: Sequence[_Move]) -> str | None:
+        """The evidence, if every tile is small in every configuration, and none by a guess."""
+        tiles = [move for move in moves if move.access.address.is_tile]
+        terms = parts(move.access.address for move in tiles)
+        sizes = {term.value for term in parts(t for t in terms if t.op == "lanes")}
+        trials = [*self._trials, *self._further]
+        if any(sizes & trial.arguments.guessed for trial in trials):
+            return None
+        if not all(move.access.address.is_regular for move in tiles):
+            return None
+        if any(i.name.startswith(("mma", "nd2nz")) for t in trials for i in t.work.listed):
+            return None
+        largest = max(self._compiled(tiles, trials), key=lambda each: each.bytes, default=None)
+        if not largest or largest.elements == 1 or largest.bytes > _SMALL_BYTES:
+            return None
+        size = f"{largest.elements:,} elements ({largest.bytes:,} bytes)"
+        return f"its largest load or store is {size}, and the buffer holds {UNIFIED_BUFFER_KIB} KiB"
+
+    def small_programs(self) -> Iterator[Finding]:
+        launches = [launch for trial in self._trials for launch in trial.arguments.launches]
+        if any(_real_loops(move.access) for move in self._moves):
+            return
+        if not any(map(_has_many_programs, launches)):
+            return
+        if evidence := self._small_tiles(self._moves):
+            visit = self._visits[0]
+            message = (
+                f"each of many programs takes a small row: {evidence}. Give each program several "
+                f"rows, and launch at most one for each of the {CORES} cores"
+            )
+            sketch = _ROWS.format(first="tl.program_id(0) * ROWS")
+            yield self._finding(visit, visit.function.definition, self._moves, message, sketch)
+
+    def _passes_are_independent(self, visit: Visit, loop: ast.For, moves: Sequence[_Move]) -> bool:
+        """Whether no pass reads what an earlier one computed, other than an address."""
+        variables = visit.before[loop.body[0]]
+        carried = {variables[name] for name in assigned(loop.body) & visit.before[loop].keys()}
+        reads = (node for s in loop.body for node in ast.walk(s) if isinstance(node, ast.Name))
+        if any(visit.of.get(name) in carried and not visit.of[name].is_pointer for name in reads):
+            return False
+        stores = [move.access for move in moves if move.access.name != "load"]
+        loads = [move.access.address for move in moves if move.access.name == "load"]
+        return all(
+            store.name == "store"
+            and loop in store.address.loops
+            and all(
+                a.args == store.address.args or not bases(a) & bases(store.address) for a in loads
+            )
+            for store in stores
+        )
+
+    def _loops(self) -> Iterator[tuple[Visit, ast.For, list[_Move]]]:
+        """The innermost ones that could take several passes at once."""
+        inside = defaultdict(list)
+        for move in self._moves:
+            for loop in _real_loops(move.access):
+                inside[loop].append(move)
+        for loop, moves in inside.items():
+            visit = next(visit for visit in self._visits if loop in visit.before)
+            is_innermost = all(_real_loops(move.access)[-1] is loop for move in moves)
+            if (
+                isinstance(loop, ast.For)
+                and is_innermost
+                and self._passes_are_independent(visit, loop, moves)
+            ):
+                yield visit, loop, moves
+
+    def small_passes(self) -> Iterator[Finding]:
+        for visit, loop, moves in self._loops():
+            compiled = [each for each in self._compiled(moves, self._trials) if each.depth]
+            if max((each.passes for each in compiled), default=0) <= _FEW_PASSES:
+                continue
+            if all(each.elements == 1 for each in compiled):
+                count = max(len(self._compiled(moves, [trial])) for trial in self._trials)
+                message = (
+                    f"this loop moves one element at a time, in {count} scalar loads and stores "
+                    "for each pass. No pass needs an earlier one, so take a tile of them at once"
+                )
+                yield self._finding(visit, loop, moves, message, _TILE)
+            elif evidence := self._small_tiles(moves):
+                message = (
+                    f"each pass of this loop takes a small row: {evidence}. No pass needs an "
+                    "earlier one, so take several rows at once, or longer ones"
+                )
+                yield self._finding(visit, loop, moves, message, _ROWS.format(first="first"))
+
+    def _is_conditional(self, move: _Move, loop: ast.stmt) -> bool:
+        """On more than constants, which may be what keeps its address valid."""
+        branches = (n for n in ast.walk(loop) if isinstance(n, ast.If | ast.IfExp))
+        tests = [move.visit.of[b.test] for b in branches if move.access.call in ast.walk(b)]
+        return any(loop in test.loops for test in tests) or loop not in move.visit.before
+
+    def repeated_loads(self) -> Iterator[Finding]:
+        for move in self._moves:
+            access, loops = move.access, _real_loops(move.access)
+            if access.name != "load" or not access.address.is_tile or not loops:
+                continue
+            sources, inner = bases(access.address), access.loops[access.loops.index(loops[-1]) :]
+            if move.visit.of[access.call].loops.intersection(inner):
+                continue
+            may_change = not sources or any(not own or own & sources for own in self._written)
+            compiled = [each for each in self._compiled([move], self._trials) if each.depth]
+            if compiled and not may_change and not self._is_conditional(move, loops[-1]):
+                message = (
+                    f"every pass of the loop at line {loops[-1].lineno} loads the same "
+                    f"{compiled[0].elements:,} elements, and the compiler leaves that load in the "
+                    "loop. Load them once, before it"
+                )
+                header = move.visit.function.document.lines[loops[-1].lineno - 1].strip()
+                sketch = f"once = {ast.unparse(access.call)}\n{header}\n    ..."
+                yield self._finding(move.visit, access.call, [move], message, sketch)
+
+
+def findings(
+    changes: Changes, trials: Sequence[Trial], further: Sequence[Trial]
+) -> Iterator[Finding]:
+    """`further` are the trials of its other autotune configurations."""
+    if trials and changes.visits:
+        examiner = _Examiner(changes, trials, further)
+        yield from examiner.small_programs()
+        yield from examiner.small_passes()
+        yield from examiner.repeated_loads()
