@@ -10,7 +10,7 @@ from autoselect.formula.tree import Node
 from autoselect.invention.forms import formula_of
 from autoselect.kernel.chains import Chain, Leaf
 from autoselect.kernel.document import Edit
-from autoselect.kernel.rewrites import SIMPLE, Rewrite, Substitution, bracketed
+from autoselect.kernel.rewrites import NOT_FLOAT64, SIMPLE, Rewrite, Substitution, bracketed
 from autoselect.precision.chains import LEAST_ORDINARY, MOST_ORDINARY
 
 ORDINARY = f"between 2^{math.log2(LEAST_ORDINARY):.0f} and {MOST_ORDINARY:.0f} in size"
@@ -33,6 +33,15 @@ def leaf_text(rewrite: Rewrite, leaf: Leaf, must_be_named: bool) -> str:
     return leaf.spare_name if must_be_named else source
 
 
+def _may_be_none(output: str, chain: Chain) -> bool:
+    """Not if the kernel adds an offset to it outside every branch."""
+    kernel = next(f for f in chain.document.functions if chain.statement in ast.walk(f))
+    branches = (node for node in ast.walk(kernel) if isinstance(node, ast.If | ast.IfExp))
+    conditional = {node for branch in branches for node in ast.walk(branch)}
+    sums = (n for n in ast.walk(kernel) if isinstance(n, ast.BinOp) and n not in conditional)
+    return not any(getattr(node.left, "id", None) == output for node in sums)
+
+
 def _assertions(chain: Chain, pick: Substitution, names: list[str], tl: str) -> list[str]:
     """What the form rests on, so that whoever changes a launch can see it."""
     assert pick.form
@@ -42,9 +51,12 @@ def _assertions(chain: Chain, pick: Substitution, names: list[str], tl: str) -> 
         lines.append(f"{tl}.device_assert(({size} >= {least}) & ({size} <= {MOST_ORDINARY:.0f}))")
     is_narrow = {"float16": ".primitive_bitwidth == 16", "bfloat16": f" == {tl}.bfloat16"}
     for output in pick.outputs if pick.form.finest in is_narrow else ():
-        lines.append(f"{tl}.static_assert({output}.dtype.element_ty{is_narrow[pick.form.finest]})")
+        line = f"{tl}.static_assert({output}.dtype.element_ty{is_narrow[pick.form.finest]})"
+        is_optional = _may_be_none(output, chain)
+        lines.append(f"if {output} is not None:\n    {line}" if is_optional else line)
     for name, dtype in zip(names, pick.pinned, strict=False):
-        lines += [f"{tl}.static_assert({name}.dtype == {tl}.{dtype})"] if dtype else []
+        test = f"!= {tl}.float64" if dtype == NOT_FLOAT64 else f"== {tl}.{dtype}"
+        lines += [f"{tl}.static_assert({name}.dtype {test})"] if dtype else []
     return lines
 
 

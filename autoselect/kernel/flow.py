@@ -23,6 +23,7 @@ from autoselect.kernel.traces import (
     advanced,
     as_exponent,
     combined,
+    compounded,
     folded,
     for_next_pass,
     of_number,
@@ -197,7 +198,9 @@ class _Flow(AbstractRun):
         if rounds(left, right, sign):
             self.pin((left, right), "a sum that rounds it")
         terms = left.terms | {left.term(1), right.term(sign)}
-        return advanced(replace(peaks.added(left, right, sign), terms=terms), "sum")
+        result = advanced(replace(peaks.added(left, right, sign), terms=terms), "sum")
+        is_less_its_peak = result.role in ("shifted", "fall")
+        return result if is_less_its_peak else compounded(result, left, right, spared="weight")
 
     def _arithmetic(self, op: type, left: Value, right: Value) -> Value:
         if op in (ast.Add, ast.Sub):
@@ -207,6 +210,9 @@ class _Flow(AbstractRun):
             0.5 <= abs(v.constant or 0) <= 2 for v in (left, right)
         )
         result = result if is_nearly_one else advanced(result, "product")
+        # A softmax's decays, and its division by the total, undo the errors of its maxima.
+        is_undone = op is ast.Div or "decay" in (left.role, right.role)
+        result = compounded(result, left, right, spared="weight" if is_undone else None)
         # A large factor would bring a tiny value back.
         self._ask((trace for trace in result.traces if trace.tiny == "alone"), keeps_small=True)
         if op is ast.Div:
@@ -234,6 +240,7 @@ class _Flow(AbstractRun):
         traces = value.traces
         if are_halves(types):
             self._ask((t for t in traces if t.stage), finest=_finest(types))
+            self._ask((t for t in traces if t.stage == "scaled"), is_scaled=True)
             traces = rounded_to_half(advanced(value, "rounding").traces)
         is_normal = value.is_never_subnormal or (bool(types) and all(t.is_integer for t in types))
         return replace(value, types=types, traces=traces, is_never_subnormal=is_normal)
@@ -250,9 +257,11 @@ class _Flow(AbstractRun):
         self._ask((t for t in traces if t.exact == "shows"), keeps_exact=True)
         chains = [trace for trace in traces if trace.stage]
         self._ask(chains, finest=_finest(earlier.types), outputs=address.pointers)
-        self._ask((t for t in chains if t.stage == "exponent"), is_an_exponent=True)
-        self._ask((t for t in chains if t.stage != "exponent"), is_stored=True)
-        self._ask((t for t in chains if t.stage not in ("exponent", "rounded")), finest="float32")
+        exponents = [trace for trace in chains if trace.stage in ("exponent", "weight")]
+        others = [trace for trace in chains if trace not in exponents]
+        self._ask(exponents, is_an_exponent=True)
+        self._ask(others, is_stored=True)
+        self._ask((trace for trace in others if trace.stage != "rounded"), finest="float32")
         self._memory |= dict.fromkeys(address.pointers, earlier.traces | traces)
         return earlier
 

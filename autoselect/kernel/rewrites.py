@@ -13,6 +13,7 @@ from autoselect.selection.recipe import Form
 
 #: A name, perhaps with a subscript. It may be written twice, and needs no brackets.
 SIMPLE = re.compile(r"[\w.]+(\[[\w:, ]*\])?")
+NOT_FLOAT64 = "not float64"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Substitution:
     #: For operands whose dtype is not known.
     spares_float64: bool = False
     #: For a chain: its form, the outputs that this assumes to be 16-bit, and for each operand the
-    #: dtype that it must have, if it must have one.
+    #: dtype that it must have, if it must have one, or NOT_FLOAT64.
     form: Form | None = None
     outputs: tuple[str, ...] = ()
     pinned: tuple[str | None, ...] = ()
@@ -51,7 +52,7 @@ class Rewrite:
         """After the lines that are there already, unless it is one of them."""
         start = self.document.offset(statement.lineno)
         indentation = self.document.text[start : self.document.span(statement)[0]]
-        added = f"{indentation}{line}{self.document.newline}"
+        added = "".join(f"{indentation}{x}{self.document.newline}" for x in line.split("\n"))
         earlier = next((e.text for e in reversed(self.edits) if e.span == (start, start)), "")
         if added not in earlier:
             self.edits.append(Edit((start, start), earlier + added))

@@ -39,15 +39,17 @@ Role = Literal[
 ]
 
 
-Stage = Literal["own", "scaled", "shifted", "exponent", "rounded", "mixed", None]
+Stage = Literal["own", "scaled", "shifted", "exponent", "weight", "rounded", "mixed", None]
 # By the next step. A product keeps a relative error, which a rounding to 16 bits then hides. A sum
-# keeps an absolute error, which an exponential makes relative. All else makes it "mixed".
+# keeps an absolute error, which an exponential makes relative. In a softmax that is only a small
+# change of the scores, whatever follows. All else makes it "mixed".
 _NEXT_STAGE: dict[str, dict[Stage, Stage]] = {
-    "product": {"own": "scaled", "scaled": "scaled", "exponent": "exponent"},
-    "sum": {"own": "shifted", "shifted": "shifted", "exponent": "exponent"},
+    "product": {"own": "scaled", "scaled": "scaled", "exponent": "exponent", "weight": "weight"},
+    "sum": {"own": "shifted", "shifted": "shifted", "weight": "weight"},
     "exponential": {"own": "exponent", "shifted": "exponent"},
-    "rounding": {"own": "rounded", "scaled": "rounded", "exponent": "exponent"},
-    "other": {"exponent": "exponent"},
+    "softmax": {"own": "weight", "shifted": "weight"},
+    "rounding": {"own": "rounded", "scaled": "rounded", "exponent": "exponent", "weight": "weight"},
+    "other": {"weight": "weight"},
 }
 
 
@@ -213,4 +215,15 @@ def as_exponent(value: Value, is_shifted_by_peak: bool) -> Value:
             return trace
         return trace._replace(tiny="lost", exact="lost" if is_shifted_by_peak else trace.exact)
 
-    return advanced(replace(value, traces=frozenset(map(after, value.traces))), "exponential")
+    step = "softmax" if is_shifted_by_peak else "exponential"
+    return advanced(replace(value, traces=frozenset(map(after, value.traces))), step)
+
+
+def compounded(result: Value, left: Value, right: Value, spared: Stage) -> Value:
+    """A chain's error that is on both sides of a step grows with each such step, as in a loop."""
+    first, second = ({t.site for t in side.traces if t.stage} for side in (left, right))
+    traces = (
+        t._replace(stage="mixed") if t.site in first & second and t.stage != spared else t
+        for t in result.traces
+    )
+    return replace(result, traces=frozenset(traces))

@@ -112,11 +112,17 @@ class ChainRule:
         return self.demand.is_an_exponent and not self.demand.is_stored
 
     @property
-    def _dtype(self) -> str:
-        """That in which results are judged."""
+    def _shown_in(self) -> str:
+        """The dtype whose precision it needs."""
         own, demand = self._typed(self.written).dtype, self.demand
         may_round = own == "float32" and not demand.is_an_exponent and self.tolerance != "strict"
         return demand.finest if may_round else own
+
+    @property
+    def _dtype(self) -> str:
+        """That in which results are judged. A later factor may bring any into float16's range."""
+        needs_range = self.demand.is_scaled and self._shown_in == "float16"
+        return self._typed(self.written).dtype if needs_range else self._shown_in
 
     def _bound(self, written: Tensor, truth: Tensor) -> Bound:
         tolerance, demand, dtype = self.tolerance, self.demand, self._dtype
@@ -132,6 +138,8 @@ class ChainRule:
                 bound = replace(bound, atol=smallest)
             else:
                 bound = replace(bound_for(tolerance, dtype), keeps_exact=bound.keeps_exact)
+        if self._shown_in != dtype:  # Half of the tolerance is left for the rounding.
+            bound = replace(bound, rtol=bound_for(tolerance, self._shown_in).rtol / 2)
         return replace(bound, probes_nan=bound.probes_nan and NO_NAN not in self.promises)
 
     def _oracle(self, probed: Sequence[Tensor], compute: Compute | None) -> ValueOracle:

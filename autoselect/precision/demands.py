@@ -80,6 +80,8 @@ class Demand:
     is_an_exponent: bool = False
     #: Only of a chain. Whether it enters a matrix product, whose other factor may be large.
     is_a_factor: bool = False
+    #: Only of a chain. Whether it is multiplied before it is rounded, and so may be of any size.
+    is_scaled: bool = False
     operands: tuple[Types, ...] = ()
     #: The guesses at the types that it is stored as, or cast to.
     guessed_destinations: frozenset[Unstated] = frozenset()
@@ -97,6 +99,7 @@ class Demand:
             self.is_stored or other.is_stored,
             self.is_an_exponent or other.is_an_exponent,
             self.is_a_factor or other.is_a_factor,
+            self.is_scaled or other.is_scaled,
             tuple(own | theirs for own, theirs in both),
             self.guessed_destinations | other.guessed_destinations,
             self.outputs | other.outputs,

@@ -37,6 +37,11 @@ def _place(subject: AnySubject) -> tuple[object, ...]:
     return (settings.current().cache_dir, settings.current().bundles, subject.key.id)
 
 
+def _warn_of(decision: Decision, reason: str | None) -> None:
+    message = f"the stored winner for {decision.subject} is not used: {reason}"
+    warn_once(message, message)
+
+
 def _usable(subject: AnySubject, decision: Decision | None) -> Choice | None:
     """A stored decision is data: it counts only if it names what we would have built."""
     if decision is None or decision.id != subject.key.id:
@@ -47,13 +52,14 @@ def _usable(subject: AnySubject, decision: Decision | None) -> Choice | None:
         return None
     [built] = subject.build([recipe])
     if isinstance(built, Exception) or built.code != decision.code:
+        if recipe.invented:
+            _warn_of(decision, "its formula does not rebuild the code that was raced")
         return None
     if recipe.invented:
         verdict = subject.gate_invented(built, decision.settings)
         storage.save_verdicts()
         if not verdict.passed:
-            message = f"the stored winner for {decision.subject} is not used: {verdict.reason}"
-            warn_once(message, message)
+            _warn_of(decision, verdict.reason)
             return None
     return Choice(decision, built)
 

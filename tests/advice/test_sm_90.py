@@ -58,13 +58,32 @@ def test_value_of_a_scalar_is_asked_for_before_a_patch_rests_on_it():
     [finding] = report("--arg", "s=fp32")["findings"]
     assert (finding["needs"], finding["patch"]) == (["--arg s=VALUE"], None)
     assert "between 2^-24 and 128" in finding["message"] and finding["origin"] == "derived"
-    assert not report("--arg", "s=1e6")["findings"]
+    [extreme] = report("--arg", "s=1e6")["findings"]
+    assert (extreme["condition"], extreme["patch"]) == ("moderate", None)
     stated = report("--arg", "s=0.5")
     [count] = stated["kernels"][0]["counts"]
     assert count["after"] < count["before"] and not count["is_main_loop"]
     apply(stated["findings"][0]["patch"].encode(), Path.cwd())
     again = report("--arg", "s=0.5")
     assert not again["findings"] and again["kernels"][0]["counts"][0]["before"] == count["after"]
+
+
+@needs_stock_triton
+@pytest.mark.slow
+def test_patch_refuses_float64_and_lets_an_optional_output_be_none():
+    lines = ["t = tl.extra.libdevice.tanh(tl.load(X + c))", "tl.store(X + c, t)"]
+    source = kernel(*lines, "if n:", "    tl.store(O + c, t.to(tl.bfloat16))")
+    source = source.replace("tl.store(X + c, t)", "tl.store(s + c, t)")
+    Path("k.py").write_text(source.replace("n, s)", "n: tl.constexpr, s)"))
+
+    def run(*flags):
+        options = ["--target", "sm_90", "--dtype", "bf16", "--arg", "X=*fp32", *flags]
+        return processes.cli("advise", "k.py", *options, cwd=Path.cwd()).stdout
+
+    apply(run("--diff").encode(), Path.cwd())
+    assert "tanh_approx" in Path("k.py").read_text()
+    assert "1 compiled" in run("--arg", "O=None", "--arg", "n=False")
+    assert "0 compiled" in run("--arg", "X=*fp64")
 
 
 @needs_stock_triton

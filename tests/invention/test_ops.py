@@ -205,3 +205,15 @@ def test_parameters_are_part_of_an_invented_form(favour):
     for alpha in (1.0, 0.25):
         assert_close(ops.elu(X, alpha), F.elu(X, alpha))
         assert winner().origin == "derived"
+
+
+def test_damaged_formula_is_dropped_with_a_warning(lgamma, from_bundle):
+    lgamma(INSIDE)
+    [decision] = decisions()
+    [pick] = decision.recipe.picks
+    recipe = Candidate((replace(pick, form=replace(pick.form, steps=pick.form.steps[:-1])),))
+    with (
+        from_bundle(replace(decision, recipe=recipe)),
+        pytest.warns(AutoselectWarning, match="does not rebuild"),
+    ):
+        assert torch.equal(lgamma(INSIDE), INSIDE.lgamma())

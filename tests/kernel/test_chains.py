@@ -135,6 +135,32 @@ def test_small_values_are_flushed_only_where_nothing_brings_them_back(invented, 
     assert found.startswith(form) and bool(found) == bool(form)
 
 
+@pytest.mark.parametrize(
+    ("carried", "stored"),
+    [
+        ("y *= tl.where(c > 0, t, 1.0)", "y"),
+        ("y = t.to(tl.bfloat16) * y + x", "y"),
+        ("y += tl.where(c > 0, t, 1.0)", "tl.exp(y)"),
+        ("y *= tl.exp(tl.where(c > 0, t, 1.0))", "y"),
+    ],
+)
+def test_error_that_enters_in_every_pass_gets_no_allowance(invented, carried, stored):
+    loop = ["for i in range(n):", "    t = tl.extra.libdevice.tanh(x + i)", f"    {carried}"]
+    _, form = invented("y = x", *loop, f"tl.store(O + c, {stored})")
+    assert form is None or form.finest == "float32"
+
+
+def test_exponent_gets_no_allowance_if_its_power_may_cancel(invented):
+    power = "y = tl.exp(t + tl.load(X))"
+    assert "approx(tl.exp" in invented(CAPPED, power, STORE)[0]
+    assert "approx(tl.exp" not in invented(CAPPED, f"{power} - 1.0", STORE)[0]
+
+
+def test_value_that_is_scaled_later_is_judged_beyond_the_range_of_float16(invented):
+    lines = "t = tl.sigmoid(x) * 1e-9", "tl.store(O, t * s)", "tl.store(O + c, t * tl.load(X))"
+    assert "tanh_approx" not in invented(*lines, out="float16")[0]
+
+
 def test_factor_moves_onto_a_scalar_only_if_that_cannot_overflow(invented):
     lines = "y = tl.exp2(x * s * 4.0)", STORE
     assert invented(*lines)[0] == "tl.exp2(x * (s * 4.0))"

@@ -7,12 +7,13 @@ from dataclasses import replace
 from autoselect.backends.cuda import runs_in_half_on_nvidia
 from autoselect.core.dtypes import FLOATS, NUMBER
 from autoselect.core.errors import UnsupportedError
+from autoselect.formula import primitives
 from autoselect.formula.program import Program
 from autoselect.kernel import chain_forms
 from autoselect.kernel.chain_forms import ChainForms
 from autoselect.kernel.chains import Chain
 from autoselect.kernel.replacement import function_of
-from autoselect.kernel.rewrites import Substitution
+from autoselect.kernel.rewrites import NOT_FLOAT64, Substitution
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.values import INTEGER
 from autoselect.precision.demands import Unstated
@@ -31,7 +32,7 @@ def _cheapest(forms: ChainForms) -> Pick | None:
 
 
 def _pinned(forms: ChainForms, form: Form, changes: Changes) -> tuple[str | None, ...]:
-    """Nothing, if the form is also precise in each other dtype that the source allows."""
+    """What the form needs of each operand's dtype, where the source allows others."""
     chain, seen = forms.chain, forms.signature.operands
     is_open = [
         dtype in FLOATS
@@ -52,7 +53,9 @@ def _pinned(forms: ChainForms, form: Form, changes: Changes) -> tuple[str | None
             holds = False
         if not holds:
             return tuple(own if opened else None for own, opened in zip(seen, is_open, strict=True))
-    return ()
+    steps = {step.op for step in form.steps}
+    is_an_identity = form.origin == "derived" and steps.isdisjoint(primitives.HARDWARE)
+    return () if is_an_identity else tuple(NOT_FLOAT64 if opened else None for opened in is_open)
 
 
 def _told(
