@@ -61,7 +61,7 @@ FILES = {
         *ROWS, "tl.store(O + i, x / tl.sum(x, 0)[None, :])  # autoselect: moderate"
     ),
     "in_a_loop": kernel(
-        *(LOAD, "y = tl.load(O + c).to(tl.float32)", "for j in range(n):", "    x = x / y + 1"),
+        *(LOAD, "y = tl.load(O + c).to(tl.float32)", "for j in range(n):", "    x = x / y"),
         "tl.store(O + c, x)",
     ),
     "scaled": kernel(
@@ -69,7 +69,7 @@ FILES = {
     ),
     "peak": kernel(LOAD, "tl.store(O + c, tl.maximum(x, x * x))"),
     "peak_promised": kernel(LOAD, "tl.store(O + c, tl.maximum(x, x * x))  # autoselect: no-nan"),
-    "same": kernel(LOAD, "tl.store(O + c, tl.exp2(x) + x * tl.sigmoid(x))  # autoselect: no-nan"),
+    "silu": kernel(LOAD, "tl.store(O + c, tl.exp2(x) + x * tl.sigmoid(x))  # autoselect: no-nan"),
     "indices": kernel("end = tl.minimum(tl.load(X) + 1, n)", "tl.store(O + c, 1.0, mask=c < end)"),
     "talks": kernel('tl.static_print("noise")', "tl.store(O + c, 1.0)"),
     "refused": kernel(LOAD, "tl.store(O + c, tl.nonsense(tl.exp(x) / (1 + tl.exp(x))))"),
@@ -125,6 +125,7 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
         "scaled": [("faster", 1, None, True)],
         "peak": [("faster", 1, "no-nan", False)],
         "peak_promised": [("faster", 1, None, True)],
+        "silu": [("faster", 1, None, True)],
         "refused": [("unsafe", 1, None, False)],
     }
     assert findings(report, "period")[0]["needs"] == ["--arg s=i32"]
@@ -158,7 +159,7 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
         assert torch.equal(out, torch.fmod(values, divisor).float())
 
 
-def test_helper_for_an_unknown_dtype_compiles_when_an_argument_is_the_number_1(tmp_path):
+def test_patch_for_an_unknown_dtype_compiles_when_an_argument_is_the_number_1(tmp_path):
     path = tmp_path / "k.py"
     path.write_text(kernel("tl.store(O + c, tl.exp2(tl.load(X + c) * s))"))
     apply(
@@ -167,7 +168,7 @@ def test_helper_for_an_unknown_dtype_compiles_when_an_argument_is_the_number_1(t
         ).stdout.encode(),
         tmp_path,
     )
-    assert "wide1" in path.read_text()
+    assert "tl.exp2" not in path.read_text().split("def k")[1].splitlines()[-1]
     assert "1 compiled" in cli("advise", "k.py", "--arg", "s=1", cwd=tmp_path).stdout
 
 

@@ -118,3 +118,16 @@ def test_compile_command_gives_each_forms_verdict_with_the_input_that_breaks_it(
 def test_users_product_is_not_contracted_into_their_next_step(npu):
     program = a3.read_hivm(launches.compiled_product_and_sum(npu).kernel.decode())
     assert {"vmul", "vadd"} <= {name.split("_")[0] for name in program.instructions}
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "tolerance", "most"),
+    [("silu", "fp32", "default", 4), ("tanh", "fp32", "loose", 5), ("gelu", "bf16", "default", 14)],
+)
+def test_invented_form_is_shorter_than_any_that_was_written(op, dtype, tolerance, most):
+    options = ["--target", "a3", "--ops", op, "--dtypes", dtype, "--format", "json"]
+    done = cli("compile", *options, env={"AUTOSELECT_TOLERANCE": tolerance})
+    precise = [row for row in json.loads(done.stdout)["variants"] if row["precise"]]
+    shortest = min(precise, key=lambda row: len(row["instructions"]))
+    arithmetic = [name for name in shortest["instructions"] if not name.startswith("vcast")]
+    assert shortest["origin"] != "written" and len(arithmetic) <= most

@@ -33,7 +33,6 @@ def compile_candidates(backend):
     reach = functools.partial(find_reach, functions[0], given, grid)
     subject.sandbox = Sandbox(given, 2**30, reach)
     seen = subject.observe()
-    assert [{s.dtypes for s in seen[site]} for site in subject.sites.values()] == [
-        {("float32",)}
-    ] * 8
+    found = [{s.dtypes for s in seen[site]} for site in subject.sites.values()]
+    assert found == [{("float32",)}] * 9, found
     return [subject.machine_code(built, {}) for built in build(subject, CANDIDATES)]
