@@ -1,5 +1,6 @@
 """The rule of `advise`, for a formula that overflows on ordinary inputs."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -22,6 +23,13 @@ def sweep(dtype: str) -> Tensor:
     return torch.stack([sizes, -sizes], 1).flatten()
 
 
+def inputs_for(swept: Node, count: int) -> list[Tensor]:
+    """One input takes the whole sweep, and each of the others is an ordinary number."""
+    held = [torch.tensor([0.75 + k % 8 / 8]) for k in range(count)]
+    held[swept.value] = sweep(swept.dtype)
+    return held
+
+
 def is_ordinary(formula: Node, inputs: Sequence[Tensor]) -> Tensor:
     return evaluate(formula, inputs, exact=True).abs() <= _LARGEST_RESULT
 
@@ -31,3 +39,14 @@ def fails(formula: Node, inputs: Sequence[Tensor]) -> Tensor:
     if formula.dtype not in FLOATS:
         return torch.tensor([False])
     return is_ordinary(formula, inputs) & ~evaluate(formula, inputs).isfinite()
+
+
+@functools.lru_cache(maxsize=4096)
+def first_failure(formula: Node, swept: Node, count: int) -> int | None:
+    """Its position in the sweep of one of the formula's `count` inputs."""
+    given = inputs_for(swept, count)
+    wrong = fails(formula, given)
+    # A product with 0 is no fault of the line's: its other factor has overflowed truly.
+    if wrong.any() and evaluate(formula, given, exact=True).nan_to_num().any():
+        return int(wrong.int().argmax())
+    return None

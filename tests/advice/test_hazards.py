@@ -4,13 +4,14 @@ import pytest
 
 from autoselect.tools.advice.files import Files
 from autoselect.tools.advice.hazards import find_hazards
+from autoselect.tools.advice.reach import Branches
 from tests.advice.kernels import FIRST, LOAD, kernel
 
 
 def hazards(tmp_path, lines, dtype="float32", helper=""):
     (tmp_path / "k.py").write_text(kernel(*lines) + helper)
     function = Files().functions(tmp_path / "k.py")[0]
-    found = find_hazards(function, lambda load: dtype)
+    found = find_hazards(function, lambda load: dtype, Branches(function))
     return [(hazard.syntax.lineno - FIRST, hazard.example) for hazard in found]
 
 
@@ -75,3 +76,44 @@ def test_helper_is_judged_as_it_is_called(tmp_path, use, is_unsafe):
 def test_dtype_of_the_load_decides_where_it_overflows(tmp_path):
     lines = ["x = tl.load(X + c)", "tl.store(O + c, tl.log(1 + tl.exp(x)))"]
     assert hazards(tmp_path, lines, "float16") == [(1, "inf at x=11.25, expected 11.25")]
+
+
+@pytest.mark.parametrize("difference", ["x - tl.load(O + c)", "s - x", "(x - tl.load(O)) * s + n"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "tl.exp(r) / (1 + tl.exp(r))",
+        "(tl.exp(r) - tl.exp(-r)) / (tl.exp(r) + tl.exp(-r))",
+        "tl.log(1 + tl.exp(r))",
+        "tl.log(tl.sigmoid(r))",
+    ],
+)
+def test_overflow_is_found_in_a_difference_of_either_sign(tmp_path, difference, formula):
+    found = hazards(tmp_path, [LOAD, f"r = {difference}", f"tl.store(O + c, {formula})"])
+    assert [line for line, _ in found] == [2]
+
+
+def test_overflow_is_found_before_a_subtraction(tmp_path):
+    lines = [LOAD, "tl.store(O + c, tl.log(1 + tl.exp(x)) - tl.load(O + c))"]
+    assert hazards(tmp_path, lines) == [(1, "inf at x=88.75, expected 88.75")]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["e = tl.exp(x - tl.load(O))", "y = e / tl.sum(e, 0)"],
+        ["e = tl.exp(x + -tl.load(O))", "y = tl.log(tl.sum(e, 0))"],
+        ["p = tl.exp(x - tl.load(O))", "y = p / (1 - p) + p / (p + 1e-6)"],
+        ["lse = tl.load(O)", "y = tl.log(1 + tl.exp(x - lse))"],
+        ["g = tl.load(O)", "y = tl.exp(g - x) * tl.exp(x - g - s)"],
+        ["y = tl.where(c[:, None] >= c[None, :], tl.exp(x[:, None] - x[None, :]), 0.0)"],
+        [
+            "top = x",
+            "for i in range(n):",
+            "    top = tl.maximum(top, tl.load(O + i))",
+            "y = tl.log(1 + tl.exp(x - top))",
+        ],
+    ],
+)
+def test_difference_from_what_may_be_a_maximum_gets_no_warning(tmp_path, lines):
+    assert hazards(tmp_path, [LOAD, *lines, "tl.store(O + c, y)"]) == []

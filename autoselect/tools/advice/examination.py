@@ -6,10 +6,11 @@ from dataclasses import replace
 from autoselect.backends.targets import a3
 from autoselect.kernel.functions import Function
 from autoselect.kernel.sites import Spot
-from autoselect.tools.advice import buffer, faster, replacements, scalar, unsafe
+from autoselect.tools.advice import buffer, faster, replacements, scalar, stated, unsafe
 from autoselect.tools.advice.callers import Unread
 from autoselect.tools.advice.changes import Changes
 from autoselect.tools.advice.findings import Address, Advice, Count, Finding, KernelReport, Request
+from autoselect.tools.advice.reach import Branches
 from autoselect.tools.advice.trials import Trial
 
 NO_COMPILER = "the A3 compiler is not installed"
@@ -50,6 +51,11 @@ def examine(
 ) -> Advice:
     """`why_not` is a reason not to compile it."""
     changes = Changes(function, request, unread)
+    launches = [*(stated.from_launches(function) or [{}]), *([{}] if unread else [])]
+    branches = Branches(function, [launch | request.given for launch in launches])
+    changes.sites = branches.reached(changes.sites)
+    changes.chains = branches.reached(changes.chains)
+    changes.integer_sites = branches.reached(changes.integer_sites)
     found: list[Finding] = []
     if is_kernel and not why_not:
         if request.target == "a3":
@@ -66,10 +72,11 @@ def examine(
         changes.compiler.observe(trial, sites)
     # In this order, since an earlier change to an expression rules out a later one.
     found += [
-        *unsafe.findings(changes),
+        *unsafe.findings(changes, branches),
         *scalar.findings(changes, lines),
         *faster.findings(changes),
     ]
+    found = [finding for finding in found if not branches.is_off(finding.file, finding.line)]
     listed = faster.float_sites(changes) if request.lists_all else []
     return Advice(
         kernels=[_report(changes, as_written, why_not)] if is_kernel else [],

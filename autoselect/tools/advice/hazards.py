@@ -16,14 +16,15 @@ from autoselect.formula import tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.scope import JitSource
 from autoselect.formula.tree import Node
-from autoselect.kernel.functions import Function, Walker, parameters_of, reachable
-from autoselect.kernel.values import INTEGER, Values, called_name
+from autoselect.kernel.document import Span
+from autoselect.kernel.functions import Function, reachable
+from autoselect.kernel.values import INTEGER
 from autoselect.precision import overflow
+from autoselect.tools.advice import differences
+from autoselect.tools.advice.reach import Branches
+from autoselect.tools.advice.tracing import Trace, traces
 
 _MAX_STEPS = 400
-_PASSED_THROUGH = ("sum", "max", "min", "trans", "reshape", "broadcast_to", "expand_dims")
-# Of the reductions, of `store` and of `where`.
-_KEYWORDS = ("input", "pointer", "value", "mask", "condition", "x", "y")
 
 
 @dataclass(frozen=True)
@@ -40,103 +41,20 @@ class Hazard:
     values: Callable[[Node], torch.Tensor]
 
 
-class _Values(Values):
-    """It also reads through reductions, and through masks that are not comparisons."""
+class _Judge:
+    """Of one path through a function."""
 
-    def _truth(self, value: object) -> Node:
-        node = value if isinstance(value, Node) else self.leaf(INTEGER)
-        return node if node.dtype == "bool" else tree.apply("ne", node, 0.0)
-
-    def _arguments(self, call: ast.Call) -> list[object]:
-        """In order, with a method's own tensor first."""
-        own = self.of[call.func.value] if isinstance(call.func, ast.Attribute) else None
-        named = {keyword.arg: keyword.value for keyword in call.keywords}
-        written = [*call.args, *(named[name] for name in _KEYWORDS if name in named)]
-        return [*([own] if isinstance(own, Node) else []), *(self.of[each] for each in written)]
-
-    def _read(self, expression: ast.expr) -> object:
-        if isinstance(expression, ast.BinOp) and isinstance(expression.op, ast.BitAnd | ast.BitOr):
-            sides = [self.of[expression.left], self.of[expression.right]]
-            if any(getattr(side, "dtype", "") == "bool" for side in sides):
-                op = "and" if isinstance(expression.op, ast.BitAnd) else "or"
-                return tree.apply(op, *map(self._truth, sides))
-        if isinstance(expression, ast.Call):
-            name, given = called_name(expression, self.scope), self._arguments(expression)
-            if name in _PASSED_THROUGH and given and isinstance(given[0], Node):
-                return given[0]
-            if name == "store" and len(given) > 2:
-                name, given = "where", [given[2], given[1], 0.0]
-            if name == "where" and len(given) == 3 and all(map(_is_a_value, given[1:])):
-                return tree.apply("where", self._truth(given[0]), *given[1:])  # type: ignore[arg-type]
-        return super()._read(expression)
-
-
-def _is_a_value(value: object) -> bool:
-    return isinstance(value, Node | int | float)
-
-
-class _Judge(Walker):
-    def __init__(self, function: Function, dtype_of: Callable[[ast.expr | None], str]) -> None:
-        super().__init__(function, _Values(function.scope))
-        self._dtype_of = dtype_of
-        #: Where each formula is first written, and the name that it is first given.
-        self._syntax: dict[Node, ast.expr] = {}
-        self._names: dict[Node, str] = {}
-        #: Those that leave the arithmetic, as into a store or a matrix product.
-        self._escaping: set[Node] = set()
-        self._guarded: set[Node] = set()
-        self._data: set[Node] = set()
+    def __init__(self, trace: Trace, dtype_of: Callable[[ast.expr | None], str]) -> None:
+        self._trace, self._dtype_of = trace, dtype_of
+        self.function, self.values, self._syntax = trace.function, trace.values, trace.syntax
+        self._roots = trace.roots()
         #: The steps that a swept value went through, and those in a formula that was not proved.
         self._tried: set[Node] = set()
         self._doubted: set[Node] = set()
 
-    def _is_under_a_guard(self) -> bool:
-        """A branch on a value may well be what keeps its body safe."""
-        tests = [around.test for around in self.around if isinstance(around, ast.If)]
-        compared = [n for test in tests for n in ast.walk(test) if isinstance(n, ast.Compare)]
-        names = [n.id for c in compared for n in ast.walk(c) if isinstance(n, ast.Name)]
-        known = [x for name in names if isinstance(x := self.values.variables.get(name), Node)]
-        return any(self._data.intersection(tree.walk(node)) for node in known)
-
-    def _note_parameters(self) -> None:
-        """A helper's are data. A kernel's own are pointers, sizes and scales."""
-        returns = (n for n in ast.walk(self.function.definition) if isinstance(n, ast.Return))
-        for parameter in parameters_of(self.function.definition):
-            leaf = self.values.variables[parameter.arg]
-            assert isinstance(leaf, Node)
-            self._names[leaf] = parameter.arg
-        if any(found.value for found in returns):
-            self._data.update(leaf for leaf in self._names if self.values.kind(leaf) is None)
-
-    def visit(self, expression: ast.expr, statement: ast.stmt) -> None:
-        if not self._names:
-            self._note_parameters()
-        is_guarded = self._is_under_a_guard()
-        for syntax in reversed([n for n in ast.walk(expression) if isinstance(n, ast.expr)]):
-            if not isinstance(node := self.values.of.get(syntax), Node) or node in self._syntax:
-                continue
-            self._syntax[node] = syntax
-            self._guarded.update([node] if is_guarded else [])
-            if node.op == "leaf" and isinstance(syntax, ast.Call):
-                name = called_name(syntax, self.function.scope)
-                self._data.update([node] if name in ("load", "dot") else [])
-                given = map(
-                    self.values.of.get, [*syntax.args, getattr(syntax.func, "value", syntax)]
-                )
-                self._escaping.update(value for value in given if isinstance(value, Node))
-        value = self.values.of[expression]
-        if isinstance(value, Node) and isinstance(statement, ast.Assign):
-            while value.op in ("converted", "cast", "index"):
-                value = value.args[0]
-            self._names.setdefault(value, ast.unparse(statement.targets[0]))
-
-    def _roots(self) -> list[Node]:
-        inner = {arg for root in self._syntax for node in tree.walk(root) for arg in node.args}
-        return [n for n in self._syntax if n.args and (n not in inner or n in self._escaping)]
-
     def _follows_a_load(self, leaf: Node) -> bool:
         """A matrix product is of the kind FLOAT, and gives float32."""
-        return leaf in self._data and self.values.kind(leaf) is None
+        return leaf in self._trace.data and self.values.kind(leaf) is None
 
     def _leaf_dtype(self, leaf: Node) -> str:
         if self._follows_a_load(leaf):
@@ -165,62 +83,79 @@ class _Judge(Walker):
                 typed[node] = tree.apply(node.op, *args, value=node.value)
         return {node: found for node, found in typed.items() if isinstance(found, Node)}
 
-    def _swept(self, root: Node, leaves: list[Node]) -> Iterator[Node]:
-        """Not those in a difference with another value, which may well be its maximum."""
-        paired = set()
-        for node in tree.walk(root):
-            sides = [{n for n in tree.walk(arg) if n.op == "leaf"} for arg in node.args]
-            if node.op == "sub" and all(sides) and not sides[0] & sides[1]:
-                paired |= sides[0] | sides[1]
-        for leaf in leaves:
-            if leaf in self._data and leaf not in paired and self._leaf_dtype(leaf) in FLOATS:
-                yield leaf
+    def _is_free(self, leaf: Node) -> bool:
+        """Not what a loop or an unread call gives, which may be a running maximum."""
+        trace = self._trace
+        if leaf not in trace.data and leaf not in trace.parameters:
+            return self.values.kind(leaf) == INTEGER
+        pointer = getattr(self._syntax.get(leaf), "args", [ast.Name("")])[:1]
+        while pointer and isinstance(pointer[0], ast.BinOp):
+            pointer = [pointer[0].left]
+        names = [trace.names.get(leaf, ""), *map(ast.unparse, pointer)]
+        return not any(map(differences.names_a_maximum, names))
+
+    def _on_this_path(self, root: Node, leaf: Node) -> Node:
+        """It is 0 where the leaf's value would have taken another branch."""
+        for condition in self._trace.conditions:
+            if leaf in tree.walk(condition):
+                root = tree.apply("where", condition, root, tree.node("const", root.dtype, value=0))
+        return root
 
     def _hazard(self, root: Node) -> Hazard | None:
         """The first in this formula. A second shows once that is mended."""
         nodes = tree.walk(root)
-        leaves = [node for node in nodes if node.op == "leaf"]
-        if not self._data.intersection(leaves):
-            return None
-        if len(nodes) > _MAX_STEPS:
-            raise UnsupportedError("it has too many steps")
-        typed = self._typed(root, leaves)
-        for leaf in self._swept(root, leaves):
-            inputs = [torch.tensor([0.75 + k % 8 / 8]) for k in range(len(leaves))]
-            inputs[leaves.index(leaf)] = sweep = overflow.sweep(typed[leaf].dtype)
-            wrong = overflow.fails(typed[root], inputs)
-            self._tried.update(node for node in nodes if node.args and leaf in tree.walk(node))
-            # A product with 0 is no fault of the line's: its other factor has overflowed truly.
-            if not wrong.any() or not evaluate(typed[root], inputs, exact=True).nan_to_num().any():
-                continue
-            self._doubted.update(nodes)
-            at = int(wrong.int().argmax())
-            example = [x[at : at + 1] if x is sweep else x for x in inputs]
-            written = (n for n in nodes if n in self._syntax and n in typed and n.args)
-            culprit = next(n for n in written if overflow.fails(typed[n], example).any())
-            if culprit in self._guarded or self._is_a_helpers_own(culprit):
-                continue
-            return self._told(culprit, typed, leaf, example, inputs)
+        for leaf in (n for n in nodes if n in self._trace.data or n in self._trace.held):
+            if len(nodes) > _MAX_STEPS:
+                raise UnsupportedError("it has too many steps")
+            is_held = leaf in self._trace.held
+            if is_held or self._leaf_dtype(leaf) in FLOATS:
+                reached = {leaf}
+                reached.update(node for node in nodes if reached.intersection(node.args))
+                self._tried |= reached - {leaf}
+                if not is_held and (hazard := self._swept(root, leaf)):
+                    return hazard
         return None
+
+    def _swept(self, root: Node, leaf: Node) -> Hazard | None:
+        whole = self._on_this_path(root, leaf)
+        leaves = [node for node in tree.walk(whole) if node.op == "leaf"]
+        typed = self._typed(whole, leaves)
+        at = overflow.first_failure(typed[whole], typed[leaf], len(leaves))
+        if at is None:
+            return None
+        inputs = overflow.inputs_for(typed[leaf], len(leaves))
+        example = [x[at : at + 1] if len(x) > 1 else x for x in inputs]
+        steps = [node for node in tree.walk(root) if node.args and node in typed]
+        failing = (n for n in steps if n in self._syntax and overflow.fails(typed[n], example))
+        if (culprit := next(failing, None)) is None:
+            return None
+        # The step that overflows comes before any division, which Triton widens.
+        inner = (n for n in tree.walk(culprit) if n.args and n in typed)
+        first = next(n for n in inner if not evaluate(typed[n], example).isfinite().all())
+        if differences.may_be_bounded(leaf, first, culprit, self._is_free):
+            return None
+        if culprit in self._trace.guarded:
+            return None
+        self._doubted.update(steps)
+        if self._is_a_helpers_own(culprit):
+            return None
+        return self._told(culprit, first, typed, leaf, example, inputs)
 
     def _told(
         self,
         culprit: Node,
+        first: Node,
         typed: dict[Node, Node],
         leaf: Node,
         inputs: list[torch.Tensor],
         swept: list[torch.Tensor],
     ) -> Hazard:
-        """`inputs` are the one point of `swept` that is shown."""
+        """`inputs` are the one point of `swept` that is shown, where `first` overflows."""
         formula = typed[culprit]
         got, expected = (float(evaluate(formula, inputs, exact)) for exact in (False, True))
-        name = self._names.get(leaf) or ast.unparse(self._syntax[leaf])[:40]
+        name = self._trace.names.get(leaf) or ast.unparse(self._syntax[leaf])[:40]
         given = float(evaluate(typed[leaf], inputs))
         example = f"{got:g} at {name}={given:g}, expected {expected:.4g}".replace("nan ", "NaN ", 1)
-        # The step that overflows comes before any division, which Triton widens.
-        first = next(
-            n for n in tree.walk(formula) if n.args and not evaluate(n, inputs).isfinite().all()
-        )
         is_cast = any(node.op == "cast" and leaf in node.args for node in tree.walk(culprit))
         is_ordinary = overflow.is_ordinary(formula, swept)
 
@@ -231,7 +166,7 @@ class _Judge(Walker):
         return Hazard(
             function=self.function,
             syntax=self._syntax[culprit],
-            dtype=first.dtype,
+            dtype=typed[first].dtype,
             follows_a_load=self._follows_a_load(leaf) and not is_cast,
             example=example,
             formula=culprit,
@@ -244,9 +179,8 @@ class _Judge(Walker):
         return called is not None and isinstance(self.values.of.get(called), JitSource)
 
     def hazards(self) -> list[Hazard]:
-        self.walk()
         found = {}
-        for root in self._roots():
+        for root in self._roots:
             try:
                 if hazard := self._hazard(root):
                     found[hazard.syntax] = hazard
@@ -255,18 +189,29 @@ class _Judge(Walker):
         return list(found.values())
 
     def unproved_helpers(self) -> Iterator[Function]:
-        """Not one whose argument is bounded here, or whose bad results are masked."""
+        """Not one whose argument is bounded here, or whose bad results are masked or unused."""
+        used = {node for root in self._roots for node in tree.walk(root)}
         for call, helper in self.function.calls.items():
             result = self.values.of.get(call)
-            if not isinstance(result, Node) or result not in self._tried - self._doubted:
+            is_read = isinstance(result, Node) and result.args
+            is_proved = is_read and (result not in used or result in self._tried - self._doubted)
+            if call in self.values.of and not is_proved:
                 yield helper
 
 
-def find_hazards(kernel: Function, dtype_of: Callable[[ast.expr | None], str]) -> Iterator[Hazard]:
+def find_hazards(
+    kernel: Function, dtype_of: Callable[[ast.expr | None], str], branches: Branches
+) -> Iterator[Hazard]:
     """In its helpers too. `dtype_of` gives a load's dtype, or with None a helper's argument's."""
     unproved = {kernel}
-    for function in reachable(kernel):
-        if function in unproved:
-            judge = _Judge(function, dtype_of)
-            yield from judge.hazards()
-            unproved.update(judge.unproved_helpers())
+    for function in filter(unproved.__contains__, reachable(kernel)):
+        found: dict[Span, Hazard] = {}
+        # Launches that decide every test alike have the same paths.
+        reaches = {frozenset(each.truths.items()): each for each in branches.reaches[function]}
+        for reach in reaches.values():
+            for trace in traces(reach):
+                judge = _Judge(trace, dtype_of)
+                for hazard in judge.hazards():
+                    found.setdefault(function.document.span(hazard.syntax), hazard)
+                unproved.update(judge.unproved_helpers())
+        yield from found.values()

@@ -14,6 +14,7 @@ from autoselect.tools.advice import replacements
 from autoselect.tools.advice.changes import Changes, Picks, addressed
 from autoselect.tools.advice.findings import Finding
 from autoselect.tools.advice.hazards import Hazard, find_hazards
+from autoselect.tools.advice.reach import Branches
 
 
 def _dtype_of_load(changes: Changes, load: ast.expr | None) -> str:
@@ -49,8 +50,9 @@ def _mend(changes: Changes, hazard: Hazard) -> Picks:
     return {}
 
 
-def findings(changes: Changes) -> Iterator[Finding]:
-    for hazard in find_hazards(changes.kernel, functools.partial(_dtype_of_load, changes)):
+def findings(changes: Changes, branches: Branches) -> Iterator[Finding]:
+    dtype_of = functools.partial(_dtype_of_load, changes)
+    for hazard in find_hazards(changes.kernel, dtype_of, branches):
         picks = _mend(changes, hazard)
         is_unstated = hazard.follows_a_load and not changes.request.states_dtype
         is_assumed = is_unstated and hazard.dtype == changes.request.dtype
