@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from autoselect.core.dtypes import FLOATS
+from autoselect.formula import primitives, tree
 from autoselect.formula.evaluation import evaluate
 from autoselect.formula.tree import Node
 
@@ -14,8 +15,12 @@ from autoselect.formula.tree import Node
 _LARGEST_INPUT = 700
 # A true value beyond this is no ordinary result, and overflowing on it is no fault.
 _LARGEST_RESULT = 1e4
+# With float32's range, these cannot take a swept input to inf on the way to an ordinary result.
+_HARMLESS = {"input", "const", "cast", "add", "sub", "mul", "and", "or", "not"}
+_HARMLESS |= {*primitives.PASSING_ON, *primitives.COMPARISONS}
 
 
+@functools.cache
 def sweep(dtype: str) -> Tensor:
     """The most ordinary first, so that the first that fails is the one to show."""
     large = torch.arange(4, 4 * _LARGEST_INPUT + 1) / 4
@@ -38,12 +43,15 @@ def fails(formula: Node, inputs: Sequence[Tensor]) -> Tensor:
     """Where the true value is ordinary, and the formula's is not finite."""
     if formula.dtype not in FLOATS:
         return torch.tensor([False])
-    return is_ordinary(formula, inputs) & ~evaluate(formula, inputs).isfinite()
+    overflows = ~evaluate(formula, inputs).isfinite()
+    return overflows & is_ordinary(formula, inputs) if overflows.any() else overflows
 
 
 @functools.lru_cache(maxsize=4096)
 def first_failure(formula: Node, swept: Node, count: int) -> int | None:
     """Its position in the sweep of one of the formula's `count` inputs."""
+    if all(node.op in _HARMLESS and node.dtype != "float16" for node in tree.walk(formula)):
+        return None
     given = inputs_for(swept, count)
     wrong = fails(formula, given)
     # A product with 0 is no fault of the line's: its other factor has overflowed truly.

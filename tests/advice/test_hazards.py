@@ -39,6 +39,7 @@ def test_overflow_is_found_at_its_line_with_an_input(tmp_path, lines, line, exam
         ["r = 1.0 / (x + 8.0)", "y = r * r + r"],
         ["y = tl.exp(x) * s"],
         ["y = tl.exp(x) * tl.where(c < 0, 1.0, 0.0) * 0.0"],
+        ["y = tl.exp(x) * tl.where(c == n, 1.0, 0.0) - s"],
         ["e = tl.exp(x - tl.max(x, 0))", "y = e / tl.sum(e, 0)"],
         ["m = tl.load(X)", "y = tl.log(tl.exp(x - m) + 1)"],
         ["p = tl.log(1 + tl.exp(x))", "y = tl.where(x > 20, x, p)"],

@@ -48,6 +48,7 @@ class _Judge:
         self._trace, self._dtype_of = trace, dtype_of
         self.function, self.values, self._syntax = trace.function, trace.values, trace.syntax
         self._roots = trace.roots()
+        self._typings: dict[Node, dict[Node, Node]] = {}
         #: The steps that a swept value went through, and those in a formula that was not proved.
         self._tried: set[Node] = set()
         self._doubted: set[Node] = set()
@@ -119,7 +120,9 @@ class _Judge:
     def _swept(self, root: Node, leaf: Node) -> Hazard | None:
         whole = self._on_this_path(root, leaf)
         leaves = [node for node in tree.walk(whole) if node.op == "leaf"]
-        typed = self._typed(whole, leaves)
+        if whole not in self._typings:
+            self._typings[whole] = self._typed(whole, leaves)
+        typed = self._typings[whole]
         at = overflow.first_failure(typed[whole], typed[leaf], len(leaves))
         if at is None:
             return None
@@ -127,7 +130,9 @@ class _Judge:
         example = [x[at : at + 1] if len(x) > 1 else x for x in inputs]
         steps = [node for node in tree.walk(root) if node.args and node in typed]
         failing = (n for n in steps if n in self._syntax and overflow.fails(typed[n], example))
-        if (culprit := next(failing, None)) is None:
+        culprit = next(failing, None)
+        # It may be a product with 0, though the whole formula is not.
+        if not culprit or overflow.first_failure(typed[culprit], typed[leaf], len(leaves)) is None:
             return None
         # The step that overflows comes before any division, which Triton widens.
         inner = (n for n in tree.walk(culprit) if n.args and n in typed)

@@ -1,6 +1,7 @@
 """A function's values as formulas, along one path through its branches at a time."""
 
 import ast
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from autoselect.formula import tree
@@ -21,6 +22,12 @@ _OPPOSITES |= {ast.GtE: ast.Lt, ast.LtE: ast.Gt}
 
 #: A test that no launch decides, and the way that it goes.
 Choice = tuple[ast.expr, bool]
+
+
+@functools.lru_cache(maxsize=4096)
+def _within(syntax: ast.AST) -> list[ast.AST]:
+    """Every path asks for the same ones."""
+    return [node for node in ast.walk(syntax) if isinstance(node, ast.expr | ast.stmt)]
 
 
 class _Values(Values):
@@ -108,23 +115,23 @@ class Trace(Walker):
             self.names[leaf] = parameter.arg
             self.parameters.add(leaf)
             self._defined.add(parameter.arg)
-        returns = (n for n in ast.walk(self.function.definition) if isinstance(n, ast.Return))
+        returns = (n for n in _within(self.function.definition) if isinstance(n, ast.Return))
         if any(found.value for found in returns):
             self.data.update(leaf for leaf in self.parameters if self.values.kind(leaf) is None)
 
     def _data_in(self, syntax: ast.AST) -> set[Node]:
-        values = (self.values.of.get(n) for n in ast.walk(syntax) if isinstance(n, ast.expr))
+        values = (self.values.of.get(n) for n in _within(syntax) if isinstance(n, ast.expr))
         return {n for x in values if isinstance(x, Node) for n in tree.walk(x) if n in self.data}
 
     def _is_under_a_guard(self) -> bool:
         """A limit on any loaded value may well be what keeps a branch's body safe."""
         tests = [around.test for around in self.around if isinstance(around, ast.If)]
-        compared = (n for test in tests for n in ast.walk(test) if isinstance(n, ast.Compare))
+        compared = (n for test in tests for n in _within(test) if isinstance(n, ast.Compare))
         return any(self._data_in(n) for n in compared if isinstance(n.ops[0], _ORDERINGS))
 
     def visit(self, expression: ast.expr, statement: ast.stmt) -> None:
         is_guarded = self._is_under_a_guard()
-        for syntax in reversed([n for n in ast.walk(expression) if isinstance(n, ast.expr)]):
+        for syntax in reversed([n for n in _within(expression) if isinstance(n, ast.expr)]):
             if not isinstance(node := self.values.of.get(syntax), Node):
                 continue
             self._unread.discard(node)
@@ -169,8 +176,9 @@ class Trace(Walker):
 
     def _loop(self, loop: ast.For | ast.While) -> None:
         """One pass stands for all, so what it carries to the next is unknown."""
-        names = (n for n in ast.walk(loop) if isinstance(n, ast.Name) and n in self._reach.nodes)
-        changed, variables = assigned(list(names)), self.values.variables
+        names = (n for n in _within(loop) if isinstance(n, ast.Name) and n in self._reach.nodes)
+        changed = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        variables = self.values.variables
         carried = changed & self._defined
         self._unread -= {variables[name] for name in carried}
         self._forget(changed)
@@ -181,12 +189,13 @@ class Trace(Walker):
         self._forget(changed)
 
     def _clamps(self, expression: ast.AST) -> bool:
-        calls = (n for n in ast.walk(expression) if isinstance(n, ast.Call))
+        calls = (n for n in _within(expression) if isinstance(n, ast.Call))
         return any(called_name(call, self.function.scope) in _CLAMPS for call in calls)
 
     def _clamped_in(self, arm: Sequence[ast.stmt]) -> set[str]:
-        inner = (n for statement in arm for n in ast.walk(statement) if n in self._reach.nodes)
-        return assigned([n for n in inner if isinstance(n, ast.Assign) and self._clamps(n)])
+        inner = (n for statement in arm for n in _within(statement) if n in self._reach.nodes)
+        clamping = (n for n in inner if isinstance(n, ast.Assign) and self._clamps(n.value))
+        return assigned([target for statement in clamping for target in statement.targets])
 
     def _held(self, value: object) -> object:
         """A clamp that can be left out is taken to be there whenever the value needs it."""
@@ -228,7 +237,7 @@ class Trace(Walker):
         return truth
 
     def _identity(self, expression: ast.expr) -> object:
-        names = (n.id for n in ast.walk(expression) if isinstance(n, ast.Name))
+        names = (n.id for n in _within(expression) if isinstance(n, ast.Name))
         return ast.dump(expression), *map(self.values.variables.get, names)
 
     def _agreeing(self, test: ast.expr) -> bool:
