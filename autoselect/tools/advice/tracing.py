@@ -30,6 +30,12 @@ def _within(syntax: ast.AST) -> list[ast.AST]:
     return [node for node in ast.walk(syntax) if isinstance(node, ast.expr | ast.stmt)]
 
 
+@functools.lru_cache(maxsize=64)
+def _names_read(definition: ast.FunctionDef) -> set[str]:
+    names = (node for node in _within(definition) if isinstance(node, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Load)}
+
+
 class _Values(Values):
     """It also reads through reductions, and through masks that are not comparisons."""
 
@@ -93,7 +99,7 @@ class Trace(Walker):
         self.guarded: set[Node] = set()
         #: Those that leave the arithmetic, as into a store or a matrix product.
         self._escaping: set[Node] = set()
-        #: Those that were given a name which nothing on this path has read.
+        #: Those that were given a name which only other paths read.
         self._unread: set[object] = set()
         self._defined: set[str] = set()
         self._decided: dict[object, bool] = {}
@@ -156,7 +162,8 @@ class Trace(Walker):
         super()._assign(target, value)
         if isinstance(target, ast.Name):
             self._defined.add(target.id)
-            self._unread.update([value] if isinstance(value, Node) else [])
+            if isinstance(value, Node) and target.id in _names_read(self.function.definition):
+                self._unread.add(value)
 
     def _block(self, statements: Sequence[ast.stmt]) -> None:
         if not self.names:
