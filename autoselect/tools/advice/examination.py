@@ -11,6 +11,7 @@ from autoselect.tools.advice import (
     faster,
     replacements,
     scalar,
+    stated,
     structure,
     unsafe,
 )
@@ -26,6 +27,7 @@ from autoselect.tools.advice.findings import (
     Request,
 )
 from autoselect.tools.advice.launches import programs_run
+from autoselect.tools.advice.reach import Branches
 from autoselect.tools.advice.trials import Trial
 
 NO_COMPILER = "the A3 compiler is not installed"
@@ -79,6 +81,10 @@ def examine(
 ) -> Advice:
     """`why_not` is a reason not to compile it."""
     changes = Changes(function, request, unread)
+    launches = [*(stated.from_launches(function) or [{}]), *([{}] if unread else [])]
+    branches = Branches(function, [launch | request.given for launch in launches])
+    changes.sites = branches.reached(changes.sites)
+    changes.chains = branches.reached(changes.chains)
     found: list[Finding] = []
     further: list[Trial] = []
     if is_kernel and not why_not:
@@ -96,10 +102,11 @@ def examine(
     vector = sum(t.work.vector * programs_run(t.arguments.launches) for t in as_written)
     # In this order, since an earlier change to an expression rules out a later one.
     found += [
-        *unsafe.findings(changes),
+        *unsafe.findings(changes, branches),
         *scalar.findings(changes, lines),
         *(replace(f, work=max(f.size, 0) * vector) for f in faster.findings(changes)),
     ]
+    found = [finding for finding in found if not branches.is_off(finding.file, finding.line)]
     listed = faster.float_sites(changes) if request.lists_all else []
     return Advice(
         kernels=[_report(changes, as_written, why_not)] if is_kernel else [],
