@@ -8,7 +8,7 @@ import typer
 
 from autoselect import __version__
 from autoselect.core.errors import InputError, ToolchainError
-from autoselect.tools.cli import advise, bundles, compile, doctor, report, warm
+from autoselect.tools.cli import advise, bundles, compile, doctor, report, run, warm
 from autoselect.tools.cli.console import tell
 
 app = typer.Typer(
@@ -43,6 +43,7 @@ app.command("clear")(bundles.clear_command)
 app.command("doctor")(doctor.command)
 app.command("compile")(compile.command)
 app.command("advise")(advise.command)
+app.command("run", cls=run.Command)(run.command)
 
 
 def main() -> None:

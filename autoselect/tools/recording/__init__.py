@@ -1,0 +1,1 @@
+"""Records the Triton launches of an unedited program, for `advise --launches`."""
