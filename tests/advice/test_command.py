@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import json
 import runpy
 import shutil
 import textwrap
@@ -9,7 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from autoselect.backends.targets import a3
 from autoselect.core.errors import InputError
+from autoselect.tools.advice import wording
+from autoselect.tools.advice.findings import Advice, Finding, KernelReport
+from autoselect.tools.advice.patches import Patches
+from autoselect.tools.advice.survey import Survey
+from tests import commands
 from tests.advice.kernels import FIRST, IMPORTS, LOAD, advise, apply, diff, kernel, report
 from tests.processes import cli
 
@@ -121,17 +128,61 @@ def test_helper_is_followed_across_files_and_told_once_under_its_own(tmp_path):
     assert not diff("lib/ops"), "it may have callers that were not seen"
 
 
-def test_bad_file_loses_nothing_and_check_tells_of_unsafe_lines():
+def test_bad_file_loses_nothing():
     Path("k.py").write_text(kernel(LOAD, RATIO))
     Path("notes.py").write_bytes(b"\xff not a kernel")
-    assert "1 unsafe" in advise(".", "--check", status=1).stdout
+    assert "1 unsafe" in advise(".").stdout
     Path("broken.py").write_text(f"{IMPORTS}@triton.jit\ndef (\n")
     found = report(".", "absent.py", "--check", status=2)
     assert [finding["line"] for finding in found["findings"]] == [FIRST + 1]
     assert found["errors"][0] == "absent.py: No such file or directory"
     assert found["errors"][1].startswith("broken.py, line 4: not Python source")
     Path("k.py").write_text(kernel(LOAD, "tl.store(O + c, x)"))
-    assert "Findings: none" in advise("k.py", "--check").stdout
+    assert "Findings: none" in advise("k.py").stdout
+
+
+@pytest.mark.parametrize(("line", "kinds"), [(RATIO, ["unsafe"]), ("tl.store(O + c, x)", [])])
+def test_check_without_the_compiler_names_the_install_line_and_still_gives_findings(line, kinds):
+    Path("k.py").write_text(kernel(LOAD, line))
+    done = commands.cli("advise", "k.py", "--check", "--format", "json", status=2)
+    assert [finding["kind"] for finding in json.loads(done.stdout)["findings"]] == kinds
+    assert "pip install triton-ascend" in done.stderr
+    assert (f"--check failed: k.py:{FIRST + 1}: unsafe" in done.stderr) == bool(kinds)
+
+
+@pytest.mark.parametrize(
+    ("source", "told"), [(kernel(LOAD), "none compiled"), ("", "no Triton kernel was found")]
+)
+def test_every_output_says_when_nothing_compiled(source, told):
+    Path("k.py").write_text(source)
+    assert told in advise("k.py").stdout and told in advise("k.py", "--diff").stderr
+    assert told in report("k.py")["summary"] and told in advise("k.py", "--format", "json").stderr
+
+
+def test_check_fails_when_there_is_no_kernel(monkeypatch):
+    monkeypatch.setattr(a3, "is_installed", lambda: True)
+    assert "--check failed: no kernel was found" in advise(".", "--check", status=1).stderr
+
+
+def test_guesses_under_a_finding_are_listed_without_the_compiler():
+    Path("k.py").write_text(kernel(*SOFTPLUS))
+    assert "k was not compiled\n  guessed: O=*fp32, X=*fp32\n" in advise("k.py").stdout
+    assert "guessed:" not in advise("k.py", "--dtype", "fp32").stdout
+
+
+def test_kernel_with_no_finding_shows_its_guesses_and_a_sketch_follows_its_line():
+    Path("k.py").write_text(kernel(LOAD))
+    file, patches = str(Path("k.py").resolve()), Patches(Survey([Path("k.py")]))
+    sketch = "for row in range(n):\n    pass"
+    advice = Advice(
+        [KernelReport(file, "quiet", 1, True, None, {"X": "*fp32"})],
+        [Finding("structure", file, FIRST, "too small", kernel="k", sketch=sketch)],
+    )
+    text = wording.as_text(advice, patches, True, False)
+    assert "k.py:1: quiet compiled\n  guessed: X=*fp32\n" in text
+    assert text.index(LOAD) < text.index("    for row in range(n):\n        pass\n")
+    [finding] = json.loads(wording.as_json(advice, patches, True, False))["findings"]
+    assert finding["sketch"] == sketch
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """The advice on one kernel and its helpers."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 
 from autoselect.backends.targets import a3
 from autoselect.kernel.functions import Function
 from autoselect.kernel.sites import Spot
-from autoselect.tools.advice import buffer, faster, replacements, scalar, unsafe
+from autoselect.tools.advice import broken, buffer, faster, replacements, scalar, unsafe
 from autoselect.tools.advice.callers import Unread
 from autoselect.tools.advice.changes import Changes
 from autoselect.tools.advice.findings import Address, Advice, Count, Finding, KernelReport, Request
@@ -38,11 +39,17 @@ def _report(changes: Changes, as_written: list[Trial], reason: str | None) -> Ke
     for arguments in tried:
         for name, value in arguments.shown(arguments.guessed).items():
             values[name][value] = None
+    for use in () if tried else changes.uses.values():  # Findings rest on types all the same.
+        for name, flag in sorted(use.guessed_operands | use.guessed_destinations):
+            values[name][str(changes.types.get(name, re.split("[ =]", flag)[-1]))] = None
     assumed = {name: " or ".join(each) for name, each in values.items()} | compiler.guesses
     file, definition = changes.kernel.document.path, changes.kernel.definition
     compiled = bool(changes.trials)
-    counts = _counts(as_written, changes.trials)
-    return KernelReport(file, definition.name, definition.lineno, compiled, reason, assumed, counts)
+    counts, fault = _counts(as_written, changes.trials), broken.fault(compiler, compiled)
+    place = file, definition.name, definition.lineno
+    return KernelReport(
+        *place, compiled, reason if compiled else fault or reason, assumed, counts, fault
+    )
 
 
 def examine(

@@ -155,6 +155,8 @@ class KernelReport:
     assumed: dict[str, str] = field(default_factory=dict)
     #: On a GPU, for each set of arguments that it was compiled with.
     counts: list[Count] = field(default_factory=list)
+    #: Why it does not compile, if no guess of ours is to blame. `--check` fails on it.
+    fault: str | None = None
 
 
 @dataclass

@@ -26,6 +26,7 @@ NOTE = (
     "Nothing was timed: figures are counts in the compiled program, or gains that others "
     "published, and verdicts come from emulation on the CPU."
 )
+_NONE_COMPILED = "none compiled, so findings that need the compiler are missing"
 _LONGEST_FORMULA = 72
 _WIDTH = 100
 
@@ -60,6 +61,9 @@ def _finding(finding: Finding, patches: Patches) -> Iterator[str]:
     before, after = patches.before_and_after(finding)
     for sign, text in (("-", before), ("+", after)) if after else ((" ", before),):
         yield from (f"  {sign} {line}" for line in text.split("\n"))
+    if finding.sketch:
+        yield "  A better shape, to adapt by hand:"
+        yield from (f"    {line}".rstrip() for line in finding.sketch.strip("\n").split("\n"))
 
 
 def _alternative(other: Alternative) -> str:
@@ -86,10 +90,13 @@ def _site(site: SiteReport) -> Iterator[str]:
     yield from map(_alternative, site.alternatives)
 
 
-def _kernel(kernel: KernelReport) -> Iterator[str]:
+def _kernel(kernel: KernelReport, has_compiler: bool, with_counts: bool) -> Iterator[str]:
     state = "compiled" if kernel.compiled else f"did not compile: {kernel.reason}"
+    state = state if has_compiler else "was not compiled"
     yield f"{shown(kernel.file)}:{kernel.line}: {kernel.name} {state}"
-    for count in kernel.counts:
+    if kernel.compiled and kernel.fault:
+        yield f"  but a recorded launch did not: {kernel.fault}"
+    for count in kernel.counts if with_counts else ():
         case = "".join(f", with {name}={value}" for name, value in count.case.items())
         where = "instructions in the main loop" if count.is_main_loop else "instructions"
         yield f"  {where}{case}: {count.before:,} as written, {count.after:,} after these changes"
@@ -103,17 +110,33 @@ def summary(advice: Advice, has_compiler: bool) -> str:
     counts = Counter(finding.kind for finding in advice.findings)
     found = ", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind]) or "none"
     compiled = sum(kernel.compiled for kernel in advice.kernels)
-    state = f"{compiled} compiled" if has_compiler else f"none compiled, since {NO_COMPILER}"
+    if not advice.kernels:
+        state = "so nothing was compiled: no Triton kernel was found"
+    elif not has_compiler:
+        state = f"none compiled, since {NO_COMPILER}"
+    else:
+        state = f"{compiled} compiled" if compiled else _NONE_COMPILED
     return f"Kernels: {len(advice.kernels)}, {state}. Findings: {found}."
 
 
+def _kernels(advice: Advice, has_compiler: bool, lists_all: bool) -> Iterator[str]:
+    """A guess can hide a finding, so a kernel with none shows its guesses too."""
+    named = {finding.kernel for finding in advice.findings}
+    for kernel in advice.kernels:
+        is_named = lists_all or kernel.name in named
+        if has_compiler:
+            is_shown = is_named or kernel.assumed or kernel.fault or not kernel.compiled
+        else:
+            is_shown = is_named and bool(kernel.assumed)
+        if is_shown:
+            yield from _kernel(kernel, has_compiler, is_named)
+
+
 def as_text(advice: Advice, patches: Patches, has_compiler: bool, lists_all: bool) -> str:
-    named = {finding.kernel for finding in advice.findings if finding.kind != "unsafe"}
-    kernels = [k for k in advice.kernels if lists_all or not k.compiled or k.name in named]
     sections = [
         [line for finding in advice.findings for line in _finding(finding, patches)],
         [line for site in advice.sites for line in _site(site)],
-        [line for kernel in kernels if has_compiler for line in _kernel(kernel)],
+        list(_kernels(advice, has_compiler, lists_all)),
         [summary(advice, has_compiler), NOTE],
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines) + "\n"
@@ -125,11 +148,11 @@ def _record(finding: Finding, patches: Patches) -> dict[str, object]:
         **{"kind": finding.kind, "file": shown(finding.file), "line": finding.line},
         **{"message": message(finding), "patch": patches.of(finding), "kernel": finding.kernel},
         **{"before": before, "after": after, "condition": finding.condition},
-        **{"needs": finding.needs, "origin": finding.origin},
+        **{"needs": finding.needs, "origin": finding.origin, "sketch": finding.sketch},
     }
 
 
-def as_json(advice: Advice, patches: Patches, lists_all: bool) -> str:
+def as_json(advice: Advice, patches: Patches, has_compiler: bool, lists_all: bool) -> str:
     def fields(record: KernelReport | SiteReport) -> dict[str, object]:
         return {**dataclasses.asdict(record), "file": shown(record.file)}
 
@@ -139,6 +162,7 @@ def as_json(advice: Advice, patches: Patches, lists_all: bool) -> str:
         "findings": [_record(finding, patches) for finding in advice.findings],
         **({"sites": list(map(fields, advice.sites))} if lists_all else {}),
         "errors": advice.errors,
+        "summary": summary(advice, has_compiler),
         "note": NOTE,
     }
     return json.dumps(document, indent=1) + "\n"
