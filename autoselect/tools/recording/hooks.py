@@ -25,6 +25,8 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
+# Not `functools.cache`, which Dynamo skips if it traces a launch.
+_hooked: set[type] = set()
 
 
 def _is_timing_run(frame: FrameType | None) -> bool:
@@ -126,10 +128,11 @@ def _around_library_entry(original: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-@functools.cache
 def _hook(kind: type, method: str, around: Callable[[Any], Callable[..., Any]]) -> None:
-    original = getattr(kind, method)
-    setattr(kind, method, functools.wraps(original)(around(original)))
+    if kind not in _hooked:
+        _hooked.add(kind)
+        original = getattr(kind, method)
+        setattr(kind, method, functools.wraps(original)(around(original)))
 
 
 def _hook_library_entries() -> None:
