@@ -1,11 +1,13 @@
 """The advice on one kernel and its helpers."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 
 from autoselect.backends.targets import a3
 from autoselect.kernel.functions import Function
 from autoselect.tools.advice import (
+    broken,
     buffer,
     divisions,
     faster,
@@ -56,11 +58,17 @@ def _report(changes: Changes, as_written: list[Trial], reason: str | None) -> Ke
     for arguments in tried:
         for name, value in arguments.shown(arguments.guessed).items():
             values[name][value] = None
+    for use in () if tried else changes.uses.values():  # Findings rest on types all the same.
+        for name, flag in sorted(use.guessed_operands | use.guessed_destinations):
+            values[name][str(changes.types.get(name, re.split("[ =]", flag)[-1]))] = None
     assumed = {name: " or ".join(each) for name, each in values.items()} | compiler.guesses
     file, definition = changes.kernel.document.path, changes.kernel.definition
     compiled = bool(changes.trials)
-    counts = _counts(as_written, changes.trials)
-    return KernelReport(file, definition.name, definition.lineno, compiled, reason, assumed, counts)
+    counts, fault = _counts(as_written, changes.trials), broken.fault(compiler, compiled)
+    place = file, definition.name, definition.lineno
+    return KernelReport(
+        *place, compiled, reason if compiled else fault or reason, assumed, counts, fault
+    )
 
 
 def _passages(changes: Changes, is_kernel: bool) -> dict[Address, dict[Address, Passed]]:
