@@ -3,6 +3,8 @@ from pathlib import Path
 from autoselect.tools.advice import branches, stated
 from autoselect.tools.advice.arguments import Guess, complete
 from autoselect.tools.advice.files import Files
+from autoselect.tools.advice.findings import Request
+from autoselect.tools.advice.trials import Trials
 from autoselect.tools.advice.usage import Usage
 from tests.advice.kernels import IMPORTS
 
@@ -44,16 +46,17 @@ def test_each_source_of_arguments_is_read_and_the_rest_are_marked_as_guesses():
     kernel = read()
     configurations = stated.from_autotune(kernel)
     assert configurations == [{"BLOCK": 128, "ROWS": 2}, {"BLOCK": 256, "ROWS": 2}]
-    [launch] = stated.from_launches(kernel)
-    known = launch | stated.from_signature(kernel) | configurations[0]
-    known |= stated.from_flags(["KEEP=false"])
-    arguments = complete(Usage(kernel), known, Guess(64, "bfloat16", {"MODE": "twice"}))
+    request = Request("bfloat16", "default", stated.from_flags(["KEEP=false"]), False, False)
+    [launch], _ = Trials(kernel, request).launches()
+    guess = Guess(64, "bfloat16", {"MODE": "twice"})
+    arguments = complete(Usage(kernel), launch.stated, guess, launch.unvalued)
     assert arguments.shown(arguments.guessed) == {
-        **{"a": "*bf16", "table": "*i32", "stride_a": "1", "WIDTH": "64", "MODE": "twice"}
+        **{"a": "*bf16", "table": "*i32", "stride_a": "1", "WIDTH": "64", "MODE": "twice"},
+        "DEPTH": "3",
     }
     assert arguments.shown(set(Usage(kernel).parameters) - arguments.guessed) == {
         **{"out": "*fp16", "gap": "i64", "n": "i64", "eps": "fp32"},
-        **{"BLOCK": "128", "ROWS": "2", "KEEP": "False", "DEPTH": "3"},
+        **{"BLOCK": "128", "ROWS": "2", "KEEP": "False"},
     }
     assert not arguments.multibuffer
 

@@ -123,7 +123,7 @@ FLOAT_OUT = ["--arg", "O=*fp32"]
 )
 def test_dtype_does_not_speak_for_a_tensor_that_the_launch_may_make_an_integer(made, is_doubted):
     before, _, rest = made.partition("\n    #")
-    after = f"def run(x):\n    {before}\n    k[(1,)](x, q, 3, 0.5){rest}\n"
+    after = f"def run(x):\n    {before}\n    k[(1,)](x, pad(q), 3, 0.5){rest}\n"
     [finding] = findings(LOAD, RATIO, STORE, after=after, flags=["--dtype", "fp32"])
     assert finding["needs"] == ["--arg 'O=*fp32'"] * is_doubted
     assert bool(finding["patch"]) != is_doubted and diff("k.py", *FLOAT_OUT)
@@ -134,7 +134,7 @@ def test_dtype_does_not_speak_for_a_tensor_that_the_launch_may_make_an_integer(m
     [
         ("k.py", "def more(x):\n    wrap_triton(k)[(1,)](x, x, 3, 0.5)", ["--dtype fp32"]),
         ("k.py", "fast = k\nfast[(1,)](x, x.to(torch.int8), 3, 0.5)", ["--arg 'O=*fp32'"]),
-        ("use.py", "from k import k as f\nf[(1,)](x, x.char(), 3, 0.5)", ["--arg 'O=*fp32'"]),
+        ("use.py", "from k import k as f\nf[(1,)](x, pad(x.char()), 3, 0)", ["--arg 'O=*fp32'"]),
         ("use.py", "import k as m\nm.k[(1,)](x, y, 3, 0.5)", ["--dtype fp32"]),
         ("k.py", "def more(k):\n    return k.int()", []),
     ],

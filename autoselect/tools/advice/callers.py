@@ -3,7 +3,7 @@
 import ast
 import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import IntEnum
 
 from autoselect.formula.scope import UNKNOWN, JitSource, resolve
@@ -44,7 +44,7 @@ def _in_scope(scope: ast.AST) -> Iterator[ast.AST]:
 
 
 @functools.lru_cache(maxsize=2**16)
-def _around(node: ast.AST, document: Document) -> list[ast.FunctionDef]:
+def around(node: ast.AST, document: Document) -> list[ast.FunctionDef]:
     """The outermost first."""
     line = getattr(node, "lineno", 0)
     found = (f for f in document.functions if f.lineno <= line <= (f.end_lineno or 0))
@@ -73,7 +73,7 @@ def _word(name: ast.Name | ast.Attribute) -> str:
 @functools.lru_cache(maxsize=2**16)
 def _sources(name: ast.Name | ast.Attribute, document: Document) -> list[ast.AST]:
     """Whatever in the file may give it its value."""
-    spelled, functions = _word(name), _around(name, document)
+    spelled, functions = _word(name), around(name, document)
     scopes = [document.module, *(functions if isinstance(name, ast.Name) else document.functions)]
     found = [value for scope in scopes for value in _bindings(scope).get(spelled, ())]
     for function in functions if isinstance(name, ast.Name) else ():
@@ -108,25 +108,24 @@ def may_be_no_float(expression: ast.AST, document: Document) -> bool:
             if _names_another_type(node):
                 return True
             if isinstance(node, ast.Name | ast.Attribute):
-                place = (type(node), _word(node), *_around(node, document))
+                place = (type(node), _word(node), *around(node, document))
                 waiting += [] if place in seen else _sources(node, document)
                 seen.add(place)
     return False
 
 
-def doubted(kernel: Function, call: ast.Call, names: Iterable[str]) -> set[str]:
+def doubted(
+    kernel: Function, call: ast.Call, names: Iterable[str], document: Document
+) -> frozenset[str]:
     """Those of these arguments that this launch may give as something other than a float."""
     given = stated.bound(kernel, call)
     spread = [k.value for k in call.keywords if not k.arg]
     spread += call.args if any(isinstance(a, ast.Starred) for a in call.args) else []
-    return {
+    return frozenset(
         name
         for name in names
-        if any(
-            may_be_no_float(e, kernel.document)
-            for e in ([given[name]] if name in given else spread)
-        )
-    }
+        if any(may_be_no_float(e, document) for e in ([given[name]] if name in given else spread))
+    )
 
 
 def _meant(node: ast.Name | ast.Attribute, scope: FileScope) -> list[object]:
@@ -135,18 +134,35 @@ def _meant(node: ast.Name | ast.Attribute, scope: FileScope) -> list[object]:
         return scope.meanings(node.attr) if found is UNKNOWN else [found]
     meanings = scope.meanings(node.id)
     if any(isinstance(meaning, JitSource) for meaning in meanings):
-        for function in _around(node, scope.document):
+        for function in around(node, scope.document):
             if node.id in assigned(function.body) | {p.arg for p in parameters_of(function)}:
                 return []
     return meanings
 
 
-def unread(functions: Sequence[Function], scopes: Iterable[FileScope]) -> dict[Function, Unread]:
-    """By each mention of a function that is neither its own file's launch nor a direct call."""
+def launches_elsewhere(
+    functions: Sequence[Function], scope: FileScope
+) -> Iterator[tuple[Function, ast.Call]]:
+    """Each `kernel[grid](...)` or `module.kernel[grid](...)` of a kernel that this file imports."""
+    by_definition = {f.definition: f for f in functions if f.document is not scope.document}
+    for call in stated.calls_in(scope.document):
+        named = call.func.value if isinstance(call.func, ast.Subscript) else None
+        if isinstance(named, ast.Name | ast.Attribute):
+            if isinstance(named, ast.Attribute) and resolve(named, scope) is UNKNOWN:
+                continue
+            for meaning in _meant(named, scope):
+                if isinstance(meaning, JitSource) and meaning.definition in by_definition:
+                    yield by_definition[meaning.definition], call
+
+
+def unread(
+    functions: Sequence[Function], scopes: Iterable[FileScope], elsewhere: Collection[ast.Call]
+) -> dict[Function, Unread]:
+    """By each mention of a function that is neither a launch that was read nor a direct call."""
     by_definition = {function.definition: function for function in functions}
     read: set[ast.AST] = {call.func for function in functions for call in function.calls}
-    launches = (call.func for f in functions for call, _ in stated.launch_calls(f))
-    read |= {launch.value for launch in launches if isinstance(launch, ast.Subscript)}
+    launches = [*elsewhere, *(call for f in functions for call in stated.launch_calls(f))]
+    read |= {call.func.value for call in launches if isinstance(call.func, ast.Subscript)}
     known, found = {function.definition.name for function in functions}, dict[Function, Unread]()
     for scope in scopes:
         module = scope.document.module
@@ -159,7 +175,7 @@ def unread(functions: Sequence[Function], scopes: Iterable[FileScope]) -> dict[F
                 continue
             for meaning in _meant(node, scope):
                 if isinstance(meaning, JitSource) and (f := by_definition.get(meaning.definition)):
-                    context = next(iter(_around(node, scope.document)), module)
+                    context = next(iter(around(node, scope.document)), module)
                     if found.get(f) is not Unread.DOUBTFUL:
                         is_doubtful = _is_jit(context) or may_be_no_float(context, scope.document)
                         found[f] = Unread.DOUBTFUL if is_doubtful else Unread.SOME

@@ -6,7 +6,7 @@ from dataclasses import replace
 from autoselect.backends.targets import a3
 from autoselect.kernel.functions import Function
 from autoselect.kernel.sites import Spot
-from autoselect.tools.advice import buffer, faster, replacements, scalar, unsafe
+from autoselect.tools.advice import buffer, faster, recompile, replacements, scalar, unsafe
 from autoselect.tools.advice.callers import Unread
 from autoselect.tools.advice.changes import Changes
 from autoselect.tools.advice.findings import Address, Advice, Count, Finding, KernelReport, Request
@@ -67,6 +67,7 @@ def examine(
     # In this order, since an earlier change to an expression rules out a later one.
     found += [
         *unsafe.findings(changes),
+        *recompile.findings(function, request),
         *scalar.findings(changes, lines),
         *faster.findings(changes),
     ]

@@ -18,8 +18,9 @@ from autoselect.core.files import read_limited
 from autoselect.formula.reader import Reader
 from autoselect.formula.scope import UNKNOWN, JitSource, TritonName, resolve
 from autoselect.kernel.document import Document
-from autoselect.kernel.functions import Function, helper_calls
+from autoselect.kernel.functions import Function, assigned, helper_calls
 from autoselect.kernel.rewrites import Rewrite
+from autoselect.tools.advice.aliases import Module, agreed, choices, members
 
 MAX_BYTES = 2**21
 MAX_FILES = 50_000
@@ -85,14 +86,8 @@ def constant(expression: ast.expr, scope: "FileScope") -> object:
         return UNKNOWN
 
 
-class Module:
-    """An imported file, with its names as attributes."""
-
-    def __init__(self, lookup: Callable[[str], object]) -> None:
-        self.__lookup = lookup
-
-    def __getattr__(self, name: str) -> object:
-        return self.__lookup(name)
+def _only_declares(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.AnnAssign) and statement.value is None
 
 
 class FileScope:
@@ -100,31 +95,30 @@ class FileScope:
         self.document, self.encoding, self._files = document, encoding, files
         self.path = Path(document.path)
         #: Worked out when they are asked for, so that only the imports which matter are read.
-        self._bindings: dict[str, list[Callable[[], object]]] = defaultdict(list)
+        self._bindings: dict[str, list[Callable[[], list[object]]]] = defaultdict(list)
         self._meanings: dict[str, list[object]] = {}
         self._starred: list[Callable[[], object]] = []
         self._decorated: list[ast.FunctionDef] = []
         self._read(document.module.body, top_level=True)
+        for node in ast.walk(document.module):
+            for name in node.names if isinstance(node, ast.Global) else ():
+                self._bind(name, lambda: UNKNOWN)
 
     @functools.cached_property
     def jit_functions(self) -> list[JitSource]:
         return [source for d in self._decorated if isinstance(source := self._jit(d), JitSource)]
 
     def meanings(self, name: str) -> list[object]:
-        """One for each statement that binds it."""
+        """Each that a statement may bind it to."""
         if name not in self._meanings:
             self._meanings[name] = [UNKNOWN]  # For a name that is defined by itself.
-            own = [binding() for binding in self._bindings.get(name, [])]
-            starred = (getattr(module(), name, UNKNOWN) for module in self._starred if not own)
+            own = [found for binding in self._bindings.get(name, []) for found in binding()]
+            starred = (f for module in self._starred if not own for f in members(module(), name))
             self._meanings[name] = own or [found for found in starred if found is not UNKNOWN]
         return self._meanings[name]
 
     def lookup(self, name: str) -> object:
-        """A name bound twice, as in `try` and `except`, means something only if both agree."""
-        first, *others = self.meanings(name) or [getattr(builtins, name, UNKNOWN)]
-        leaf = first.leaf if isinstance(first, TritonName) else UNKNOWN
-        agree = all(other == first or getattr(other, "leaf", None) == leaf for other in others)
-        return first if agree else UNKNOWN
+        return agreed(self.meanings(name) or [getattr(builtins, name, UNKNOWN)])
 
     def _jit(self, definition: ast.FunctionDef) -> object:
         for decorator in definition.decorator_list:
@@ -148,22 +142,21 @@ class FileScope:
                 return Module(functools.partial(self._member, None, dotted, level))
         return UNKNOWN
 
-    def _member(self, path: Path | None, dotted: str, level: int, name: str) -> object:
-        found: object = UNKNOWN
+    def _member(self, path: Path | None, dotted: str, level: int, name: str) -> list[object]:
+        found: list[object] = []
         with suppress(InputError):
-            found = self._files.open(path).lookup(name) if path else UNKNOWN
-        return self._module(f"{dotted}.{name}".strip("."), level) if found is UNKNOWN else found
+            found = self._files.open(path).meanings(name) if path else []
+        is_found = any(meaning is not UNKNOWN for meaning in found)
+        return found if is_found else [self._module(f"{dotted}.{name}".strip("."), level)]
 
-    def _imported(self, dotted: str, level: int, name: str) -> object:
+    def _imported(self, dotted: str, level: int, name: str) -> list[object]:
         module = self._module(dotted, level)
-        if isinstance(module, TritonName):
-            return TritonName(f"{module.path}.{name}")
-        if name in _RE_EXPORTS:
-            return TritonName(_RE_EXPORTS[name])
-        return getattr(module, name, UNKNOWN)
+        if name in _RE_EXPORTS and not isinstance(module, TritonName):
+            return [TritonName(_RE_EXPORTS[name])]
+        return members(module, name)
 
     def _bind(self, name: str, meaning: Callable[..., object], *arguments: object) -> None:
-        self._bindings[name].append(functools.partial(meaning, *arguments))
+        self._bindings[name].append(lambda: [meaning(*arguments)])
 
     def _read(self, statements: list[ast.stmt], top_level: bool) -> None:
         for statement in statements:
@@ -176,13 +169,14 @@ class FileScope:
                     self._starred.append(functools.partial(self._module, module or "", level))
                 case ast.ImportFrom(module=module, names=names, level=level):
                     for alias in names:
-                        name = alias.asname or alias.name
-                        self._bind(name, self._imported, module or "", level, alias.name)
+                        found = functools.partial(self._imported, module or "", level, alias.name)
+                        self._bindings[alias.asname or alias.name].append(found)
                 case (
                     ast.Assign(targets=[ast.Name(id=name)], value=value)
                     | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
                 ) if top_level:
-                    self._bind(name, constant, value, self)
+                    plain = functools.partial(constant, scope=self)
+                    self._bindings[name].append(functools.partial(choices, value, self, plain))
                 case _:
                     self._read_inside(statement, top_level)
 
@@ -193,6 +187,9 @@ class FileScope:
             self._bind(statement.name, self._jit, statement)
         elif isinstance(statement, ast.FunctionDef | ast.ClassDef) and top_level:
             self._bind(statement.name, lambda: UNKNOWN)
+        targets = getattr(statement, "targets", [getattr(statement, "target", ast.Pass())])
+        for name in assigned(targets) if top_level and not _only_declares(statement) else ():
+            self._bind(name, lambda: UNKNOWN)
         for part in (statement, *getattr(statement, "handlers", [])):
             for block in ("body", "orelse", "finalbody"):
                 self._read(getattr(part, block, []), top_level and not is_scope)

@@ -10,7 +10,7 @@ from autoselect.kernel.rewrites import Substitution
 from autoselect.kernel.sites import Spot
 from autoselect.precision.demands import Demand, Unstated
 from autoselect.selection.recipe import Candidate, Origin, Pick
-from autoselect.tools.advice.launches import Launch
+from autoselect.tools.advice.launches import Launch, LaunchCall
 from autoselect.tools.advice.stated import Stated
 
 Kind = Literal["unsafe", "buffer", "recompile", "scalar", "structure", "faster"]
@@ -31,6 +31,8 @@ class Request:
     target: Literal["a3", "sm_90"] = "a3"
     #: By a kernel's file and name. They take the place of the launches in the source.
     recorded: dict[tuple[str, str], list[Launch]] = field(default_factory=dict)
+    #: In the copy for one kernel: its launches in other files than its own.
+    calls_elsewhere: tuple[LaunchCall, ...] = ()
 
     @property
     def instructions(self) -> InstructionSet:

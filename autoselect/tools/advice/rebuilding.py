@@ -1,7 +1,6 @@
 """Real jit functions for the compiler, made from source. No statement of the file is run."""
 
 import ast
-import contextlib
 import importlib
 import linecache
 import types
@@ -16,23 +15,70 @@ from autoselect.core.errors import CompileError
 from autoselect.core.triton_internals import has_ascend_backend
 from autoselect.formula.scope import UNKNOWN, JitSource, TritonName
 from autoselect.kernel.functions import assigned, parameters_of
-from autoselect.tools.advice.files import FileScope, Module, constant
+from autoselect.tools.advice.aliases import Module, agreed, members
+from autoselect.tools.advice.files import FileScope, constant
 from autoselect.tools.advice.usage import names_in
 
+_CANN = "triton.language.extra.cann"
+# Where triton-ascend 3.2.0 has what later releases keep in `extra.cann`.
+_EARLIER_HOMES = {
+    f"{_CANN}.extension": ("triton.language", "triton.language.extra.ascend.libdevice"),
+    _CANN: ("triton.language.extra.ascend",),
+}
 
-def tritons_own(name: TritonName) -> Any:
-    """Raises CompileError if this release of Triton lacks it."""
+
+def _at(path: str) -> Any:
     found: Any = triton
-    # Later releases of triton-ascend rename this package.
-    for path in (name.path, name.path.replace("extra.cann", "extra.ascend")):
-        with contextlib.suppress(ImportError, AttributeError):
-            found = triton
-            for part in path.split(".")[1:]:
-                own = getattr(found, part, None)
-                found = importlib.import_module(f"{found.__name__}.{part}") if own is None else own
-            return found
-    release = "triton-ascend" if has_ascend_backend() else "Triton"
-    raise CompileError(f"{release} {triton.__version__} has no {name.path}")
+    try:
+        for part in path.split(".")[1:]:
+            own = getattr(found, part, None)
+            found = importlib.import_module(f"{found.__name__}.{part}") if own is None else own
+    except (ImportError, AttributeError):
+        return None
+    return found
+
+
+def _home(name: TritonName) -> str | None:
+    """Its path in this release of Triton."""
+    homes = _EARLIER_HOMES.items() if has_ascend_backend() else ()
+    moved = (name.path.replace(new, old) for new, olds in homes for old in olds)
+    return next((path for path in (name.path, *moved) if _at(path) is not None), None)
+
+
+def _redirecting(path: str) -> types.ModuleType:
+    """A module with `extra.cann` below it, for a release that lacks that."""
+
+    def member(name: str) -> Any:
+        inner = TritonName(f"{path}.{name}")
+        if name.startswith("__") or not _home(inner):
+            raise AttributeError(f"{_release()} has no {inner.path}")
+        return tritons_own(inner, names_cann=True)
+
+    module = types.ModuleType(path)
+    vars(module)["__getattr__"] = member
+    return module
+
+
+def _release() -> str:
+    return f"{'triton-ascend' if has_ascend_backend() else 'Triton'} {triton.__version__}"
+
+
+def tritons_own(name: TritonName, names_cann: bool = False) -> Any:
+    """Raises CompileError if this release of Triton lacks it."""
+    if not (home := _home(name)):
+        raise CompileError(f"{_release()} has no {name.path}")
+    is_above = names_cann and _CANN.startswith(f"{name.path}.")
+    if (is_above or name.path in _EARLIER_HOMES) and _at(_CANN) is None:
+        return _redirecting(name.path)
+    return _at(home)
+
+
+def _preference(meaning: object) -> int:
+    """On Ascend, the portable `libdevice` holds only empty functions."""
+    if not isinstance(meaning, TritonName):
+        return 2
+    is_empty = has_ascend_backend() and meaning.path.startswith("triton.language.extra.libdevice")
+    return 0 if not _home(meaning) else 1 if is_empty else 2
 
 
 def _free_names(definition: ast.FunctionDef) -> Iterator[tuple[ast.Name, ast.AST]]:
@@ -68,27 +114,42 @@ class Builder:
             return tritons_own(meaning)
         return self.jit(meaning) if isinstance(meaning, JitSource) else meaning
 
-    def _guess(self, name: str, scope: FileScope, is_called: bool) -> object:
-        """The last of its meanings, which is mostly the plain `else`. Or else by its name."""
-        known = [found for found in scope.meanings(name) if found not in (UNKNOWN, None)]
-        if not known and is_called and not hasattr(tl, name):
+    def _guess(self, name: str, meanings: list[object], is_called: bool) -> object:
+        """The last that works here, which is mostly the plain `else`. Or else by its name."""
+        known = [found for found in meanings if found not in (UNKNOWN, None)]
+        leaf = name.rpartition(".")[2]
+        if not known and is_called and not hasattr(tl, leaf):
             raise CompileError(f"it calls {name}, whose definition was not found")
-        of_triton = TritonName(f"triton.language.{name}")
-        guess = known[-1] if known else of_triton if is_called else 1
-        definition = getattr(guess, "definition", None)
-        self.guesses[name] = str(definition.name if definition else getattr(guess, "path", guess))
+        by_name = TritonName(f"triton.language.{leaf}") if is_called else 1
+        guess = max(reversed(known), key=_preference, default=by_name)
+        if isinstance(guess, TritonName):
+            self.guesses[name] = _home(guess) or guess.path
+        elif not isinstance(guess, Module):
+            self.guesses[name] = (
+                guess.definition.name if isinstance(guess, JitSource) else str(guess)
+            )
         return guess
 
+    def _chosen(self, name: str, meanings: list[object], is_called: bool) -> object:
+        meaning = agreed(meanings)
+        if meaning is UNKNOWN and name in self._given:
+            return self._given[name]
+        has_moved = isinstance(meaning, TritonName) and _home(meaning) not in (meaning.path, None)
+        if meaning is UNKNOWN or has_moved or any(other != meaning for other in meanings):
+            return self._guess(name, meanings, is_called)
+        return meaning
+
     def _global(self, name: ast.Name, parent: ast.AST, scope: FileScope, held: Any) -> Any:
-        meaning = scope.lookup(name.id)
-        if meaning is UNKNOWN:
-            is_called = isinstance(parent, ast.Call) and parent.func is name
-            given = self._given.get(name.id, UNKNOWN)
-            meaning = self._guess(name.id, scope, is_called) if given is UNKNOWN else given
+        is_called = isinstance(parent, ast.Call) and parent.func is name
+        meaning = self._chosen(name.id, scope.meanings(name.id), is_called)
         if isinstance(meaning, Module) and isinstance(parent, ast.Attribute):
             module = held or types.ModuleType(name.id)
-            setattr(module, parent.attr, self._as_global(getattr(meaning, parent.attr)))
+            inner = members(meaning, parent.attr)
+            chosen = self._chosen(ast.unparse(parent), inner, True) if inner[1:] else agreed(inner)
+            setattr(module, parent.attr, self._as_global(chosen))
             return module
+        if isinstance(meaning, TritonName):
+            return tritons_own(meaning, names_cann=".cann." in scope.document.text)
         return self._as_global(meaning)
 
     def _as_global(self, meaning: object) -> Any:

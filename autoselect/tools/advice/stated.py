@@ -1,4 +1,4 @@
-"""What is said of a kernel's arguments: by `--arg`, by its launches, and by its decorators."""
+"""What is said of a kernel's arguments: by `--arg`, by its signature, and by its decorators."""
 
 import ast
 import functools
@@ -11,7 +11,7 @@ from autoselect.backends.targets import sm90
 from autoselect.core.errors import InputError
 from autoselect.formula.scope import UNKNOWN, TritonName
 from autoselect.kernel.document import Document
-from autoselect.kernel.functions import Function, assigned, assigned_value, parameters_of
+from autoselect.kernel.functions import Function, parameters_of
 from autoselect.tools.advice.files import constant, scope_of
 
 _SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
@@ -23,8 +23,7 @@ _SHORT |= {"float": "fp32", "half": "fp16", "double": "fp64", "bool": "i1"}
 _SHORT |= {"long": "i64", "int": "i32", "short": "i16"}
 _SHORT |= {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 _SHORT |= {"float8_e4m3fnuz": "fp8e4b8", "float8_e5m2fnuz": "fp8e5b16"}
-# Another function's `dtype` need not be that of its result.
-_MAKES_A_TENSOR = re.compile(r"torch\.\w+|.*\.(to|new_\w+)", re.DOTALL)
+_IN_A_COMMENT = re.compile(r"(?i)\b((u?int|b?float|[iu]|fp|bf)(8|16|32|64)|bool)\b")
 _MAX_CONFIGURATIONS = 16
 
 
@@ -50,7 +49,7 @@ class Type:
 Stated = dict[str, object]
 
 
-def _type(spelled: str, is_pointer: bool = False) -> Type | None:
+def type_named(spelled: str, is_pointer: bool = False) -> Type | None:
     name = re.sub(r"^(\w+\.)+", "", spelled).lower()
     short = _SHORT.get(name, name)
     return Type(f"*{short}" if is_pointer else short) if short in _SHORT.values() else None
@@ -60,7 +59,7 @@ def from_flags(flags: Iterable[str]) -> Stated:
     stated: Stated = {}
     for flag in flags:
         name, _, text = map(str.strip, flag.partition("="))
-        value: object = _type(text.lstrip("*"), text.startswith("*")) or UNKNOWN
+        value: object = type_named(text.lstrip("*"), text.startswith("*")) or UNKNOWN
         if re.fullmatch(r"(?i)true|false|none", text):
             text = text.capitalize()
         if value is UNKNOWN:
@@ -75,20 +74,7 @@ def from_flags(flags: Iterable[str]) -> Stated:
     return stated
 
 
-def _value(expression: ast.expr, kernel: Function, inside: ast.FunctionDef | None) -> object:
-    """A constant, or the Type of a tensor that is made with a plain dtype."""
-    if isinstance(expression, ast.Name) and inside:
-        expression = assigned_value(expression.id, inside) or expression
-    if isinstance(expression, ast.Call) and _MAKES_A_TENSOR.fullmatch(ast.unparse(expression.func)):
-        named = [keyword.value for keyword in expression.keywords if keyword.arg == "dtype"]
-        named += expression.args if getattr(expression.func, "attr", "") == "to" else []
-        for spelled in map(ast.unparse, named):
-            if spelled.startswith("torch.") and (found := _type(spelled, is_pointer=True)):
-                return found
-    if inside:
-        local = assigned(inside.body) | {getattr(n, "arg", "") for n in ast.walk(inside.args)}
-        if any(isinstance(node, ast.Name) and node.id in local for node in ast.walk(expression)):
-            return UNKNOWN
+def _value(expression: ast.expr, kernel: Function) -> object:
     value = constant(expression, scope_of(kernel))
     return value if isinstance(value, int | float | str | TritonName) else UNKNOWN
 
@@ -102,14 +88,12 @@ def calls_in(document: Document) -> list[ast.Call]:
     return [node for node in ast.walk(document.module) if isinstance(node, ast.Call)]
 
 
-def launch_calls(kernel: Function) -> Iterator[tuple[ast.Call, ast.FunctionDef | None]]:
-    """Each `kernel[grid](...)` in its own file, with the innermost function around that."""
-    document = kernel.document
-    for call in calls_in(document):
+def launch_calls(kernel: Function) -> Iterator[ast.Call]:
+    """Each `kernel[grid](...)` in its own file."""
+    for call in calls_in(kernel.document):
         if isinstance(call.func, ast.Subscript):  # noqa: SIM102
             if getattr(call.func.value, "id", None) == kernel.definition.name:
-                lines = ((f, range(f.lineno, (f.end_lineno or 0) + 1)) for f in document.functions)
-                yield call, next(reversed([f for f, span in lines if call.lineno in span]), None)
+                yield call
 
 
 def bound(kernel: Function, call: ast.Call) -> dict[str, ast.expr]:
@@ -120,19 +104,9 @@ def bound(kernel: Function, call: ast.Call) -> dict[str, ast.expr]:
     return given | {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
 
 
-def from_launch(kernel: Function, call: ast.Call, inside: ast.FunctionDef | None) -> Stated:
-    return _known(
-        (name, _value(each, kernel, inside)) for name, each in bound(kernel, call).items()
-    )
-
-
 def _distinct(cases: Iterable[Stated]) -> list[Stated]:
     """By their text, since 5 equals 5.0."""
     return list({repr(sorted(stated.items())): stated for stated in cases}.values())
-
-
-def from_launches(kernel: Function) -> list[Stated]:
-    return _distinct(from_launch(kernel, *launch) for launch in launch_calls(kernel))
 
 
 def _expanded(node: ast.AST, kernel: Function) -> Iterator[ast.AST]:
@@ -149,7 +123,7 @@ def from_autotune(kernel: Function, limit: int = _MAX_CONFIGURATIONS) -> list[St
     """Each `Config({...})`, and for one in a comprehension, each choice from its plain lists."""
     nodes = [n for d in kernel.definition.decorator_list for n in _expanded(d, kernel)]
     choices = {
-        loop.target.id: [_value(item, kernel, None) for item in loop.iter.elts]
+        loop.target.id: [_value(item, kernel) for item in loop.iter.elts]
         for loop in nodes
         if isinstance(loop, ast.comprehension) and isinstance(loop.target, ast.Name)
         if isinstance(loop.iter, ast.List | ast.Tuple) and loop.iter.elts
@@ -164,7 +138,7 @@ def from_autotune(kernel: Function, limit: int = _MAX_CONFIGURATIONS) -> list[St
         values = [*values, *(k.value for k in call.keywords if k.arg in sm90.OPTIONS)]
         partial: list[Stated] = [{}]
         for key, value in zip(keys, values, strict=True):
-            options = choices.get(getattr(value, "id", ""), [_value(value, kernel, None)])
+            options = choices.get(getattr(value, "id", ""), [_value(value, kernel)])
             name = getattr(key, "value", None)
             partial = [
                 so_far | _known([(name, option)]) for so_far in partial for option in options
@@ -174,12 +148,11 @@ def from_autotune(kernel: Function, limit: int = _MAX_CONFIGURATIONS) -> list[St
     return _distinct(found)[:limit]
 
 
-def from_signature(kernel: Function) -> Stated:
+def from_defaults(kernel: Function) -> Stated:
     definition = kernel.definition
     parameters = [*definition.args.posonlyargs, *definition.args.args]
     pairs = zip(reversed(parameters), reversed(definition.args.defaults), strict=False)
-    stated = _known((parameter.arg, _value(value, kernel, None)) for parameter, value in pairs)
-    return stated | from_annotations(kernel)
+    return _known((parameter.arg, _value(value, kernel)) for parameter, value in pairs)
 
 
 def from_annotations(kernel: Function) -> Stated:
@@ -187,6 +160,27 @@ def from_annotations(kernel: Function) -> Stated:
     for parameter in parameters_of(kernel.definition):
         spelled = ast.unparse(parameter.annotation or ast.Name("")).strip("'\"")
         pointee = re.fullmatch(r".*pointer_type\((.*)\)|\*(.*)", spelled)
-        if found := _type(pointee[1] or pointee[2] if pointee else spelled, bool(pointee)):
+        if found := type_named(pointee[1] or pointee[2] if pointee else spelled, bool(pointee)):
             stated[parameter.arg] = found
     return stated
+
+
+def from_comments(kernel: Function) -> dict[str, Type]:
+    """As in `positions,  # [tokens], int64`. Nothing checks a comment, so these are guesses."""
+    parameters, found = parameters_of(kernel.definition), {}
+    lines = [parameter.lineno for parameter in parameters]
+    for parameter in parameters:
+        named = _IN_A_COMMENT.search(kernel.document.comments.get(parameter.lineno, ""))
+        if named and lines.count(parameter.lineno) == 1 and (dtype := type_named(named[0])):
+            found[parameter.arg] = dtype
+    return found
+
+
+def unspecialised(kernel: Function) -> set[str]:
+    """The parameters that `do_not_specialize` lists, by name or by position."""
+    names = [parameter.arg for parameter in parameters_of(kernel.definition)]
+    keywords = (k for d in kernel.definition.decorator_list for k in getattr(d, "keywords", ()))
+    lists = (keyword.value for keyword in keywords if keyword.arg == "do_not_specialize")
+    nodes = (node for each in lists for node in _expanded(each, kernel))
+    listed = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    return {name for place, name in enumerate(names) if listed & {name, place}}

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,9 +11,10 @@ from autoselect.core.errors import InputError
 from autoselect.core.files import read_limited
 from autoselect.kernel import promises
 from autoselect.kernel.functions import Function, reachable
-from autoselect.tools.advice import callers, stated
+from autoselect.tools.advice import callers, reading, stated
 from autoselect.tools.advice.callers import Unread
 from autoselect.tools.advice.files import MAX_BYTES, Files, FileScope, python_files, shown
+from autoselect.tools.advice.launches import LaunchCall
 from autoselect.tools.advice.workers import Task
 
 
@@ -68,15 +70,24 @@ class Survey:
 
     def tasks(self) -> list[Task]:
         """The longest first, so that the cores finish together."""
+        scopes, read = list(self._scopes()), set[ast.Call]()
+        elsewhere: dict[Function, list[LaunchCall]] = defaultdict(list)
+        for scope in scopes:
+            with suppress(RecursionError):  # Its other launches then count as unread.
+                for kernel, call in callers.launches_elsewhere(self.functions, scope):
+                    found = reading.read_call(kernel, call, scope)
+                    elsewhere[kernel].append(found)
+                    read.add(call)
         called = {helper for function in self.functions for helper in function.calls.values()}
         kernels = [
             function
             for function in self.functions
             if any(stated.launch_calls(function))
+            or function in elsewhere
             or not (function in called or _returns_a_value(function))
         ]
         reached = {function for kernel in kernels for function in reachable(kernel)}
-        unread = callers.unread(self.functions, self._scopes())
+        unread = callers.unread(self.functions, scopes, read)
         alone = [
             f for f in self.functions if f not in reached or (f in unread and f not in kernels)
         ]
@@ -90,6 +101,7 @@ class Survey:
                 f.definition.name,
                 f in kernels,
                 unread.get(f, Unread.NONE),
+                tuple(elsewhere.get(f, ())),
             )
             for f in ordered
         ]

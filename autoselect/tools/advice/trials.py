@@ -1,6 +1,7 @@
 """Compiling one kernel for the target: with which arguments, and with which edits."""
 
 import itertools
+import math
 import re
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -18,15 +19,18 @@ from autoselect.kernel.functions import Function, reachable
 from autoselect.kernel.rewrites import Rewrite, Substitution
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.sites import Spot
-from autoselect.tools.advice import branches, stated
+from autoselect.tools.advice import branches, reading, stated
 from autoselect.tools.advice.arguments import Arguments, Guess, complete
 from autoselect.tools.advice.files import reread
 from autoselect.tools.advice.findings import Request
+from autoselect.tools.advice.launches import Launch
 from autoselect.tools.advice.rebuilding import Builder
 from autoselect.tools.advice.stated import Stated
 from autoselect.tools.advice.usage import Usage
 
 _MAX_TRIALS = 5
+# The A3 has up to this many vector cores. It stands for a grid of unknown size too.
+_CORES = 48
 _SIZES_OF_ROWS, _SIZES_OF_MATRICES = (1024, 64, 16), (64, 32, 16)
 
 
@@ -41,6 +45,11 @@ class Trial:
     seen: dict[Spot, set[Signature]] = field(default_factory=dict)
 
 
+def _work(launch: Launch) -> int:
+    programs = math.prod(axis if isinstance(axis, int) else _CORES for axis in launch.grid)
+    return (launch.calls or 1) * programs
+
+
 class Trials:
     def __init__(self, kernel: Function, request: Request) -> None:
         self.kernel, self.usage, self._request = kernel, Usage(kernel), request
@@ -49,6 +58,8 @@ class Trials:
         #: Why some arguments did not compile, with those.
         self.failures: list[tuple[Arguments, str]] = []
         self._has_timed_out = False
+        #: What has been tried, each with the guess that it was made by.
+        self._tried: list[tuple[Arguments, Guess]] = []
 
     def _jit(self, rewrites: Mapping[Document, Rewrite]) -> tuple[Any, Builder]:
         source = reread(self.kernel, rewrites)
@@ -97,24 +108,34 @@ class Trials:
 
         trial.seen.update(signatures.observe(sites, trace) if sites else {})
 
-    def _guesses(self, known: Stated, branch: Stated) -> Iterator[Arguments]:
+    def _guesses(self, launch: Launch, branch: Stated) -> Iterator[tuple[Arguments, Guess]]:
         """Smaller tiles and narrower floats come later, for when the first do not compile."""
         sizes = _SIZES_OF_MATRICES if self.usage.has_matrices else _SIZES_OF_ROWS
         dtype, tried = self._request.dtype, []
         narrower = ["bfloat16"] if dtype == "float32" else ["float32"]
         for each, size in itertools.product([dtype, *narrower], sizes):
-            arguments = complete(self.usage, known, Guess(size, each, branch))
+            guess = Guess(size, each, branch)
+            arguments = complete(self.usage, launch.stated, guess, launch.unvalued)
             if arguments not in tried:
                 tried.append(arguments)
-                yield arguments
+                yield arguments, guess
 
-    def _first_that_compiles(
-        self, known: Stated, branch: Stated, done: list[Arguments]
-    ) -> Trial | None:
-        for arguments in self._guesses(known, branch):
-            if arguments in done or self._has_timed_out:
+    def _program(self, arguments: Arguments) -> str:
+        """Equal for those that compile alike. It is text, since 5 equals 5.0."""
+        on_gpu = sorted(arguments.options.items()), sorted(arguments.unaligned)
+        options = arguments.multibuffer if self._request.target == "a3" else on_gpu
+        return repr((arguments.types, arguments.constants, options))
+
+    def _identity(self, arguments: Arguments) -> tuple[str, frozenset[str]]:
+        """A tile that is stated can give a finding that the same tile, guessed, cannot."""
+        return self._program(arguments), frozenset(arguments.guessed & self.usage.sizes)
+
+    def _first_that_compiles(self, launch: Launch, branch: Stated) -> Trial | None:
+        for arguments, guess in self._guesses(launch, branch):
+            done = (self._identity(earlier) for earlier, _ in self._tried)
+            if self._identity(arguments) in done or self._has_timed_out:
                 return None
-            done.append(arguments)
+            self._tried.append((arguments, guess))
             try:
                 return self.compile(arguments, {})
             except CompileError as error:
@@ -128,26 +149,63 @@ class Trials:
         source = triton_internals.failing_line(error.__cause__)
         return f", at `{source[:80]}`" if source else ""
 
+    def launches(self) -> list[list[Launch]]:
+        """For each configuration, each with the defaults, the annotations and `--arg`."""
+        kernel, request = self.kernel, self._request
+
+        def whole(launch: Launch, configuration: Stated) -> Launch:
+            usual = {n: v for n, v in self.usage.defaults.items() if n not in launch.unvalued}
+            known = usual | self.usage.annotated | launch.stated | configuration | request.given
+            unvalued = {n: number for n, number in launch.unvalued.items() if n not in known}
+            return replace(launch, stated=known, unvalued=unvalued)
+
+        if recorded := reading.recorded(kernel, request):
+            return [[whole(launch, {}) for launch in sorted(recorded, key=_work, reverse=True)]]
+        found = [launch for call in reading.calls_of(kernel, request) for launch in call.launches]
+        return [
+            reading.distinct(whole(launch, configuration) for launch in found or [Launch({})])
+            for configuration in stated.from_autotune(kernel) or [{}]
+        ]
+
+    def _cases(self, launches: list[Launch]) -> Iterator[tuple[Launch, Stated]]:
+        """Each launch that differs gets a turn before any gets a second setting of its flags."""
+        different: dict[object, Launch] = {}
+        for launch in launches:
+            first, _ = next(self._guesses(launch, {}))
+            key = self._program(first), frozenset(first.guessed & self.usage.constexprs)
+            different.setdefault(key, launch)
+        settings = [
+            [(launch, b) for b in branches.cases(self.kernel.definition, self.usage, launch.stated)]
+            for launch in itertools.islice(different.values(), _MAX_TRIALS)
+        ]
+        return (case for turn in itertools.zip_longest(*settings) for case in turn if case)
+
+    def _attach(self, launches: list[Launch]) -> None:
+        """Each launch joins the arguments that it compiles to, with its own guesses."""
+        for arguments, guess in self._tried:
+            flags = {n: v for n, v in arguments.constants.items() if n in self.usage.flags}
+            alike = replace(guess, branch=guess.branch | flags)
+            identity, guessed = self._identity(arguments), set[str]()
+            for launch in launches:
+                own = complete(self.usage, launch.stated, alike, launch.unvalued)
+                if self._program(own) == self._program(arguments):
+                    arguments.launches.append(launch)
+                    guessed |= own.guessed if self._identity(own) == identity else set()
+            arguments.guessed |= guessed
+
     def run(self) -> tuple[list[Trial], list[Trial]]:
         """Those that advice is drawn from, and one for each further autotune configuration."""
-        kernel, given = self.kernel, self._request.given
-        launches = stated.from_launches(kernel) or [{}]
-        usual, done = stated.from_signature(kernel), list[Arguments]()
         main: list[Trial] = []
         further: list[Trial] = []
-        for configuration in stated.from_autotune(kernel) or [{}]:
-            knowns = [usual | launch | configuration | given for launch in launches]
-            cases = [
-                (k, b) for k in knowns for b in branches.cases(kernel.definition, self.usage, k)
-            ]
+        by_configuration = self.launches()
+        for launches in by_configuration:
             if main and self._request.target != "a3":
                 break  # The further ones only show whether a tile fits the A3's buffer.
-            found = [
-                self._first_that_compiles(*case, done)
-                for case in cases[: 1 if main else _MAX_TRIALS]
-            ]
+            cases = itertools.islice(self._cases(launches), 1 if main else _MAX_TRIALS)
+            found = [self._first_that_compiles(*case) for case in cases]
             if not main and not any(found):  # Its flags may exclude each other.
                 unset: Stated = dict.fromkeys(self.usage.flags, False)
-                found = [self._first_that_compiles(knowns[0], unset, done)]
+                found = [self._first_that_compiles(launches[0], unset)]
             (further if main else main).extend(filter(None, found))
+        self._attach([launch for launches in by_configuration for launch in launches])
         return main, further

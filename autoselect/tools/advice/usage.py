@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from autoselect.formula.scope import resolve
 from autoselect.kernel.functions import Function, parameters_of
 from autoselect.kernel.values import INTEGER, called_name, named_kind
+from autoselect.tools.advice import stated
 
 _ON_INTEGERS = (ast.FloorDiv, ast.Mod, ast.LShift, ast.RShift, ast.BitAnd, ast.BitOr, ast.BitXor)
 _COUNTING = ("range", "static_range", "arange", "cdiv")
@@ -41,6 +42,10 @@ class Usage:
         parameters = parameters_of(function.definition)
         self.parameters = [parameter.arg for parameter in parameters]
         self.constexprs = {p.arg for p in parameters if "constexpr" in ast.unparse(p)}
+        self.defaults = stated.from_defaults(function)
+        self.annotated = stated.from_annotations(function)
+        self.commented = stated.from_comments(function)
+        self.unspecialised = stated.unspecialised(function)
         self._helpers = {
             call: Usage(helper, (*callers, function))
             for call, helper in function.calls.items()

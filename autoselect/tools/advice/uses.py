@@ -4,26 +4,29 @@ import functools
 import itertools
 import operator
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from autoselect.core.dtypes import FLOATS, NUMBER, short_name
 from autoselect.formula.scope import UNKNOWN, TritonName
 from autoselect.kernel.chains import Chain
 from autoselect.kernel.flow import find_demands
-from autoselect.kernel.functions import Function, reachable
+from autoselect.kernel.functions import Function, parameters_of, reachable
 from autoselect.kernel.sites import Site, Spot
 from autoselect.precision.chains import is_ordinary
 from autoselect.precision.demands import ABSENT, Demand, Typed, Unstated, guesses_in
-from autoselect.tools.advice import callers, stated
+from autoselect.tools.advice import reading, stated
 from autoselect.tools.advice.arguments import Guess, complete
 from autoselect.tools.advice.callers import Unread
 from autoselect.tools.advice.findings import Request, Use
+from autoselect.tools.advice.launches import Launch
 from autoselect.tools.advice.stated import Stated, Type
 from autoselect.tools.advice.usage import Usage, names_in
 
 _GUESSED_SIZE = 64
 _MAX_CONFIGURATIONS = 4096
+_SAMPLES = {"i32": 1, "i1": True, "fp32": 1.0}
 
 
 class _Argument(NamedTuple):
@@ -55,14 +58,21 @@ def _guessed(name: str, value: object, request: Request, is_doubted: bool = Fals
     return _Argument(value, Unstated(name, f"--arg {shlex.quote(f'{name}={text}')}"))
 
 
-def _launches(kernel: Function, usage: Usage, unread: Unread) -> Iterator[tuple[Stated, set[str]]]:
-    """What each states, and the arguments that `--dtype` is not to speak for."""
-    launches = list(stated.launch_calls(kernel))
-    for call, inside in launches:
-        known = stated.from_launch(kernel, call, inside)
-        yield known, callers.doubted(kernel, call, {*usage.pointers, *usage.dtypes} - known.keys())
-    if unread or not launches:
-        yield {}, set(usage.parameters if unread is Unread.DOUBTFUL else ())
+def _launches(
+    kernel: Function, request: Request, unread: Unread, configurations: list[Stated]
+) -> Iterator[tuple[Launch, Collection[str]]]:
+    """With `--arg` and each configuration, and the arguments that `--dtype` does not speak for."""
+    found: list[tuple[Launch, Collection[str]]]
+    if recorded := reading.recorded(kernel, request):
+        found, configurations = [(launch, ()) for launch in recorded], [{}]
+    else:
+        calls = reading.calls_of(kernel, request)
+        found = [(launch, call.doubted) for call in calls for launch in call.launches]
+        if unread or not calls:
+            every = [parameter.arg for parameter in parameters_of(kernel.definition)]
+            found.append((Launch({}), every if unread is Unread.DOUBTFUL else ()))
+    for (launch, doubted), configuration in itertools.product(found, configurations):
+        yield replace(launch, stated=launch.stated | configuration | request.given), doubted
 
 
 def _configurations(kernel: Function) -> list[Stated]:
@@ -76,7 +86,7 @@ def _configurations(kernel: Function) -> list[Stated]:
     return list(by_types.values())
 
 
-def _typings(
+def typings(
     kernel: Function, usage: Usage, request: Request, unread: Unread
 ) -> Iterator[dict[str, Typed]]:
     """For each launch and configuration. A default states nothing: a caller may give another."""
@@ -88,15 +98,17 @@ def _typings(
         for name in names_in(function.definition.body)
         if function.scope.lookup(name) is UNKNOWN
     }
-    cases = itertools.product(_launches(kernel, usage, unread), _configurations(kernel))
-    for (launch, doubted), configuration in cases:
-        known = stated.from_annotations(kernel) | launch | configuration | request.given
-        guess = Guess(_GUESSED_SIZE, request.dtype)
-        found = complete(usage, stated.from_signature(kernel) | known, guess)
-        certain = (known.keys() - found.guessed) | usage.lane_counts
+    for launch, doubted in _launches(kernel, request, unread, _configurations(kernel)):
+        known, guess = usage.annotated | launch.stated, Guess(_GUESSED_SIZE, request.dtype)
+        found = complete(usage, known, guess, launch.unvalued)
+        # The type of a number can be certain where its value is a guess.
+        numbers = {name for name, number in launch.unvalued.items() if number} - usage.pointers
+        certain = ({*usage.parameters} - found.guessed) | usage.lane_counts
         own = {
             name: _Argument(value, None)
             if name in certain
+            else _Argument(_SAMPLES[str(launch.unvalued[name])], None)
+            if name in numbers
             else _guessed(name, value, request, name in doubted)
             for name, value in {**found.types, **found.constants}.items()
         }
@@ -108,8 +120,7 @@ def ordinary_arguments(
 ) -> dict[str, bool]:
     """For those whose value every launch states, whether all of those values are ordinary."""
     configurations = stated.from_autotune(kernel, _MAX_CONFIGURATIONS) or [{}]
-    cases = itertools.product(_launches(kernel, usage, unread), configurations)
-    knowns = [launch | configuration | request.given for (launch, _), configuration in cases]
+    knowns = [launch.stated for launch, _ in _launches(kernel, request, unread, configurations)]
     values = {name: [known.get(name) for known in knowns] for name in usage.parameters}
     return {
         name: all(map(is_ordinary, numbers))
@@ -136,8 +147,8 @@ def _use(site: Spot, demand: Demand) -> Use:
 def find_uses(
     kernel: Function, sites: Sequence[Spot], usage: Usage, request: Request, unread: Unread
 ) -> dict[Spot, Use]:
-    typings = {frozenset(t.items()): t for t in _typings(kernel, usage, request, unread)}
-    found = [find_demands(kernel, sites, types) for types in typings.values()]
+    cases = {frozenset(t.items()): t for t in typings(kernel, usage, request, unread)}
+    found = [find_demands(kernel, sites, types) for types in cases.values()]
     return {
         site: _use(site, functools.reduce(operator.or_, (demands[site] for demands in found)))
         for site in sites

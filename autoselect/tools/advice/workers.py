@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -18,6 +19,7 @@ from autoselect.tools.advice.callers import Unread
 from autoselect.tools.advice.examination import NO_COMPILER, examine
 from autoselect.tools.advice.files import Files, shown
 from autoselect.tools.advice.findings import Advice, Request
+from autoselect.tools.advice.launches import LaunchCall
 
 TIMEOUT_S = 240
 # With no compiler, fewer are done before a process would have started.
@@ -33,12 +35,14 @@ class Task(NamedTuple):
     name: str
     is_kernel: bool
     unread: Unread
+    calls_elsewhere: tuple[LaunchCall, ...] = ()
 
 
 def _attempt(task: Task, request: Request, why_not: str | None) -> Advice:
     try:
         functions = Files().functions(Path(task.file))
         function = next(f for f in functions if f.definition.lineno == task.line)
+        request = replace(request, calls_elsewhere=task.calls_elsewhere)
         return examine(function, request, task.is_kernel, task.unread, why_not)
     except Exception as error:
         place = f"{shown(task.file)}, line {task.line}"

@@ -1,0 +1,1 @@
+"""Evaluates the Python code around a launch, without running it."""
