@@ -66,3 +66,23 @@ def test_flags_are_set_so_as_to_reach_every_branch():
     cases = branches.cases(kernel.definition, Usage(kernel), {})
     assert sorted(case["KEEP"] for case in cases) == [False, True]
     assert branches.cases(kernel.definition, Usage(kernel), {"KEEP": True}) == [{"MODE": "twice"}]
+
+
+def test_vector_beside_a_matrix_has_a_unit_stride_and_a_table_of_addresses_is_int64():
+    source = f"""{IMPORTS}
+@triton.jit
+def follow(where):
+    return tl.cast(tl.load(where), tl.pointer_type(tl.float32))
+
+@triton.jit
+def k(bias, out_ptrs, ids, stride_bias, stride_row):
+    c = tl.arange(0, 64)
+    at = bias + c * stride_bias
+    rows = follow(out_ptrs + tl.load(ids)) + c * stride_row
+    tl.store(rows[:, None] + c[None, :], tl.load(at)[None, :])
+"""
+    Path("k.py").write_text(source)
+    arguments = complete(Usage(Files().functions(Path("k.py"))[1]), {}, Guess(64, "float32"))
+    assert arguments.shown(arguments.guessed - {"bias"}) == {
+        **{"out_ptrs": "*i64", "ids": "*i32", "stride_bias": "1", "stride_row": "i32"}
+    }

@@ -19,6 +19,7 @@ _OF_FLOATS = re.compile(r"eps|scale|scaling|alpha|beta|thresh|temperature|softca
 _OF_FLAGS = re.compile(r"^(has|use|is|no|enable|store|save|output|return)_")
 _OF_COUNTS = re.compile(r"(^|_)(num|n|nums|heads)(_|$)|^(h|hg|hv)$")
 _OF_INT64 = re.compile(r"(pos|positions?|position_ids|slot_mappings?)(_ptr)?")
+_OF_ADDRESSES = re.compile("ptrs|addr")
 _COUNT = 4
 
 
@@ -90,7 +91,10 @@ def _type(name: str, usage: Usage, guess: Guess) -> Type:
     if re.search(r"mask(_ptr)?$", words):
         return Type("*i1")
     is_integer = name in usage.integer_pointers or _OF_INTEGERS.search(words)
-    integers = "*i64" if usage.makes_pointers or _OF_INT64.fullmatch(words) else "*i32"
+    # If no name says which tensor holds the addresses, any may.
+    tables = [each for each in usage.parameters if _OF_ADDRESSES.search(each.lower())]
+    holds_addresses = usage.makes_pointers and (name in tables or not tables)
+    integers = "*i64" if holds_addresses or _OF_INT64.fullmatch(words) else "*i32"
     return Type(integers if is_integer else f"*{short_name(guess.dtype)}")
 
 

@@ -202,7 +202,8 @@ class Usage:
 
     @functools.cached_property
     def makes_pointers(self) -> bool:
-        return any(self._name(call) == "pointer_type" for call in self._calls)
+        is_own = any(self._name(call) == "pointer_type" for call in self._calls)
+        return is_own or any(usage.makes_pointers for usage in self._helpers.values())
 
     @functools.cached_property
     def dtypes(self) -> set[str]:
@@ -215,25 +216,35 @@ class Usage:
         given = [k.value for c in self._calls for k in c.keywords if k.arg == "input_precision"]
         return names_in([*given, *self._passed_as("precisions")])
 
-    def _runs_along_a_row(self, index: ast.expr, seen: frozenset[str] = frozenset()) -> bool:
-        if self.has_matrices:
-            return "[None, :]" in ast.unparse(index)
+    def _is_a_range(self, index: ast.expr, seen: frozenset[str] = frozenset()) -> bool:
         names = names_in([index]) - seen
         values = (value for name in names for value in self._values[name])
         is_own = "arange(" in ast.unparse(index)
-        return is_own or any(self._runs_along_a_row(value, seen | names) for value in values)
+        return is_own or any(self._is_a_range(value, seen | names) for value in values)
+
+    def _runs_along_a_row(self, index: ast.expr, product: ast.expr) -> bool:
+        if not self.has_matrices:
+            return self._is_a_range(index)
+        # Beside matrices there may be a vector, such as a bias at `pointer + columns * stride`.
+        named = (v for each in self._addresses for v in self._values[getattr(each, "id", "")])
+        is_whole_offset = any(
+            isinstance(a, ast.BinOp) and a.right is product and ast.unparse(a.left) in self.pointers
+            for a in (*self._addresses, *named)
+        )
+        is_a_vector = is_whole_offset and isinstance(index, ast.Name) and self._is_a_range(index)
+        return is_a_vector or "[None, :]" in ast.unparse(index)
 
     @functools.cached_property
     def unit_strides(self) -> set[str]:
         """Those of the last dimension. They are mostly 1, which a launch compiles in."""
         products = [n for n in self._nodes if isinstance(getattr(n, "op", 0), ast.Mult)]
-        pairs = [(n.left, n.right) for n in products if isinstance(n, ast.BinOp)]
         return {
             stride.id
-            for pair in pairs
-            for stride, index in (pair, pair[::-1])
+            for product in products
+            if isinstance(product, ast.BinOp)
+            for stride, index in ((product.left, product.right), (product.right, product.left))
             if isinstance(stride, ast.Name) and "stride" in stride.id.lower()
-            if self._runs_along_a_row(index)
+            if self._runs_along_a_row(index, product)
         }
 
     def compared_with(self, name: str) -> list[object]:
