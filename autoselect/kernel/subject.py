@@ -17,15 +17,14 @@ from autoselect.catalogue.definition import gate_of
 from autoselect.core import settings
 from autoselect.core.digest import digest
 from autoselect.core.dtypes import NUMBER, dtype_name
-from autoselect.core.errors import UnsupportedError, summary
+from autoselect.core.errors import UnsupportedError
 from autoselect.core.keys import Key
 from autoselect.core.tolerance import Tolerance
 from autoselect.core.triton_internals import compiler_flags, is_jit
-from autoselect.formula import text
 from autoselect.formula.fingerprint import jit_digest
 from autoselect.formula.scope import TritonName, meaning
 from autoselect.kernel import chain_forms, integer_forms, live, replacement, signatures
-from autoselect.kernel.chain_forms import ChainForms
+from autoselect.kernel.alternatives import Alternatives
 from autoselect.kernel.chains import Chain, find_chains
 from autoselect.kernel.devices import Accelerator, Interpreter
 from autoselect.kernel.flow import find_demands
@@ -41,11 +40,8 @@ from autoselect.kernel.signatures import Signature
 from autoselect.kernel.sites import Site, Spot, find_sites
 from autoselect.precision.chains import is_ordinary
 from autoselect.precision.demands import ABSENT, Typed
-from autoselect.precision.sites import SiteRule
 from autoselect.precision.verdict import Verdict, worst_of
-from autoselect.selection import storage
-from autoselect.selection.candidates import Candidates
-from autoselect.selection.recipe import Candidate, Form, Pick
+from autoselect.selection.recipe import Candidate, Pick
 from autoselect.selection.search import SearchSpace
 from autoselect.selection.store.decision import Outcome
 from autoselect.selection.subject import Built, Runner, Subject
@@ -103,12 +99,15 @@ class KernelSubject(Subject[Rewritten]):
         chains = find_chains(functions)
         self._demands = find_demands(functions[0], [*of_ops, *chains], types)
         # An integer's size is not in the key, unless it is a constexpr.
-        self._ordinary = {
+        ordinary = {
             name
             for name, value in given.items()
             if (isinstance(value, float) or type(traits.get(name)) is int) and is_ordinary(value)
         }
-        self._fuses = target.fuses(given)
+        fuses = target.fuses(given)
+        self._alternatives = Alternatives(
+            self, functions, target, tolerance, self._demands, ordinary, fuses
+        )
         self._integer_forms = {
             form.passage(): form for form in integer_forms.for_launch(jit, functions[0], given)
         }
@@ -130,7 +129,7 @@ class KernelSubject(Subject[Rewritten]):
                 for name, trait in traits.items()
             },
             [repr(demand.rules) for demand in self._demands.values()],
-            self._fuses,
+            fuses,
             *map(repr, compiler_flags(jit).values()),
         )
         dtype = dtype_name(largest.dtype)
@@ -183,111 +182,10 @@ class KernelSubject(Subject[Rewritten]):
             )
         return tuple(self.operands[0].shape)
 
-    def _site_verdict(
-        self, site: Site, rule: SiteRule, signature: Signature, pick: Pick
-    ) -> Verdict:
-        formula = site.formula(pick, signature.probed)
-        name = digest(
-            [self.key.device, self.key.toolchain, self.key.tolerance, self._fuses],
-            [site.op.source_digest, repr(self._demands[site].rules), *sorted(site.promises)],
-            [text.one_line(each, "abcdefgh") for each in (site.written, formula)],
-            [pick.dtypes, pick.variant, pick.in_half],
-        )
-        return storage.verdict(name, lambda: rule.judge(formula))
-
-    def _forms_of(self, chain: Chain, signature: Signature) -> ChainForms:
-        is_in_kernel = replacement.function_of(chain, self.functions) is self.functions[0]
-        compute = functools.partial(self.target.compute, fuses=self._fuses)
-        return ChainForms(
-            chain,
-            signature,
-            self._demands[chain],
-            self._ordinary if is_in_kernel else None,
-            self.tolerance,
-            self.device.instructions,
-            compute if isinstance(self.target, Accelerator) else None,
-        )
-
-    def _chain_verdict(self, forms: ChainForms, form: Form) -> Verdict:
-        rule = forms.rule(form)
-        name = digest(
-            [self.key.device, self.key.toolchain, self.key.tolerance, self._fuses],
-            [forms.chain.identity, repr(rule.operands), repr(rule.demand), repr(form)],
-        )
-        return storage.verdict(name, lambda: forms.judge(form))
-
-    def _invented(
-        self, label: str, chain: Chain, signature: Signature
-    ) -> tuple[list[Pick], list[Outcome]]:
-        forms, admitted, refused = self._forms_of(chain, signature), [], []
-
-        def judge(form: Form) -> Verdict:
-            verdict = Candidates(self).attempt(label, lambda: self._chain_verdict(forms, form))
-            return Verdict(None, summary(verdict)) if isinstance(verdict, Exception) else verdict
-
-        same = (s.op for s in self.sites.values() if isinstance(s, Site) and s.span == chain.span)
-        offered = {op.formula_in_float32(name) for op in same for name in op.variants}
-        for each, verdict in forms.invent(judge):
-            if each.form and chain_forms.formula(chain, each.form) in offered:
-                continue
-            pick = replace(each, site=label, dtypes=signature.dtypes)
-            if verdict.passed:
-                admitted.append(pick)
-            elif pick.form:
-                shown = text.one_line(chain_forms.formula(chain, pick.form), "xyzuvw")
-                reason = f"line {chain.syntax.lineno}: {verdict.reason}"
-                about: Any = {
-                    "example": verdict.example,
-                    "origin": pick.form.origin,
-                    "formula": shown,
-                }
-                refused.append(Outcome(pick.name, "rejected", reason=reason, **about))
-        return admitted, refused
-
     def gate_invented(self, built: Rewritten, settings: LaunchSettings) -> Verdict:
-        verdicts = []
-        for pick in built.candidate.invented:
-            chain = self.sites[pick.site]
-            assert isinstance(chain, Chain) and pick.form
-            forms = self._forms_of(chain, Signature.of(pick, len(chain.operands)))
-            verdicts.append(self._chain_verdict(forms, pick.form))
-        return worst_of(verdicts)
-
-    def _admits(self, site: Site | Chain, signature: Signature, pick: Pick) -> bool:
-        if isinstance(site, Chain):
-            forms = self._forms_of(site, signature)
-            return chain_forms.takes(signature) and bool(pick.form and forms.may_use(pick.form))
-        if pick.form:
-            return False
-        if pick.variant not in site.op.variants or not signature.is_float:
-            return False
-        return not self._demands[site].discontinuity or site.is_exact(pick, signature.probed)
-
-    def _alternatives(
-        self, label: str, site: Site, signature: Signature
-    ) -> tuple[list[Pick], list[Outcome]]:
-        rule = SiteRule(
-            site.op,
-            site.written,
-            signature.probed,
-            signature.result,
-            self.tolerance,
-            self._demands[site],
-            site.promises,
-            functools.partial(self.target.compute, fuses=self._fuses),
-        )
-        candidates, admitted = Candidates(self), []
-        for each in site.op.picks(signature.probed, self.device.computes_in_half):
-            pick = replace(each, site=label, dtypes=signature.dtypes)
-            if pick.variant != site.variant and self._admits(site, signature, pick):
-                candidates.record(pick.name, "untimed")
-                judge = functools.partial(self._site_verdict, site, rule, signature, pick)
-                if candidates.check(pick.name, judge):
-                    admitted.append(pick)
-        refused = [outcome for outcome in candidates.outcomes.values() if outcome.reason]
-        return admitted, [
-            replace(o, reason=f"line {site.syntax.lineno}: {o.reason}") for o in refused
-        ]
+        chains = [(self.sites[pick.site], pick) for pick in built.candidate.invented]
+        judge = self._alternatives.judge_stored
+        return worst_of([judge(chain, pick) for chain, pick in chains if isinstance(chain, Chain)])
 
     def _is_within_limits(self, passage: Passage) -> bool:
         limits = self._integer_forms[passage].limits_at_launch
@@ -306,7 +204,7 @@ class KernelSubject(Subject[Rewritten]):
                 else:
                     excluded.append(Outcome(label, "unsupported", reason=BEYOND_LIMITS))
             if isinstance(site, Chain) and len(found) == 1 and chain_forms.takes(*found):
-                admitted, refused = self._invented(label, site, *found)
+                admitted, refused = self._alternatives.of_chain(label, site, *found)
                 axes += [[None, *admitted]] if admitted else []
                 excluded, cheapest = excluded + refused, cheapest + admitted[:1]
             if not isinstance(site, Site) or not any(signature.is_float for signature in found):
@@ -318,7 +216,7 @@ class KernelSubject(Subject[Rewritten]):
                 excluded.append(Outcome(label, "unsupported", reason=reason))
             if len(found) > 1:
                 continue
-            admitted, refused = self._alternatives(label, site, *found)
+            admitted, refused = self._alternatives.of_site(label, site, *found)
             excluded += refused
             if admitted:
                 axes.append([None, *admitted])
@@ -339,7 +237,7 @@ class KernelSubject(Subject[Rewritten]):
                 found[site] = self._integer_forms[site].substitution()
                 continue
             signature = Signature.of(pick, len(site.operands))
-            if not self._admits(site, signature, pick):
+            if not self._alternatives.admits(site, signature, pick):
                 raise UnsupportedError(f"{pick.name} is not a change that may be made")
             if pick.form:
                 outputs = tuple(sorted(self._demands[site].outputs))

@@ -3,6 +3,8 @@ from pathlib import Path
 from autoselect.tools.advice import branches, stated
 from autoselect.tools.advice.arguments import Guess, complete
 from autoselect.tools.advice.files import Files
+from autoselect.tools.advice.findings import Request
+from autoselect.tools.advice.trials import Trials
 from autoselect.tools.advice.usage import Usage
 from tests.advice.kernels import IMPORTS
 
@@ -44,16 +46,17 @@ def test_each_source_of_arguments_is_read_and_the_rest_are_marked_as_guesses():
     kernel = read()
     configurations = stated.from_autotune(kernel)
     assert configurations == [{"BLOCK": 128, "ROWS": 2}, {"BLOCK": 256, "ROWS": 2}]
-    [launch] = stated.from_launches(kernel)
-    known = launch | stated.from_signature(kernel) | configurations[0]
-    known |= stated.from_flags(["KEEP=false"])
-    arguments = complete(Usage(kernel), known, Guess(64, "bfloat16", {"MODE": "twice"}))
+    request = Request("bfloat16", "default", stated.from_flags(["KEEP=false"]), False, False)
+    [launch], _ = Trials(kernel, request).launches()
+    guess = Guess(64, "bfloat16", {"MODE": "twice"})
+    arguments = complete(Usage(kernel), launch.stated, guess, launch.unvalued)
     assert arguments.shown(arguments.guessed) == {
-        **{"a": "*bf16", "table": "*i32", "stride_a": "1", "WIDTH": "64", "MODE": "twice"}
+        **{"a": "*bf16", "table": "*i32", "stride_a": "1", "WIDTH": "64", "MODE": "twice"},
+        "DEPTH": "3",
     }
     assert arguments.shown(set(Usage(kernel).parameters) - arguments.guessed) == {
         **{"out": "*fp16", "gap": "i64", "n": "i64", "eps": "fp32"},
-        **{"BLOCK": "128", "ROWS": "2", "KEEP": "False", "DEPTH": "3"},
+        **{"BLOCK": "128", "ROWS": "2", "KEEP": "False"},
     }
     assert not arguments.multibuffer
 
@@ -63,3 +66,23 @@ def test_flags_are_set_so_as_to_reach_every_branch():
     cases = branches.cases(kernel.definition, Usage(kernel), {})
     assert sorted(case["KEEP"] for case in cases) == [False, True]
     assert branches.cases(kernel.definition, Usage(kernel), {"KEEP": True}) == [{"MODE": "twice"}]
+
+
+def test_vector_beside_a_matrix_has_a_unit_stride_and_a_table_of_addresses_is_int64():
+    source = f"""{IMPORTS}
+@triton.jit
+def follow(where):
+    return tl.cast(tl.load(where), tl.pointer_type(tl.float32))
+
+@triton.jit
+def k(bias, out_ptrs, ids, stride_bias, stride_row):
+    c = tl.arange(0, 64)
+    at = bias + c * stride_bias
+    rows = follow(out_ptrs + tl.load(ids)) + c * stride_row
+    tl.store(rows[:, None] + c[None, :], tl.load(at)[None, :])
+"""
+    Path("k.py").write_text(source)
+    arguments = complete(Usage(Files().functions(Path("k.py"))[1]), {}, Guess(64, "float32"))
+    assert arguments.shown(arguments.guessed - {"bias"}) == {
+        **{"out_ptrs": "*i64", "ids": "*i32", "stride_bias": "1", "stride_row": "i32"}
+    }

@@ -4,7 +4,7 @@ import pytest
 
 from autoselect.tools.advice.files import Files
 from autoselect.tools.advice.hazards import find_hazards
-from autoselect.tools.advice.reach import Branches
+from autoselect.tools.advice.live_branches import Branches
 from tests.advice.kernels import FIRST, LOAD, kernel
 
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import triton
+import triton.language as tl
 
 from autoselect import AutoselectWarning, autoselect, configure, decisions, explain
 from tests.libraries import KERNELS, submodule, write_package
@@ -127,3 +128,25 @@ def test_launched_kernel_of_a_package_still_compiles_as_a_helper(kernels, ran):
     with configure(mode="off"):
         kernels.twice[(1,)](x, N=64)
     torch.testing.assert_close(x, torch.full((64,), 2**0.5 / 2))
+
+
+@triton.jit
+def in_window(out, start, period, N: tl.constexpr):
+    places = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + places, (start + places) % period)
+
+
+@pytest.mark.parametrize("first", [0, 2**26])
+def test_libentry_launches_the_original_beyond_a_rewrites_limits(lib, ran, first):
+    entry = lib.libentry()(triton.heuristics({"N": lambda given: 64})(in_window))
+    kernel = autoselect(entry)
+
+    def launch(start):
+        out = torch.zeros(128, dtype=torch.int32)
+        kernel[lambda meta: (128 // meta["N"],)](out, start, 224)
+        assert torch.equal(out, (start + torch.arange(128, dtype=torch.int32)) % 224)
+        return "_selected" in ran.programs[-1]
+
+    assert launch(first) == (first == 0)
+    starts = (16, 2**25 - 816, 32, 2**24 - 256, 2**24)
+    assert [launch(start) for start in starts] == [not first and s < 2**24 for s in starts]

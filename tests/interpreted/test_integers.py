@@ -50,7 +50,9 @@ def rewritten(kernel):
     for form in integer_forms.find_integer_forms(integer_forms.read(functions[0], types)):
         passage, pick = form.passage(), form.substitution()
         if not form.promise and not any(map(passage.excludes, picks)):
-            text = re.sub(r"( *)else:  # autoselect: keep", r"\g<0>\n\1    tl.store(SLOW, 1)", pick.text)
+            text = re.sub(
+                r"( *)else:  # autoselect: keep", r"\g<0>\n\1    tl.store(SLOW, 1)", pick.text
+            )
             picks[passage] = replace(pick, text=text)
     return live.build(functions, replacement.rewrite(functions, picks, None)) if picks else None
 
@@ -69,7 +71,9 @@ DIVISORS = st.sampled_from(["d", "K", "32", "7", "(d * K)"])
 VALUES = st.recursive(
     TILES,
     lambda inner: st.one_of(
-        st.builds("({} {} {})".format, inner, st.sampled_from("+-*"), inner | st.sampled_from("n3K")),
+        st.builds(
+            "({} {} {})".format, inner, st.sampled_from("+-*"), inner | st.sampled_from("n3K")
+        ),
         st.builds("({} {} {})".format, inner, st.sampled_from(["%", "//", "%"]), DIVISORS),
         st.builds("({0} - {0} // {1} * {1})".format, inner, DIVISORS),
         st.builds("tl.where({} < {}, {}, 5)".format, inner, inner | st.just("n"), inner),
@@ -157,4 +161,6 @@ def test_decorator_checks_each_launch_and_runs_the_original_beyond_a_limit(favou
             assert run(selected, n=n) == run(kernel, n=n)
     [decision], [region], [skipped] = decisions(), seen.regions, seen.skipped
     assert (region.calls, skipped.calls) == (3, 3) and "too large" in skipped.reason
-    assert "+    if magnitude(tl.num_programs(0)) * 16 + magnitude(n) + 15 < 2**24:" in decision.patch
+    assert (
+        "+    if magnitude(tl.num_programs(0)) * 16 + magnitude(n) + 15 < 2**24:" in decision.patch
+    )

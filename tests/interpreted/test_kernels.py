@@ -298,12 +298,8 @@ def test_integer_forms_folded_scales_and_promises_are_candidates(timed):
     assert_close(*results)
     [decision] = decisions()
     added = [line[1:].strip() for line in decision.patch.splitlines() if line[:2] == "+ "]
-    assert (
-        "wide = (tl.cast(wide, tl.int32) * 3 + n).to(tl.int64)  # autoselect: fits-int32" in added
-    )
-    assert "tl.store(places + lanes, wide + unsure + (lanes - lanes // n * n))" in added
+    assert {"wide32 = wide.to(tl.int32)", "else:  # autoselect: keep"} <= set(added)
     assert any("tl.exp(x * (tl.load(scale) * 0.6931471805599453))" in line for line in added)
-    assert not any(line.startswith("unsure") for line in added)
     tried = [c.status for c in decision.candidates if "maximum#1:fp32=propagating" in c.name]
     assert tried and "rejected" not in tried
     assert outcome(decision, "minimum#1:fp32=propagating").status == "rejected"

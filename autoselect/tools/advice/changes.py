@@ -100,7 +100,9 @@ class Changes:
     def __init__(self, kernel: Function, request: Request, unread: Unread) -> None:
         self.kernel, self.request, self.functions = kernel, request, reachable(kernel)
         self.compiler = Trials(kernel, request)
-        self.types = complete(self.compiler.usage, request.given, Guess(0, request.dtype)).types
+        [launches, *_], guess = self.compiler.launches(), Guess(0, request.dtype)
+        #: Those of the arguments, for each launch.
+        self.types = [complete(self.compiler.usage, each.stated, guess).types for each in launches]
         self.sites = find_sites(self.functions)
         self.chains = find_chains(self.functions)
         spots = [*self.sites, *self.chains]

@@ -11,9 +11,10 @@ from autoselect.tools.advice import (
     buffer,
     divisions,
     faster,
+    launch_calls,
+    recompile,
     replacements,
     scalar,
-    stated,
     structure,
     unsafe,
 )
@@ -29,7 +30,8 @@ from autoselect.tools.advice.findings import (
     Request,
 )
 from autoselect.tools.advice.launches import programs_run
-from autoselect.tools.advice.reach import Branches
+from autoselect.tools.advice.live_branches import Branches
+from autoselect.tools.advice.stated import Stated
 from autoselect.tools.advice.trials import Trial
 
 NO_COMPILER = "the A3 compiler is not installed"
@@ -84,13 +86,20 @@ def _passages(changes: Changes, is_kernel: bool) -> dict[Address, dict[Address, 
     }
 
 
+def _certain_values(kernel: Function, request: Request, unread: Unread) -> list[Stated]:
+    """Of each launch. A default is not among them, since a caller may give another."""
+    read = [launch for call in launch_calls.calls_of(kernel, request) for launch in call.launches]
+    known = [launch.stated for launch in launch_calls.recorded(kernel, request) or read]
+    is_open = not known or (unread and not launch_calls.recorded(kernel, request))
+    return [values | request.given for values in (*known, *([{}] if is_open else []))]
+
+
 def examine(
     function: Function, request: Request, is_kernel: bool, unread: Unread, why_not: str | None
 ) -> Advice:
     """`why_not` is a reason not to compile it."""
     changes = Changes(function, request, unread)
-    launches = [*(stated.from_launches(function) or [{}]), *([{}] if unread else [])]
-    branches = Branches(function, [launch | request.given for launch in launches])
+    branches = Branches(function, _certain_values(function, request, unread))
     changes.sites = branches.reached(changes.sites)
     changes.chains = branches.reached(changes.chains)
     found: list[Finding] = []
@@ -111,6 +120,7 @@ def examine(
     # In this order, since an earlier change to an expression rules out a later one.
     found += [
         *unsafe.findings(changes, branches),
+        *recompile.findings(function, request),
         *scalar.findings(changes, lines),
         *(replace(f, work=max(f.size, 0) * vector) for f in faster.findings(changes)),
     ]

@@ -21,8 +21,8 @@ from autoselect.kernel.functions import Function, reachable
 from autoselect.kernel.values import INTEGER
 from autoselect.precision import overflow
 from autoselect.tools.advice import differences
-from autoselect.tools.advice.reach import Branches
-from autoselect.tools.advice.tracing import Trace, traces
+from autoselect.tools.advice.live_branches import Branches
+from autoselect.tools.advice.paths import Trace, traces
 
 _MAX_STEPS = 400
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
-from autoselect.tools.advice.stated import Stated
+from autoselect.tools.advice.stated import Stated, Type
 
 #: The most vector cores that an A3 has.
 CORES = 48
@@ -30,13 +30,31 @@ class Launch:
     grid: Grid = (Programs.UNKNOWN,)
     #: How often a recorded program made it, or None for one that is read from the source.
     calls: int | None = None
+    #: The arguments that it gives but whose values cannot be read, with a number's type if that is
+    #: certain. An integer is `i32` here, though Triton widens one that needs more bits.
+    unvalued: dict[str, Type | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LaunchCall:
+    """One `kernel[grid](...)` in the source."""
+
+    file: str
+    line: int
+    #: One for each set of values that the code before it can choose.
+    launches: list[Launch]
+    #: The arguments that may be something other than floats, whatever `--dtype` says.
+    doubted: frozenset[str]
+    #: The text of each argument that follows the batch or the sequence.
+    by_batch: dict[str, str]
+
+
+def programs_in(grid: Grid) -> int:
+    """An axis of unknown size counts as one program for each core."""
+    return math.prod(axis if isinstance(axis, int) else CORES for axis in grid)
 
 
 def programs_run(launches: Sequence[Launch]) -> int:
-    """In all of their calls. An axis of unknown size counts as one program for each core."""
-
-    def programs(launch: Launch) -> int:
-        return math.prod(axis if isinstance(axis, int) else CORES for axis in launch.grid)
-
-    recorded = sum(launch.calls * programs(launch) for launch in launches if launch.calls)
-    return recorded or max(map(programs, launches), default=CORES)
+    """In all the calls that were recorded, or else in the largest launch."""
+    recorded = sum(launch.calls * programs_in(launch.grid) for launch in launches if launch.calls)
+    return recorded or max((programs_in(launch.grid) for launch in launches), default=CORES)

@@ -55,11 +55,11 @@ def _value(value: Any, is_constexpr: bool) -> object:
     """UNKNOWN for what is left to a guess, such as a tensor descriptor or a jit function."""
     match value:
         case {"tensor": dtype}:
-            return stated._type(dtype, is_pointer=True) or UNKNOWN
+            return stated.type_named(dtype, is_pointer=True) or UNKNOWN
         case {"float": text}:
             return float(text)
         case {"dtype": dtype} if is_constexpr:
-            return stated._type(dtype) or UNKNOWN
+            return stated.type_named(dtype) or UNKNOWN
         case list() if is_constexpr and all(isinstance(item, int | float) for item in value):
             return tuple(value)
     return UNKNOWN if isinstance(value, dict | list) else value

@@ -12,7 +12,7 @@ from autoselect.kernel.term_reading import Access, Visit
 from autoselect.kernel.terms import bases, parts
 from autoselect.tools.advice.changes import Changes
 from autoselect.tools.advice.findings import Finding
-from autoselect.tools.advice.launches import CORES, Launch, Programs, programs_run
+from autoselect.tools.advice.launches import CORES, Launch, Programs, programs_in, programs_run
 from autoselect.tools.advice.trials import Trial
 
 # Four vector instructions' worth. Starting one costs more than that takes.
@@ -50,11 +50,8 @@ def _real_loops(access: Access) -> list[ast.stmt]:
 
 
 def _has_many_programs(launch: Launch) -> bool:
-    known = [axis for axis in launch.grid if isinstance(axis, int)]
-    return (
-        Programs.BY_SHAPE in launch.grid
-        or programs_run([Launch({}, tuple(known))]) >= _MANY_PROGRAMS
-    )
+    known = tuple(axis for axis in launch.grid if isinstance(axis, int))
+    return Programs.BY_SHAPE in launch.grid or programs_in(known) >= _MANY_PROGRAMS
 
 
 class _Examiner:

@@ -18,10 +18,11 @@ from autoselect.kernel.functions import Function, reachable
 from autoselect.kernel.rewrites import Rewrite, Substitution
 from autoselect.kernel.signatures import Signature
 from autoselect.kernel.sites import Spot
-from autoselect.tools.advice import branches, stated
+from autoselect.tools.advice import branches, launch_calls, stated
 from autoselect.tools.advice.arguments import Arguments, Guess, complete
 from autoselect.tools.advice.files import reread
 from autoselect.tools.advice.findings import Request
+from autoselect.tools.advice.launches import Launch, programs_run
 from autoselect.tools.advice.rebuilding import Builder
 from autoselect.tools.advice.stated import Stated
 from autoselect.tools.advice.usage import Usage
@@ -49,6 +50,8 @@ class Trials:
         #: Why some arguments did not compile, with those.
         self.failures: list[tuple[Arguments, str]] = []
         self._has_timed_out = False
+        #: What has been tried, each with the guess that it was made by.
+        self._tried: list[tuple[Arguments, Guess]] = []
 
     def _jit(self, rewrites: Mapping[Document, Rewrite]) -> tuple[Any, Builder]:
         source = reread(self.kernel, rewrites)
@@ -95,24 +98,34 @@ class Trials:
 
         trial.seen.update(signatures.observe(sites, trace) if sites else {})
 
-    def _guesses(self, known: Stated, branch: Stated) -> Iterator[Arguments]:
+    def _guesses(self, launch: Launch, branch: Stated) -> Iterator[tuple[Arguments, Guess]]:
         """Smaller tiles and narrower floats come later, for when the first do not compile."""
         sizes = _SIZES_OF_MATRICES if self.usage.has_matrices else _SIZES_OF_ROWS
         dtype, tried = self._request.dtype, []
         narrower = ["bfloat16"] if dtype == "float32" else ["float32"]
         for each, size in itertools.product([dtype, *narrower], sizes):
-            arguments = complete(self.usage, known, Guess(size, each, branch))
+            guess = Guess(size, each, branch)
+            arguments = complete(self.usage, launch.stated, guess, launch.unvalued)
             if arguments not in tried:
                 tried.append(arguments)
-                yield arguments
+                yield arguments, guess
 
-    def _first_that_compiles(
-        self, known: Stated, branch: Stated, done: list[Arguments]
-    ) -> Trial | None:
-        for arguments in self._guesses(known, branch):
-            if arguments in done or self._has_timed_out:
+    def _program(self, arguments: Arguments) -> str:
+        """Equal for those that compile alike. It is text, since 5 equals 5.0."""
+        on_gpu = sorted(arguments.options.items()), sorted(arguments.unaligned)
+        options = arguments.multibuffer if self._request.target == "a3" else on_gpu
+        return repr((arguments.types, arguments.constants, options))
+
+    def _identity(self, arguments: Arguments) -> tuple[str, frozenset[str]]:
+        """A tile that is stated can give a finding that the same tile, guessed, cannot."""
+        return self._program(arguments), frozenset(arguments.guessed & self.usage.sizes)
+
+    def _first_that_compiles(self, launch: Launch, branch: Stated) -> Trial | None:
+        for arguments, guess in self._guesses(launch, branch):
+            done = (self._identity(earlier) for earlier, _ in self._tried)
+            if self._identity(arguments) in done or self._has_timed_out:
                 return None
-            done.append(arguments)
+            self._tried.append((arguments, guess))
             try:
                 return self.compile(arguments, {})
             except CompileError as error:
@@ -126,26 +139,66 @@ class Trials:
         source = triton_internals.failing_line(error.__cause__)
         return f", at `{source[:80]}`" if source else ""
 
+    def launches(self) -> list[list[Launch]]:
+        """For each configuration, each with the defaults, the annotations and `--arg`."""
+        kernel, request = self.kernel, self._request
+
+        def whole(launch: Launch, configuration: Stated) -> Launch:
+            usual = {n: v for n, v in self.usage.defaults.items() if n not in launch.unvalued}
+            known = usual | self.usage.annotated | launch.stated | configuration | request.given
+            unvalued = {n: number for n, number in launch.unvalued.items() if n not in known}
+            return replace(launch, stated=known, unvalued=unvalued)
+
+        if recorded := launch_calls.recorded(kernel, request):
+            busiest_first = sorted(recorded, key=lambda launch: -programs_run([launch]))
+            return [[whole(launch, {}) for launch in busiest_first]]
+        found = [
+            launch for call in launch_calls.calls_of(kernel, request) for launch in call.launches
+        ]
+        return [
+            launch_calls.distinct(whole(launch, configuration) for launch in found or [Launch({})])
+            for configuration in stated.from_autotune(kernel) or [{}]
+        ]
+
+    def _cases(self, launches: list[Launch]) -> Iterator[tuple[Launch, Stated]]:
+        """Each launch that differs gets a turn before any gets a second setting of its flags."""
+        different: dict[object, Launch] = {}
+        for launch in launches:
+            first, _ = next(self._guesses(launch, {}))
+            key = self._program(first), frozenset(first.guessed & self.usage.constexprs)
+            different.setdefault(key, launch)
+        settings = [
+            [(launch, b) for b in branches.cases(self.kernel.definition, self.usage, launch.stated)]
+            for launch in itertools.islice(different.values(), _MAX_TRIALS)
+        ]
+        return (case for turn in itertools.zip_longest(*settings) for case in turn if case)
+
+    def _attach(self, launches: list[Launch]) -> None:
+        """Each launch joins the arguments that it compiles to, with its own guesses."""
+        for arguments, guess in self._tried:
+            flags = {n: v for n, v in arguments.constants.items() if n in self.usage.flags}
+            alike = replace(guess, branch=guess.branch | flags)
+            identity, guessed = self._identity(arguments), set[str]()
+            for launch in launches:
+                own = complete(self.usage, launch.stated, alike, launch.unvalued)
+                if self._program(own) == self._program(arguments):
+                    arguments.launches.append(launch)
+                    guessed |= own.guessed if self._identity(own) == identity else set()
+            arguments.guessed |= guessed
+
     def run(self) -> tuple[list[Trial], list[Trial]]:
         """Those that advice is drawn from, and one for each further autotune configuration."""
-        kernel, given = self.kernel, self._request.given
-        launches = stated.from_launches(kernel) or [{}]
-        usual, done = stated.from_signature(kernel), list[Arguments]()
         main: list[Trial] = []
         further: list[Trial] = []
-        for configuration in stated.from_autotune(kernel) or [{}]:
-            knowns = [usual | launch | configuration | given for launch in launches]
-            cases = [
-                (k, b) for k in knowns for b in branches.cases(kernel.definition, self.usage, k)
-            ]
+        by_configuration = self.launches()
+        for launches in by_configuration:
             if main and self._request.target != "a3":
                 break  # The further ones only show whether a tile fits the A3's buffer.
-            found = [
-                self._first_that_compiles(*case, done)
-                for case in cases[: 1 if main else _MAX_TRIALS]
-            ]
+            cases = itertools.islice(self._cases(launches), 1 if main else _MAX_TRIALS)
+            found = [self._first_that_compiles(*case) for case in cases]
             if not main and not any(found):  # Its flags may exclude each other.
                 unset: Stated = dict.fromkeys(self.usage.flags, False)
-                found = [self._first_that_compiles(knowns[0], unset, done)]
+                found = [self._first_that_compiles(launches[0], unset)]
             (further if main else main).extend(filter(None, found))
+        self._attach([launch for launches in by_configuration for launch in launches])
         return main, further

@@ -14,14 +14,16 @@ from autoselect.tools.advice import replacements
 from autoselect.tools.advice.changes import Changes, Picks, addressed
 from autoselect.tools.advice.findings import Finding
 from autoselect.tools.advice.hazards import Hazard, find_hazards
-from autoselect.tools.advice.reach import Branches
+from autoselect.tools.advice.live_branches import Branches
 
 
 def _dtype_of_load(changes: Changes, load: ast.expr | None) -> str:
     address = load.args[0] if isinstance(load, ast.Call) and load.args else None
     if address is not None and address in ast.walk(changes.kernel.definition):
-        for name in sorted(changes.compiler.usage.bases(address) & changes.types.keys()):
-            return changes.types[name].dtype
+        names = sorted(changes.compiler.usage.bases(address))
+        dtypes = [types[name].dtype for name in names for types in changes.types if name in types]
+        if dtypes:  # float16 overflows first.
+            return "float16" if "float16" in dtypes else dtypes[0]
     return changes.request.dtype
 
 

@@ -149,6 +149,7 @@ def _record(finding: Finding, patches: Patches) -> dict[str, object]:
         **{"message": message(finding), "patch": patches.of(finding), "kernel": finding.kernel},
         **{"before": before, "after": after, "condition": finding.condition},
         **{"needs": finding.needs, "origin": finding.origin, "sketch": finding.sketch},
+        "work": round(finding.work),
     }
 
 

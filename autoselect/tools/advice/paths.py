@@ -9,7 +9,7 @@ from autoselect.formula.scope import Scope
 from autoselect.formula.tree import Node
 from autoselect.kernel.functions import Walker, assigned, parameters_of
 from autoselect.kernel.values import INTEGER, Values, called_name
-from autoselect.tools.advice.reach import Reach
+from autoselect.tools.advice.live_branches import Reach
 
 _MAX_PATHS = 24
 _PASSED_THROUGH = ("sum", "max", "min", "trans", "reshape", "broadcast_to", "expand_dims")
