@@ -18,7 +18,7 @@ import torch
 from autoselect.backends.cpu.compiler import Compiler
 from autoselect.core.digest import digest
 from autoselect.core.files import write_atomically
-from autoselect.kernel.subject import KernelSubject
+from autoselect.kernel.alternatives import Alternatives
 from autoselect.region.op_subject import OpSubject
 from autoselect.region.subject import RegionSubject
 from autoselect.selection import selector, storage
@@ -75,8 +75,8 @@ class SharedVerdicts:
             finally:
                 self._is_of_a_site = False
 
-        self._is_of_a_site, of_site = False, KernelSubject._site_verdict
-        patch.setattr(KernelSubject, "_site_verdict", site_verdict)
+        self._is_of_a_site, of_site = False, Alternatives._site_verdict
+        patch.setattr(Alternatives, "_site_verdict", site_verdict)
         patch.setattr(OpSubject, "verdict_name", noted_name)
         patch.setattr(storage, "verdict", self._verdict)
         for method in ("setattr", "delattr"):

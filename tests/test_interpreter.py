@@ -7,14 +7,22 @@ import pytest
 from tests.processes import ROOT, forked
 
 FILES = sorted((ROOT / "tests" / "interpreted").glob("test_*.py"))
-# Two processes, since each has to import Dynamo and Triton anew.
+# Few processes, since each has to import Dynamo and Triton anew.
 GROUPS = {
     "generated kernels": [file for file in FILES if file.stem in ("test_variants", "test_reach")],
-    "users' kernels": [file for file in FILES if file.stem not in ("test_variants", "test_reach")],
+    "rewritten kernels": [file for file in FILES if file.stem in ("test_chains", "test_integers")],
 }
+GROUPS["users' kernels"] = sorted(set(FILES).difference(*GROUPS.values()))
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    "group",
+    [
+        "generated kernels",
+        "users' kernels",
+        pytest.param("rewritten kernels", marks=pytest.mark.slow),
+    ],
+)
 def test_under_the_interpreter(group, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}"]

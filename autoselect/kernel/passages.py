@@ -32,14 +32,13 @@ _HELPERS = {
 ''',
     "load_by_window": '''(base, indices, mask, other):
     """tl.load(base + indices, mask, other), in one piece if the indices lie close together."""
-    lanes = tl.arange(0, indices.shape[0])
-    places = indices.to(tl.float32)
-    first = tl.min(tl.where(mask, places, 2.0**24), 0)
-    last = tl.max(tl.where(mask, places, -(2.0**24)), 0)
-    if (first > -(2.0**24)) & (last < 2.0**24) & (last - first < indices.shape[0]):
-        count = (last - first).to(tl.int32) + 1
-        window = tl.load(base + first.to(tl.int32) + lanes, mask=lanes < tl.maximum(count, 0))
-        picks = tl.where(mask, places - first, 0.0).to(tl.int32)
+    lanes, narrow = tl.arange(0, indices.shape[0]), indices.to(tl.int32)
+    size = tl.max(tl.where(mask, tl.abs(indices.to(tl.float32)), 0.0), 0)
+    first = tl.min(tl.where(mask, narrow, 2**24), 0)
+    last = tl.max(tl.where(mask, narrow, -(2**24)), 0)
+    if (size < 2**24) & (last - first < indices.shape[0]):
+        window = tl.load(base + first + lanes, mask=lanes < tl.maximum(last - first + 1, 0))
+        picks = tl.where(mask, narrow - first, 0)
         if window.dtype == tl.int32:  # The A3 gathers only floats.
             window = window.to(tl.float32, bitcast=True)
         values = tl.gather(window, picks, 0).to(base.dtype.element_ty, bitcast=True)

@@ -44,7 +44,8 @@ def test_finding_names_the_launch_and_shows_the_plain_parameter():
     [finding] = findings()
     assert (finding.line, finding.sketch, finding.size) == (6, "N,", 1)
     assert "`n = x.shape[0]` at k.py:20" in finding.message and not finding.is_minor
-    [record] = report("k.py", "--check")["findings"]
+    assert not finding.fails_check
+    [record] = report("k.py")["findings"]
     assert (record["kind"], record["patch"]) == ("recompile", None)
     assert findings(comment="  # autoselect: keep")[0].is_minor
 
@@ -58,6 +59,8 @@ def test_finding_names_the_launch_and_shows_the_plain_parameter():
         ("n = triton.cdiv(x.reshape(-1, x.shape[-1]).size(0), 16)", True),
         ("num_tokens = y.shape[0]; n = num_tokens", True),
         ("B, T, H = y.shape; n = T", True),
+        ("B, T, H = x.shape; n = B * T", True),
+        ("B, T, H = x.shape; n = B", False),
         ("n = y.shape[0]", False),
         ("n = x.shape[-1]", False),
         ("n = x.shape[1]", False),

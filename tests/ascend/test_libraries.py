@@ -130,7 +130,6 @@ def test_launched_kernel_of_a_package_still_compiles_as_a_helper(kernels, ran):
     torch.testing.assert_close(x, torch.full((64,), 2**0.5 / 2))
 
 
-@triton.jit
 def in_window(out, start, period, N: tl.constexpr):
     places = tl.program_id(0) * N + tl.arange(0, N)
     tl.store(out + places, (start + places) % period)
@@ -138,7 +137,7 @@ def in_window(out, start, period, N: tl.constexpr):
 
 @pytest.mark.parametrize("first", [0, 2**26])
 def test_libentry_launches_the_original_beyond_a_rewrites_limits(lib, ran, first):
-    entry = lib.libentry()(triton.heuristics({"N": lambda given: 64})(in_window))
+    entry = lib.libentry()(triton.heuristics({"N": lambda given: 64})(triton.jit(in_window)))
     kernel = autoselect(entry)
 
     def launch(start):
@@ -148,5 +147,5 @@ def test_libentry_launches_the_original_beyond_a_rewrites_limits(lib, ran, first
         return "_selected" in ran.programs[-1]
 
     assert launch(first) == (first == 0)
-    starts = (16, 2**25 - 816, 32, 2**24 - 256, 2**24)
+    starts = (16, 2**25 - 816, 32, 2**24 - 1024, 2**24)
     assert [launch(start) for start in starts] == [not first and s < 2**24 for s in starts]

@@ -30,10 +30,15 @@ def request(*flags):
     return Request("float32", "default", stated.from_flags(["n=i32", *flags]), True, False, True)
 
 
+@pytest.fixture(autouse=True)
+def line_information(monkeypatch):
+    """`examine` turns it on for the process."""
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "0")
+
+
 @pytest.fixture
 def advise(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "0")
 
     def run(*lines, grid=None, flags=()):
         launch = f"def run(x, y, n):\n    k[{grid}](x, y, n, 224)\n" if grid else ""
@@ -98,7 +103,7 @@ def test_quotient_is_unsafe_if_the_launch_takes_it_past_24_bits(advise, grid, is
         Path("k.py").write_text(kernel("tl.store(O + c, (n + c) // s)"))
         [trial], _ = Trials(Files().functions(Path("k.py"))[0], request("O=*i32")).run()
         out = torch.zeros(1024, dtype=torch.int32)
-        Kernel(trial.compiled.hivm).launch((1, 1, 1), out.float(), out, a, b)
+        Kernel(trial.compiled.hivm).launch((1, 1, 1), 0, out, a, b)
         assert out[0] == got
 
 
@@ -114,7 +119,7 @@ WIDE = ["X=*i64", "O=*i64", "s=*i32"]
 
 def test_patch_takes_loaded_int64_and_a_gather_out_of_scalar_loops_once(advise, tmp_path):
     found = advise(*SLOTS, flags=WIDE)
-    assert sorted(told(found)) == [("scalar", 1), ("scalar", 4), ("structure", 3)]
+    assert sorted(told(found)) == [("scalar", 2), ("scalar", 4), ("structure", 3)]
     apply(Patches(Survey([tmp_path / "k.py"])).whole(found), tmp_path)
     [function] = (f for f in Files().functions(tmp_path / "k.py") if f.definition.name == "k")
     again = examine(function, request(*WIDE), True, Unread.NONE, None)

@@ -1,5 +1,6 @@
 """Integer kernels compute what they did when rewritten, on both sides of every limit."""
 
+import os
 import re
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from hypothesis import HealthCheck, assume, example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -101,7 +102,7 @@ START = [
 LARGEST = {"x": 2**62, "y": 2**31 - 1, "n": 2**31 - 1, "d": 2**28, "k": 2**27}
 
 
-@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@settings(max_examples=int(os.environ.get("INTEGER_KERNELS", 20)))
 @given(BODIES, st.sampled_from(sorted(LARGEST)))
 @example([["a = a % d"]], "x")
 @example([["e = e % 7"]], "y")

@@ -29,6 +29,8 @@ class Guess:
     dtype: str
     #: For the flags, and the other constants that a branch tests.
     branch: Stated = field(default_factory=dict)
+    #: For tensors of integers that are not known to hold addresses or positions.
+    integers: str = "*i32"
 
 
 @dataclass
@@ -94,7 +96,7 @@ def _type(name: str, usage: Usage, guess: Guess) -> Type:
     # If no name says which tensor holds the addresses, any may.
     tables = [each for each in usage.parameters if _OF_ADDRESSES.search(each.lower())]
     holds_addresses = usage.makes_pointers and (name in tables or not tables)
-    integers = "*i64" if holds_addresses or _OF_INT64.fullmatch(words) else "*i32"
+    integers = "*i64" if holds_addresses or _OF_INT64.fullmatch(words) else guess.integers
     return Type(integers if is_integer else f"*{short_name(guess.dtype)}")
 
 

@@ -20,8 +20,9 @@ from autoselect.tools.advice.findings import Address, Request
 from autoselect.tools.advice.trials import Trial, Trials
 from autoselect.tools.advice.uses import find_uses, ordinary_arguments, typings
 
-# A smaller part of a kernel's work is listed only with `--all`.
-_LEAST_SHARE = 0.02
+# A smaller part of a kernel's work is listed only with `--all`. The A3's count leaves out its
+# loads and stores, which hide a small gain.
+_LEAST_SHARE_ON_A_GPU, _LEAST_SHARE_ON_THE_A3 = 0.02, 0.1
 
 Picks = Mapping[Spot, Substitution]
 
@@ -69,7 +70,8 @@ class Effect(NamedTuple):
 
     @property
     def is_minor(self) -> bool:
-        return self.share < _LEAST_SHARE
+        is_on_a_gpu = self.before[0].work.instructions is not None
+        return self.share < (_LEAST_SHARE_ON_A_GPU if is_on_a_gpu else _LEAST_SHARE_ON_THE_A3)
 
     def __str__(self) -> str:
         pairs = [(old.work, new.work) for old, new in zip(self.before, self.after, strict=True)]

@@ -35,7 +35,8 @@ def _by_compiling(changes: Changes, site: Site, dtypes: Dtypes) -> Finding | Non
     if not gains:
         return None
     found, effect = max(gains, key=lambda pair: (not pair[0].condition, pair[1].share))
-    is_minor = effect.is_minor and not site.promises
+    is_on_tiles = any(any(signature.shapes) for signature in changes.signatures(site))
+    is_minor = (effect.is_minor or not is_on_tiles) and not site.promises
     if not found.condition and (changes.request.lists_all or not is_minor):
         changes.accept({site: found.pick}, effect)
     return Finding(

@@ -1,7 +1,6 @@
 """The `recompile` findings: constexprs that change from launch to launch, and need not be any."""
 
 import ast
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -129,21 +128,24 @@ def _reasons(kernel: Function, request: Request) -> Iterator[tuple[ast.arg, str,
 
 
 def findings(kernel: Function, request: Request) -> Iterator[Finding]:
-    """One for each line, since findings are told apart by their lines."""
+    """One for the kernel, since it stops recompiling only once all of them are variables."""
     document = kernel.document
-    for line, group in itertools.groupby(_reasons(kernel, request), lambda each: each[0].lineno):
-        parameters, reasons, counts = zip(*group, strict=True)
-        sketch = document.lines[line - 1]
+    found = list(_reasons(kernel, request))
+    is_kept = [bool(KEEP_COMMENT.search(document.comments.get(p.lineno, ""))) for p, _, _ in found]
+    wanted = [each for each, kept in zip(found, is_kept, strict=True) if not kept]
+    if found:
+        parameters, reasons, counts = zip(*(wanted or found), strict=True)
+        lines = sorted({parameter.lineno for parameter in parameters})
+        sketch = "\n".join(document.lines[line - 1].strip() for line in lines)
         for parameter in parameters:
-            declared = document.text[slice(*document.span(parameter))]
-            sketch = sketch.replace(declared, parameter.arg)
+            sketch = sketch.replace(document.text[slice(*document.span(parameter))], parameter.arg)
         yield Finding(
             "recompile",
             document.path,
-            line,
+            lines[0],
             f"the constexpr {' and '.join(reasons)}, so each new value compiles the kernel again. "
             f"{'They size' if reasons[1:] else 'It sizes'} no tile: drop `tl.constexpr`",
             size=max(counts),
-            is_minor=bool(KEEP_COMMENT.search(document.comments.get(line, ""))),
-            sketch=sketch.strip(),
+            is_minor=not wanted,
+            sketch=sketch,
         )

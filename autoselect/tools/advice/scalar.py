@@ -1,6 +1,7 @@
 """The findings on the compiler's own loops over elements, with the forms that remove them."""
 
 import ast
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +19,8 @@ from autoselect.tools.advice.launches import Launch, programs_run
 # A shorter loop is listed only with `--all`.
 _LEAST_ELEMENTS = 8
 _REMEDIES = {
-    SPREAD: "Its values lie apart in the buffer, as after or before a strided load or store",
+    SPREAD: "The values lie apart in the buffer, because of a strided load or store: move whole "
+    "rows, and pick or interleave within the tile",
     LOAD: "Its addresses are not a regular range: load such a range, and pick from that",
     STORE: "Its addresses are not a regular range: order the values, and store such a range",
 }
@@ -133,6 +135,14 @@ def _with_a_remedy(changes: Changes, line: ScalarLine) -> Finding:
     return replace(finding, message=". ".join([finding.message, *remedies]))
 
 
+def _of_one_layout(changes: Changes, covered: Sequence[ScalarLine]) -> Finding:
+    """One strided load or store spreads out all the values that it is made from."""
+    finding = _finding(changes, covered)
+    others = ", ".join(str(line.number) for line in covered[1:])
+    where = f", here and on line{'s' * bool(covered[2:])} {others}" if others else ""
+    return replace(finding, message=f"{finding.message}{where}. {_REMEDIES[SPREAD]}")
+
+
 def _split(line: ScalarLine) -> Iterator[ScalarLine]:
     """Its arithmetic apart from its loads and stores, since each has its own remedy."""
     for moves in (False, True):
@@ -157,4 +167,7 @@ def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Findi
         if finding := _rewritten(changes, form, told):
             left = [line for line in left if line not in covered]
             yield finding
-    yield from (_with_a_remedy(changes, line) for line in left)
+    spread = [line for line in left if {loop.operation for loop in line.loops} == {SPREAD}]
+    yield from (_with_a_remedy(changes, line) for line in left if line not in spread)
+    for _, group in itertools.groupby(spread, lambda line: (line.file, _is_kept(changes, line))):
+        yield _of_one_layout(changes, list(group))

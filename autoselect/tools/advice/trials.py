@@ -99,12 +99,12 @@ class Trials:
         trial.seen.update(signatures.observe(sites, trace) if sites else {})
 
     def _guesses(self, launch: Launch, branch: Stated) -> Iterator[tuple[Arguments, Guess]]:
-        """Smaller tiles and narrower floats come later, for when the first do not compile."""
+        """Smaller tiles and other types come later, for when the first do not compile."""
         sizes = _SIZES_OF_MATRICES if self.usage.has_matrices else _SIZES_OF_ROWS
         dtype, tried = self._request.dtype, []
         narrower = ["bfloat16"] if dtype == "float32" else ["float32"]
-        for each, size in itertools.product([dtype, *narrower], sizes):
-            guess = Guess(size, each, branch)
+        guesses = [Guess(n, each, branch) for each in (dtype, *narrower) for n in sizes]
+        for guess in (*guesses, Guess(sizes[0], dtype, branch, integers="*i64")):
             arguments = complete(self.usage, launch.stated, guess, launch.unvalued)
             if arguments not in tried:
                 tried.append(arguments)

@@ -51,9 +51,13 @@ def as_named(value: object, name: str) -> object:
 
 
 def as_axes(shape: Sequence[object], letters: Sequence[str]) -> list[object]:
-    """By the customary letters, as in `B, T, H = x.shape` and `b, h, n, d = x.shape`."""
-    of_the_batch = {"B", "T"} if len(letters) > 2 else set()
-    if re.fullmatch("(?i)b,h,[nslt],d", ",".join(letters)):
-        of_the_batch = {letters[0], letters[2]}
+    """By the customary letters, as in `B, T, H = x.shape` and `b, h, n, d = x.shape`.
+
+    Beside a sequence, the batch is mostly fixed: it is 1 wherever sequences are packed.
+    """
+    is_by_heads = re.fullmatch("(?i)b,h,[nslt],d", ",".join(letters))
+    sequence = letters[2] if is_by_heads else "T" if len(letters) > 2 else None
+    if sequence in letters and letters[0] in "Bb" and isinstance(shape[0], Number):
+        shape = [replace(shape[0], size=Size.SHAPE), *shape[1:]]
     pairs = zip(shape, letters, strict=True)
-    return [as_named(size, "batch") if letter in of_the_batch else size for size, letter in pairs]
+    return [as_named(size, "batch") if letter == sequence else size for size, letter in pairs]
