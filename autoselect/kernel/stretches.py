@@ -15,8 +15,10 @@ from autoselect.kernel.magnitudes import DIVIDES_EXACTLY, FITS_INT32, Limit, Mag
 from autoselect.kernel.term_reading import Reading, Visit
 from autoselect.kernel.terms import Term
 
-_SLOW = ("add", "sub", "mul", "div", "mod", "neg", "shr", "compare", "minimum", "maximum")
-_SLOW += ("min", "max", "sum")
+_SLOW = (
+    *("add", "sub", "mul", "div", "mod", "neg", "shr", "compare"),
+    *("minimum", "maximum", "min", "max", "sum"),
+)
 # These cost nothing more in int64, and go to int32 only with the steps around them.
 _PASSIVE = ("cast", "shaped")
 _MOST_STATEMENTS = 40

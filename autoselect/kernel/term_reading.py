@@ -1,8 +1,8 @@
 """Reads a kernel and its helpers as terms, from its arguments' types and none of their values."""
 
 import ast
-import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,13 +13,21 @@ from autoselect.kernel.functions import Function, assigned, parameters_of
 from autoselect.kernel.terms import Term, parts, promoted
 from autoselect.precision.demands import Typed
 
-_OPERATORS = {
+_OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "div", ast.Mod: "mod"},
     **{ast.RShift: "shr", ast.LShift: "shl", ast.BitAnd: "and", ast.BitOr: "or"},
 }
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq)
 _HINTS = ("multiple_of", "max_contiguous", "max_constancy", "constexpr")
 _RESHAPING = ("broadcast_to", "reshape", "expand_dims", "trans", "view", "ravel")
+
+
+def _folded(operator: type, a: int, b: int) -> int:
+    """Raises KeyError for an operator whose result on constants differs from that on tensors."""
+    results: dict[type, int] = {ast.Add: a + b, ast.Sub: a - b, ast.Mult: a * b}
+    if 0 <= b < 64 and abs(a) < 2**64:
+        results |= {ast.Pow: a**b, ast.LShift: a << b}
+    return results[operator]
 
 
 class Access(NamedTuple):
@@ -146,8 +154,8 @@ class Reading(AbstractRun):
 
     def loop(self, statement: ast.For | ast.While) -> None:
         changed = assigned([statement]) & self.variables.keys()
-        is_counted = isinstance(statement, ast.For) and isinstance(statement.iter, ast.Call)
-        call = self.read_call(statement.iter) if is_counted else Call("", [], {})  # type: ignore[union-attr,arg-type]
+        counted = getattr(statement, "iter", None)
+        call = self.read_call(counted) if isinstance(counted, ast.Call) else Call("", [], {})
         self._loops += (statement,)
         self.variables |= {name: self._carried(self.variables[name], statement) for name in changed}
         if isinstance(statement, ast.For):
@@ -203,10 +211,9 @@ class Reading(AbstractRun):
                 return self._step("compare", "bool", *sides, value=type(op))
             case ast.UnaryOp(op=ast.USub(), operand=inner):
                 term = self._value(inner)
-                is_literal = term.literal is not None
-                return (
-                    self._term(-term.value) if is_literal else self._step("neg", term.dtype, term)
-                )  # type: ignore[operator]
+                if term.literal is not None:
+                    return self._term(-term.literal)
+                return self._step("neg", promoted([term]), term)
             case ast.Call():
                 call = self.read_call(expression)
                 if helper := self.function.calls.get(expression):
@@ -234,13 +241,8 @@ class Reading(AbstractRun):
             offset = self._step("offset", left.dtype, left, right, value=op)
             return replace(offset, guesses=left.guesses)
         if left.literal is not None and right.literal is not None:
-            a, b = left.literal, right.literal
-            folded = {ast.Add: a + b, ast.Sub: a - b, ast.Mult: a * b}
-            folded |= (
-                {ast.Pow: a**b, ast.LShift: a << b} if 0 <= b < 64 > math.log2(abs(a) + 1) else {}
-            )  # type: ignore[dict-item]
-            if operator in folded:
-                return self._term(folded[operator])
+            with suppress(KeyError):
+                return self._term(_folded(operator, left.literal, right.literal))
         if op is None:
             return self._opaque(None, left, right)
         are_masks = op in ("and", "or") and left.dtype == right.dtype == "bool"

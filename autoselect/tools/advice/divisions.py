@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,13 +24,23 @@ def _quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
-_STEPS: dict[str, Callable[..., Any]] = {
-    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg},
+def _same(x: Any) -> Any:
+    return x
+
+
+_STEPS: dict[str, Any] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
     **{"div": _quotient, "mod": np.fmod, "cdiv": lambda a, b: _quotient(a + b - 1, b)},
-    **{"shr": operator.rshift, "shl": operator.lshift, "and": operator.and_, "or": operator.or_},
+    **{"shr": np.right_shift, "shl": np.left_shift, "and": np.bitwise_and, "or": np.bitwise_or},
     **{"minimum": np.minimum, "maximum": np.maximum, "lanes": np.arange},
-    **dict.fromkeys(("cast", "argument"), lambda x: x),
+    **{"cast": _same, "argument": _same},
 }
+
+
+def _stated(term: Term, launch: Launch) -> object:
+    if term.op == "parameter":
+        return launch.stated.get(str(term.value))
+    return term.value if term.op == "constant" else [*launch.grid, 1, 1][int(str(term.value))]
 
 
 def _values(launch: Launch, programs_back: int) -> Callable[[Term], Any]:
@@ -39,15 +48,12 @@ def _values(launch: Launch, programs_back: int) -> Callable[[Term], Any]:
 
     @functools.cache
     def value(term: Term) -> Any:
-        known: dict[str, Callable[[], object]] = {
-            "constant": lambda: term.value,
-            "parameter": lambda: launch.stated[str(term.value)],
-            "num_programs": lambda: [*launch.grid, 1, 1][term.value],  # type: ignore[call-overload]
-        }
-        found = known.get(term.op.replace("program_id", "num_programs"), lambda: None)()
-        if not term.is_integer or (found is not None and type(found) is not int):
+        if not term.is_integer:
             raise LookupError
-        if isinstance(found, int):
+        if term.op in ("constant", "parameter", "program_id", "num_programs"):
+            found = _stated(term, launch)
+            if type(found) is not int:
+                raise LookupError
             return max(found - 1 - programs_back, 0) if term.op == "program_id" else found
         args = list(map(value, term.args))
         if term.op == "counter":
@@ -64,7 +70,7 @@ def _values(launch: Launch, programs_back: int) -> Callable[[Term], Any]:
 def _fault(quotient: Term, launch: Launch) -> str | None:
     try:
         largest = int(np.abs(_values(launch, 0)(quotient.args[0])).max())
-    except (LookupError, ValueError):
+    except (LookupError, ValueError, OverflowError):
         return None
     if not DIVIDES_EXACTLY < largest < 2**31:
         return None
@@ -74,7 +80,7 @@ def _fault(quotient: Term, launch: Launch) -> str | None:
     for back in range(_PROGRAMS_TRIED):
         try:
             a, b = np.broadcast_arrays(*map(_values(launch, back), quotient.args))
-        except (LookupError, ValueError):
+        except (LookupError, ValueError, OverflowError):
             break
         got, right = np.trunc(a.astype(np.float32) / b.astype(np.float32)), _quotient(a, b)
         for at in zip(*np.nonzero((got != right) & (b != 0)), strict=True):

@@ -62,7 +62,7 @@ def _report(changes: Changes, as_written: list[Trial], reason: str | None) -> Ke
             values[name][value] = None
     for use in () if tried else changes.uses.values():  # Findings rest on types all the same.
         for name, flag in sorted(use.guessed_operands | use.guessed_destinations):
-            values[name][str(changes.types.get(name, re.split("[ =]", flag)[-1]))] = None
+            values[name][str(changes.types[-1].get(name, re.split("[ =]", flag)[-1]))] = None
     assumed = {name: " or ".join(each) for name, each in values.items()} | compiler.guesses
     file, definition = changes.kernel.document.path, changes.kernel.definition
     compiled = bool(changes.trials)

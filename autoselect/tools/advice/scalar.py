@@ -38,8 +38,8 @@ class ScalarLine(NamedTuple):
     #: Its steps in all programs of all launches.
     work: int
 
-    def is_in(self, file: str, first: ast.AST, last: ast.AST) -> bool:
-        return self.file == file and first.lineno <= self.number <= last.end_lineno  # type: ignore[attr-defined,no-any-return]
+    def is_in(self, file: str, first: ast.expr | ast.stmt, last: ast.expr | ast.stmt) -> bool:
+        return self.file == file and first.lineno <= self.number <= (last.end_lineno or 0)
 
 
 def _steps(loops: Sequence[ScalarLoop]) -> int:
@@ -91,8 +91,8 @@ def _may_hold(form: IntegerForm, launch: Launch) -> bool:
     """What the launch does not show is taken to be small."""
 
     def size(source: Source) -> float:
-        axes = dict(enumerate(launch.grid))
-        value = {**launch.stated, **axes}.get(source.at_launch)
+        known: dict[object, object] = dict([*launch.stated.items(), *enumerate(launch.grid)])
+        value = known.get(source.at_launch)
         return abs(value) + 1 if isinstance(value, int) else 2
 
     return all(limit.holds(size) for limit in form.limits)
@@ -124,7 +124,8 @@ def _rewritten(changes: Changes, form: IntegerForm, finding: Finding) -> Finding
 def _with_a_remedy(changes: Changes, line: ScalarLine) -> Finding:
     finding, operations = _finding(changes, [line]), [loop.operation for loop in line.loops]
     is_served = LOAD in operations and any(
-        windows.would_serve(access) and line.is_in(visit.function.document.path, *[access.call] * 2)
+        windows.would_serve(access)
+        and line.is_in(visit.function.document.path, access.call, access.call)
         for visit in changes.visits
         for access in visit.accesses
     )
