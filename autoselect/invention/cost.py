@@ -66,7 +66,7 @@ class Cost:
             return 0
         if node.op == "mul" and instructions.undoes_reciprocals:
             divisors = (varies[arg] for arg in node.args if _is_reciprocal(arg))
-            if any(is_scalar(own) or own == varies[node] for own in divisors):
+            if any(is_scalar(own) or is_scalar(varies[node] - own) for own in divisors):
                 return costs["div"]
         return costs.get(function_of(node), 1)
 

@@ -14,7 +14,7 @@ def _holds(limits: Sequence[Limit], arguments: Mapping[str, Any], grid: Sequence
         if isinstance(source.at_launch, int):
             return int([*grid, 1, 1][source.at_launch]) + 1
         value = arguments[str(source.at_launch)]
-        return abs(int(getattr(value, "value", value))) + 1
+        return abs(int(getattr(value, "value", value) or 0)) + 1
 
     return all(limit.holds(size) for limit in limits)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autoselect.kernel.terms import CHOICES, Term
+from autoselect.kernel.terms import CHOICES, INTEGERS, Term
 
 #: Below this an integer fits int32, with room for the rounding of a bound that is kept in float32.
 FITS_INT32 = 2**30
@@ -17,7 +17,7 @@ FITS_INT32 = 2**30
 DIVIDES_EXACTLY = 2**24
 _MOST_LANES = 2**20
 _MOST_MONOMIALS = 12
-_MOST_BY_TYPE = {"bool": 1, "int1": 1, "int8": 2**7, "uint8": 2**8, "int16": 2**15, "uint16": 2**16}
+_SIGNED = (*INTEGERS, "int8", "int16")
 
 
 class Source(NamedTuple):
@@ -139,7 +139,9 @@ class Magnitudes:
     def _as_a_source(self, term: Term) -> Bound | None:
         if term.op in ("program_id", "num_programs") and isinstance(term.value, int):
             return Counter({(Source("", term.value, 2**31),): 1})
-        if term not in self._names or not term.is_integer:
+        if term.op == "named" and isinstance(term.value, str):
+            return Counter({(Source(term.value),): 1})
+        if term not in self._names or term.dtype not in _SIGNED:
             return None
         at_launch = str(term.value) if term.op == "parameter" else None
         return Counter({(Source(self._names[term], at_launch),): 1})
@@ -151,14 +153,14 @@ class Magnitudes:
         if end.literal is not None or found is None:
             return _constant(end.literal - 1 if end.literal else _MOST_LANES)
         match list(found.items()):
-            case [((source,), 1)] if end.op == "parameter":
+            case [((source,), 1)] if end.op in ("parameter", "named", "argument"):
                 return Counter({(source._replace(most=_MOST_LANES),): 1})
         return found
 
     def _by_steps(self, term: Term) -> Bound | None:
         args = term.args
-        if term.dtype in _MOST_BY_TYPE:
-            return _constant(_MOST_BY_TYPE[term.dtype])
+        if term.op == "compare":
+            return _constant(1)
         if not term.is_integer:
             return None
         if _is_whole_part(term):

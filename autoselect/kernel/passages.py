@@ -16,10 +16,15 @@ MARK = "autoselect__"
 TL = f"{MARK}tl"
 _HELPERS = {
     "magnitude": '''(x):
-    """More than any |x|, in float32, where products of such bounds cannot wrap."""
-    size = tl.abs(tl.cast(x, tl.float32))
-    if len(size.shape) > 0:
-        size = tl.max(size)
+    """More than any |x| of a signed integer. In float32, products of such bounds cannot wrap."""
+    if x is None:
+        size = 0.0
+    elif tl.where(True, x, x).dtype.is_int_signed():
+        size = tl.abs(tl.cast(x, tl.float32))
+        if len(size.shape) > 0:
+            size = tl.max(size)
+    else:
+        size = float("inf")
     return size + 1
 ''',
     "remainder": '''(a, b):
@@ -32,19 +37,20 @@ _HELPERS = {
 ''',
     "load_by_window": '''(base, indices, mask, other):
     """tl.load(base + indices, mask, other), in one piece if the indices lie close together."""
+    wanted = True if mask is None else mask
     lanes, narrow = tl.arange(0, indices.shape[0]), indices.to(tl.int32)
-    size = tl.max(tl.where(mask, tl.abs(indices.to(tl.float32)), 0.0), 0)
-    first = tl.min(tl.where(mask, narrow, 2**24), 0)
-    last = tl.max(tl.where(mask, narrow, -(2**24)), 0)
+    size = tl.max(tl.where(wanted, tl.abs(indices.to(tl.float32)), 0.0), 0)
+    first = tl.min(tl.where(wanted, narrow, 2**24), 0)
+    last = tl.max(tl.where(wanted, narrow, -(2**24)), 0)
     if (size < 2**24) & (last - first < indices.shape[0]):
         window = tl.load(base + first + lanes, mask=lanes < tl.maximum(last - first + 1, 0))
-        picks = tl.where(mask, narrow - first, 0)
+        picks = tl.where(wanted, narrow - first, 0)
         if window.dtype == tl.int32:  # The A3 gathers only floats.
             window = window.to(tl.float32, bitcast=True)
         values = tl.gather(window, picks, 0).to(base.dtype.element_ty, bitcast=True)
-        values = tl.where(mask, values, other).to(base.dtype.element_ty)
+        values = tl.where(wanted, values, tl.cast(other, values.dtype))
     else:  # autoselect: keep
-        values = tl.load(base + indices, mask=mask, other=other)
+        values = tl.load(base + indices, mask=wanted, other=other)
     return values
 ''',
 }

@@ -75,6 +75,8 @@ class Rewrite:
 
     def helper(self, name: str, rest: str, scope: Scope) -> str:
         """Defines a jit function, under a name like this that is free. `rest` starts at its `(`."""
+        if f"\n@triton.jit\ndef {name}{rest}" in self.document.text.replace("\r\n", "\n"):
+            return name  # An earlier patch has defined it.
         words = set(re.findall(r"\w+", self.document.text))
         while (
             name in words

@@ -8,6 +8,7 @@ import copy
 import re
 import textwrap
 
+from autoselect.core.dtypes import NUMBER
 from autoselect.kernel.document import Edit, Span
 from autoselect.kernel.magnitudes import Source
 from autoselect.kernel.passages import MARK, TL
@@ -46,6 +47,10 @@ def _is_never_negative(term: Term) -> bool:
     return all(each.op in ops and each.is_integer and (each.literal or 0) >= 0 for each in found)
 
 
+def _may_be_huge(term: Term) -> bool:
+    return term.dtype == NUMBER and term.literal is None
+
+
 class _Writer:
     def __init__(self, stretch: Stretch) -> None:
         self._stretch, self._visit = stretch, stretch.visit
@@ -59,13 +64,15 @@ class _Writer:
         #: The int32 twins of variables, and the lines that make those of earlier ones.
         self._twins: dict[Term, str] = {}
         self._prelude: list[str] = []
-        self._replaced: set[ast.AST] = set()
+        self._taken: list[str] = []
         self._read: set[str] = set()
 
     def _twin_name(self, name: str) -> str:
-        twin = spare_name(f"{name}{'_' * name[-1].isdigit()}32", self._visit)
-        self._twins = {term: own for term, own in self._twins.items() if own != twin}
-        return twin
+        """Each holds one value only, though its variable may be set again."""
+        self._taken.append(
+            spare_name(f"{name}{'_' * name[-1].isdigit()}32", self._visit, self._taken)
+        )
+        return self._taken[-1]
 
     def _as_written(self, expression: ast.expr) -> ast.expr:
         """But for the slow steps and the named loads within it."""
@@ -89,8 +96,6 @@ class _Writer:
                 self._twins[term] = twin
                 self._prelude.append(f"{twin} = {name}.to({TL}.int32)")
             if term in self._twins:
-                # The twin of an earlier variable is made from that, in a loop's next pass too.
-                self._replaced.update([] if term in before.values() else [expression])
                 self._read.add(self._twins[term])
                 return _parsed(self._twins[term])
         return _parsed(f"{TL}.cast(x, {TL}.int32)", x=self._as_written(expression))
@@ -102,6 +107,12 @@ class _Writer:
         narrowed = [self._narrow(operand) for operand in operands]
         if term.op == "cast":
             return narrowed[0]
+        if self._stretch.limits and any(arg.dtype == "int64" for arg in term.args):
+            # Triton compiles both branches, and refuses a constant that int32 cannot hold.
+            narrowed = [
+                _parsed(f"{TL}.cast(x, {TL}.int32)", x=own) if _may_be_huge(arg) else own
+                for arg, own in zip(term.args, narrowed, strict=True)
+            ]
         if term.op != "mod":
             return _with(expression, dict(zip(operands, narrowed, strict=True)))
         a, b = narrowed
@@ -119,14 +130,6 @@ class _Writer:
     def _same_type(self, root: ast.expr, narrowed: ast.expr) -> ast.expr:
         is_wide = self._visit.of[root].dtype == "int64"
         return _parsed(f"x.to({TL}.int64)", x=narrowed) if is_wide else narrowed
-
-    def _is_read_wide(self, name: str) -> bool:
-        for node in ast.walk(self._visit.function.definition):
-            read = node.target if isinstance(node, ast.AugAssign) else node
-            is_read = read is not node or isinstance(getattr(node, "ctx", None), ast.Load)
-            if is_read and getattr(read, "id", None) == name and read not in self._replaced:
-                return True
-        return False
 
     def _root_edit(self, statement: ast.stmt, root: ast.expr, narrowed: ast.expr) -> Edit:
         changed, value = self._same_type(root, narrowed), value_of(statement, self._visit)
@@ -149,9 +152,8 @@ class _Writer:
         )
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AugAssign(target=ast.Name(id=name)):
-                is_own_line = not self._document.lines[statement.lineno - 1][
-                    : statement.col_offset
-                ].strip()
+                before = self._document.lines[statement.lineno - 1][: statement.col_offset]
+                is_own_line = not before.strip()
                 is_outermost = statement in self._stretch.statements
                 return name if is_whole and is_outermost and is_own_line else None
         return None
@@ -168,8 +170,8 @@ class _Writer:
         for statement, roots in self._stretch.roots.items():
             name, twin = twins.get(statement, ("", ""))
             if twin in self._read:
-                lines = [f"{twin} = {ast.unparse(narrowed[statement][0])}"]
-                lines += [f"{name} = {twin}.to({TL}.int64)"] * self._is_read_wide(name)
+                value = ast.unparse(narrowed[statement][0])
+                lines = [f"{twin} = {value}", f"{name} = {twin}.to({TL}.int64)"]
                 edits.append(Edit(self._document.span(statement), self._break.join(lines)))
             else:
                 pairs = zip(roots, narrowed[statement], strict=True)

@@ -87,7 +87,13 @@ class Stretch:
 
     @property
     def terms(self) -> list[Term]:
-        return [self.visit.of[root] for roots in self.roots.values() for root in roots]
+        """Those whose types it rests on."""
+        before = self.visit.before[self.statements[0]] if self.limits else {}
+        replaced = [before[name] for name in assigned(self.statements) & before.keys()]
+        waiting = [root for roots in self.roots.values() for root in roots]
+        for expression in waiting:
+            waiting += operands_of(expression, self.visit)
+        return [*replaced, *(self.visit.of[expression] for expression in waiting)]
 
 
 def spare_name(stem: str, visit: Visit, taken: Sequence[str] = ()) -> str:
@@ -124,8 +130,7 @@ class _Finder:
         """The values in it that must be small, each with the size that it must stay below."""
         term = self._visit.of[expression]
         if not is_changed(expression, self._visit):
-            is_widened = term.op == "cast" and term.args[0].dtype == "int32"
-            if term.dtype == "int64" and not is_widened:
+            if term.dtype == "int64":
                 yield expression, FITS_INT32
             for inner in outermost(expression, self._slow):
                 yield from self._needs(inner)
@@ -193,6 +198,32 @@ class _Finder:
         after = text[end:].partition("\n")[0].strip()
         return not before.strip() and after[:1] in ("", "#")
 
+    def _may_branch(self, statements: Sequence[ast.stmt]) -> bool:
+        """Only tensors come out of a branch, and each with the type that it went in with."""
+        before, after = self._visit.before[statements[0]], self._visit.after[statements[-1]]
+        for name in assigned(statements):
+            old, new = before.get(name), after.get(name)
+            if not isinstance(new, Term) or (new.op in ("name", "constant") and not new.dtype):
+                return False
+            is_typed = isinstance(old, Term) and (old.is_integer or old.is_pointer)
+            if old and not (is_typed and (old.dtype, old.is_tile) == (new.dtype, new.is_tile)):
+                return False
+        nested = [node for s in statements for node in ast.walk(s) if node is not s]
+        is_constant = any("constexpr" in ast.unparse(statement) for statement in statements)
+        has_exit = any(isinstance(node, ast.Return) for node in nested)
+        return all(map(self._stands_alone, statements)) and not (is_constant or has_exit)
+
+    def _names_before(self, statement: ast.stmt) -> dict[Term, str]:
+        """A variable that only one branch sets counts only if this statement surely reads it."""
+        nodes = list(ast.walk(statement))
+        is_plain = not any(isinstance(node, ast.IfExp | ast.BoolOp) for node in nodes)
+        read = {node.id for node in nodes if isinstance(node, ast.Name) and is_plain}
+        return {
+            term: name
+            for name, term in reversed(self._visit.before[statement].items())
+            if isinstance(term, Term) and (name in read or not term.may_be_unset)
+        }
+
     def _is_needed_later(self, taken: Sequence[ast.stmt], later: Sequence[ast.stmt]) -> bool:
         """An address or a mask that comes out of a branch is no longer seen to be regular."""
         variables = self._visit.before[later[0]] if later else {}
@@ -220,16 +251,14 @@ class _Finder:
         first, visit = block[0], self._visit
         roots = self._roots(first)
         loads = self._loads(first, roots[first])
-        variables = reversed(visit.before[first].items())
-        names = {term: name for name, term in variables if isinstance(term, Term)}
-        names |= {visit.of[load]: name for load, name in loads.items()}
+        names = self._names_before(first) | {visit.of[load]: name for load, name in loads.items()}
         found = None
         for count, statement in enumerate(block[:_MOST_STATEMENTS], 1):
             own = self._roots(statement)
             limits = self._limits(roots | own, names)
             if found and not found.limits and (limits or not own):
                 break
-            if limits is None or (limits and not all(map(self._stands_alone, block[:count]))):
+            if limits is None or (limits and not self._may_branch(block[:count])):
                 break
             if found and self._ends_a_stretch(statement):
                 break

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from autoselect.core.dtypes import NUMBER
-from autoselect.formula.scope import UNKNOWN, TritonName, attribute, meaning
+from autoselect.formula.scope import UNKNOWN, TritonName, attribute, meaning, resolve
 from autoselect.kernel.abstract import AbstractRun, Call, Variables, flattened
 from autoselect.kernel.functions import Function, assigned, parameters_of
 from autoselect.kernel.terms import Term, parts, promoted
@@ -30,6 +30,21 @@ def _folded(operator: type, a: int, b: int) -> int:
     return results[operator]
 
 
+def is_unrolled(loop: ast.stmt) -> bool:
+    return isinstance(loop, ast.For) and "static_range" in ast.unparse(loop.iter)
+
+
+def _defaults(helper: Function, positional: int) -> dict[str, Any]:
+    """Of the parameters that a call leaves out."""
+    names = [parameter.arg for parameter in helper.definition.args.args]
+    pairs = zip(names[::-1], helper.definition.args.defaults[::-1], strict=False)
+    return {
+        name: value.value if isinstance(value, ast.Constant) else resolve(value, helper.scope)
+        for name, value in pairs
+        if name not in names[:positional]
+    }
+
+
 class Access(NamedTuple):
     call: ast.Call
     #: `load`, `store`, or that of an atomic.
@@ -48,8 +63,11 @@ class Visit:
 
     function: Function
     of: dict[ast.expr, Term] = field(default_factory=dict)
-    #: The variables, just before each statement.
+    #: The variables, just before and just after each statement.
     before: dict[ast.stmt, dict[str, Any]] = field(default_factory=dict)
+    after: dict[ast.stmt, dict[str, Any]] = field(default_factory=dict)
+    #: The expressions that run only if a test of some run-time value lets them.
+    guarded: set[ast.expr] = field(default_factory=set)
     accesses: list[Access] = field(default_factory=list)
 
 
@@ -63,6 +81,7 @@ class Reading(AbstractRun):
         self._terms: dict[object, Term] = {}
         self._loops: tuple[ast.stmt, ...] = ()
         self._used: set[Term] = set()
+        self._is_guarded = False
         names = [parameter.arg for parameter in parameters_of(kernel.definition)]
         self._enter(kernel, [], {name: self._parameter(name) for name in names})
         #: The tiles that are computed, and those that a compiler turns into sizes and strides.
@@ -112,20 +131,29 @@ class Reading(AbstractRun):
         value = super().evaluate(expression)
         if isinstance(value, Term):
             self._visit.of[expression] = value
+        self._visit.guarded.update([expression] if self._is_guarded else [])
         return value
 
     def run(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
             self._visit.before[statement] = dict(self.variables)
+            was_guarded = self._is_guarded
             super().run([statement])
+            self._visit.after[statement] = dict(self.variables)
+            exits = (isinstance(node, ast.Return) for node in ast.walk(statement))
+            self._is_guarded = was_guarded or (self._is_guarded and any(exits))
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Tuple) and isinstance(value, Term):
             value = tuple(self._opaque(None, value, is_tile=True) for _ in target.elts)
+        elif isinstance(target, ast.Name) and isinstance(value, Term) and value.literal is not None:
+            value = self._opaque(NUMBER, value, op="named")
         super().assign(target, value)
 
     def truth(self, test: ast.expr) -> None:
-        self.evaluate(test)
+        compared = (term for term in parts([self._value(test)]) if term.op == "compare")
+        sides = (side for term in compared for side in term.args)
+        self._is_guarded |= any(side.dtype != NUMBER and side.op != "constant" for side in sides)
 
     def either(self, first: Any, second: Any) -> Term:
         if first is second:
@@ -144,12 +172,12 @@ class Reading(AbstractRun):
 
     def _alone(self, value: Any) -> Any:
         is_plain = isinstance(value, Term) and value.op != "name"
-        return self._opaque(value.dtype, value, op="either") if is_plain else value
+        return self._opaque(value.dtype, value, op="unsure") if is_plain else value
 
     def _carried(self, value: Any, loop: ast.stmt) -> Term:
-        """Triton lets no loop change a variable's type."""
+        """Triton lets no loop change a variable's type, unless it is unrolled."""
         term = self._term(value)
-        dtype = "int32" if term.dtype == NUMBER else term.dtype
+        dtype = None if is_unrolled(loop) else "int32" if term.dtype == NUMBER else term.dtype
         return self._opaque(dtype, term, op="carried", value=loop, loops=frozenset(self._loops))
 
     def loop(self, statement: ast.For | ast.While) -> None:
@@ -161,7 +189,7 @@ class Reading(AbstractRun):
         if isinstance(statement, ast.For):
             self.assign(statement.target, self._counter(call, statement))
         else:
-            self.evaluate(statement.test)
+            self.truth(statement.test)
         self.run(statement.body)
         for name in assigned([statement]) & self.variables.keys():
             self.variables[name] = self._carried(self.variables[name], statement)
@@ -186,9 +214,10 @@ class Reading(AbstractRun):
 
     def _passed(self, value: Any) -> Any:
         """Another caller may give a helper anything of this type."""
-        if not isinstance(value, Term) or value.op == "name":
-            return value
-        return self._opaque(value.dtype, value, op="argument")
+        if type(value) is tuple:
+            return tuple(map(self._passed, value))
+        term = self._term(value)
+        return term if term.op == "name" else self._opaque(term.dtype, term, op="argument")
 
     def describe(self, expression: ast.expr) -> Any:
         match expression:
@@ -196,9 +225,11 @@ class Reading(AbstractRun):
                 return self._term(value)
             case ast.Name(id=name):
                 found = self.function.scope.lookup(name)
-                return self._parameter(name) if found is UNKNOWN else self._term(found)
+                if found is UNKNOWN:
+                    return self._parameter(name)
+                return self._named(self._term(found), expression)
             case ast.Attribute(value=inner, attr=name):
-                return self._attribute(self._value(inner), name)
+                return self._named(self._attribute(self._value(inner), name), expression)
             case ast.Subscript(value=inner, slice=index):
                 owner, spelled = self._value(inner), ast.unparse(index).strip("()")
                 if owner.is_tile and set(spelled.split(", ")) <= {":", "None"}:
@@ -217,12 +248,18 @@ class Reading(AbstractRun):
             case ast.Call():
                 call = self.read_call(expression)
                 if helper := self.function.calls.get(expression):
-                    keywords = {name: self._passed(each) for name, each in call.keywords.items()}
+                    given = _defaults(helper, len(call.args)) | call.keywords
+                    keywords = {name: self._passed(each) for name, each in given.items()}
                     result = self._enter(helper, list(map(self._passed, call.args)), keywords)
                     return self._passed(result)
                 return self._called(call, expression)
         children = (c for c in ast.iter_child_nodes(expression) if isinstance(c, ast.expr))
         return self._opaque(None, *map(self.evaluate, children))
+
+    def _named(self, term: Term, syntax: ast.expr) -> Term:
+        """A form must stay right if someone edits a constant, so it keeps that constant's name."""
+        is_number = term.literal is not None
+        return self._step("named", NUMBER, term, value=ast.unparse(syntax)) if is_number else term
 
     def _attribute(self, owner: Term, name: str) -> Term:
         if owner.op == "name" and name != "element_ty":
@@ -269,7 +306,7 @@ class Reading(AbstractRun):
         if not isinstance(named, TritonName):
             return self._opaque(None, term)
         cast = self._step("cast", named.leaf, term)
-        return replace(cast, guesses=cast.guesses | dtype.guesses) if dtype.guesses else cast
+        return cast if cast.guesses == dtype.guesses else replace(cast, guesses=dtype.guesses)
 
     def _called(self, call: Call, syntax: ast.Call) -> Term:
         name, terms = call.name, list(map(self._term, call.args))

@@ -46,11 +46,17 @@ class Term:
         return self.value if self.op == "constant" and type(self.value) is int else None
 
     @functools.cached_property
+    def may_be_unset(self) -> bool:
+        """Whether it is a variable's value that only one branch gives it."""
+        is_joined = self.op in ("either", "carried")
+        return self.op == "unsure" or (is_joined and any(arg.may_be_unset for arg in self.args))
+
+    @functools.cached_property
     def is_regular(self) -> bool:
         """Whether a compiler can turn it into sizes and strides, and so need not compute it."""
         if not self.is_tile or self.op == "lanes":
             return True
-        if self.op in ("carried", "either"):
+        if self.op in ("carried", "either", "unsure"):
             return all(arg.is_regular for arg in self.args) and bool(self.args)
         is_linear = self.op in _LINEAR and (
             self.op != "mul" or not all(a.is_tile for a in self.args)

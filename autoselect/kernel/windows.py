@@ -3,13 +3,13 @@
 import ast
 from collections.abc import Iterator
 
-from autoselect.core.dtypes import FLOATS
+from autoselect.core.dtypes import FLOATS, NUMBER
 from autoselect.kernel.document import Edit
 from autoselect.kernel.passages import MARK
 from autoselect.kernel.term_reading import Access, Visit
 from autoselect.kernel.terms import Term
 
-_KEEP_CLOSENESS = ("cast", "shaped", "argument", "either", "minimum", "maximum", "where")
+_KEEP_CLOSENESS = ("cast", "shaped", "argument", "either", "unsure", "minimum", "maximum", "where")
 
 
 def _are_close(index: Term, depth: int = 0) -> bool:
@@ -19,7 +19,7 @@ def _are_close(index: Term, depth: int = 0) -> bool:
         return not index.args[1].is_tile
     # A literal factor or a stride would spread them out.
     is_scaled = index.op == "mul" and len(tiles) == 1
-    if is_scaled and not any(arg.op == "parameter" and arg.dtype == "number" for arg in index.args):
+    if is_scaled and not any(arg.dtype == NUMBER and arg.literal is None for arg in index.args):
         return False
     is_followed = is_scaled or index.op in (*_KEEP_CLOSENESS, "add", "sub", "offset")
     return (

@@ -122,6 +122,11 @@ def test_launch_may_spread_its_arguments_or_run_later(code, launch, expected):
         ("def twice(n):\n    return 2 * n\nk[(1,)](x, twice(3))", "6"),
         ("class A:\n    def f(self, x):\n        self.t = x.long()\n{use}", "*i64"),
         ("class A:\n    def f(self, x):\n        self.t = x.long()\n{use}\nA().t = 0", "[?]"),
+        ("class A:\n    def f(self, x):\n        self.t = x.long()\n{use}\nA().t.data = 0", "[?]"),
+        (
+            "class A:\n    def f(self, x):\n        self.t = x.long()\n{use}\nsetattr(a, 't', 0)",
+            "[?]",
+        ),
         ("class A:\n    def f(self, x):\n        if x: self.t = x.long()\n{use}", "[?]"),
     ],
 )

@@ -91,6 +91,7 @@ def test_only_a_size_that_follows_the_batch_is_reported(code, follows):
         ("a = N * 2; b = a + B; z = tl.zeros([b], tl.float32)", False),
         ("M: tl.constexpr = N // 2", False),
         ("r = lanes(N)", False),
+        ("scale = N**-0.5", False),
         ("if N > 1: pass", False),
         ("tl.static_assert(N % 2 == 0)", False),
     ],

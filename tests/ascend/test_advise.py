@@ -10,7 +10,7 @@ import torch
 from autoselect.backends.targets import a3
 from autoselect.backends.targets.hivm.machine import Kernel
 from autoselect.tools.advice.files import Files
-from autoselect.tools.advice.findings import Request
+from autoselect.tools.advice.findings import KINDS, Request
 from autoselect.tools.advice.trials import Trials
 from tests.advice.kernels import FIRST, IMPORTS, LOAD, apply, kernel
 from tests.processes import ROOT, cli
@@ -111,9 +111,9 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
     assert told == {
         "shared": [("scalar", 5, None, False)],
         "annotated": [("scalar", 0, None, True)],
-        "compare": [("scalar", 1, "fits-int32", False)],
+        "compare": [("scalar", 1, None, True)],
         "promised": [("scalar", 1, None, True)],
-        "remainder": [("scalar", 1, "fits-24-bits", False)],
+        "remainder": [("scalar", 1, None, False)],
         "negative": [("scalar", 1, None, True)],
         "gather": [("scalar", 0, None, False)],
         "scatter": [("scalar", 0, None, False)],
@@ -130,7 +130,7 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
     }
     assert findings(report, "period")[0]["needs"] == ["--arg s=i32"]
     kinds = [finding["kind"] for finding in report["findings"]]
-    assert kinds == sorted(kinds, key=["unsafe", "buffer", "scalar", "faster"].index)
+    assert kinds == sorted(kinds, key=KINDS.index)
 
     overflow, unbuffered = (finding["message"] for finding in findings(report, "tiled"))
     assert "512 KiB of 192 (B=65536" in overflow

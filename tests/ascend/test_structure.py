@@ -77,6 +77,9 @@ def test_small_row_counts_only_for_each_of_many_programs(advise, width, grid, is
         ([ROW.format("i", width=2048), COPY], None),
         (["s = s * 3 + tl.load(X + i).to(tl.int32)", "tl.store(O + i, s)"], None),
         (["tl.store(X + i + 1, tl.load(X + i) + 1)"], None),
+        (["at = O + tl.load(X + i).to(tl.int32)", "tl.store(at, tl.load(at) + 1)"], None),
+        (["tl.store(O + i, tl.load(X))", "X = X + tl.load(X).to(tl.int32)"], None),
+        (["tl.store(O + i * 1024 + c, tl.load(X + c, volatile=True))"], None),
         (["tl.store(O + i * 1024 + c, tl.load(X + c) * i)"], "loads the same 1,024 elements"),
         (["tl.store(X + i * 512 + c, tl.load(X + c) * i)"], None),
         (["if i > s:", "    tl.store(O + i * 1024 + c, tl.load(X + c) * i)"], None),
@@ -105,6 +108,32 @@ def test_quotient_is_unsafe_if_the_launch_takes_it_past_24_bits(advise, grid, is
         out = torch.zeros(1024, dtype=torch.int32)
         Kernel(trial.compiled.hivm).launch((1, 1, 1), 0, out, a, b)
         assert out[0] == got
+
+
+def test_quotient_behind_a_test_of_its_size_is_not_called_unsafe(advise):
+    lines = "o = tl.program_id(0) * 1024 + c", "if tl.program_id(0) < 16384:"
+    assert not advise(*lines, "    tl.store(O + o, o // s)", grid="(40000,)", flags=["O=*i32"])
+
+
+@pytest.mark.parametrize(
+    ("lines", "later"),
+    [
+        (["at = tl.load(X + c) // n", "m = c < n if s else None", "y = tl.load(O + at, m)"], "s=0"),
+        (["y = tl.load(X + c) * 3", "y = y % n if s else y"], "n=None s=0"),
+    ],
+)
+def test_patch_compiles_where_a_flag_makes_a_value_none(tmp_path, monkeypatch, lines, later):
+    monkeypatch.chdir(tmp_path)
+    source = kernel(*lines, "tl.store(O + c, y)").replace("n, s)", "n, s: tl.constexpr)")
+    Path("k.py").write_text(source)
+
+    def examined(*flags):
+        function = Files().functions(Path("k.py"))[-1]
+        return examine(function, request("X=*i64", "O=*i32", *flags), True, Unread.NONE, None)
+
+    found = merged([examined("s=1")], False, False).findings
+    apply(Patches(Survey([Path("k.py")])).whole(found), tmp_path)
+    assert examined(*later.split()).kernels[0].compiled
 
 
 SLOTS = [

@@ -39,7 +39,7 @@ def jit(*lines):
     lines = ["c = tl.arange(0, 16)", *lines]
     source = "def k(X, Y, O, SLOW, n, d, K: tl.constexpr):\n"
     source += "".join(f"    {line}\n" for line in lines)
-    return triton.jit(define(source, "k", {"tl": tl, "triton": triton, "__name__": __name__}))
+    return triton.jit(define(source, "k", dict(globals())))
 
 
 def rewritten(kernel):
@@ -109,6 +109,8 @@ LARGEST = {"x": 2**62, "y": 2**31 - 1, "n": 2**31 - 1, "d": 2**28, "k": 2**27}
 @example([["e = e % 32"]], "y")
 @example([["a = a * n"]], "n")
 @example([["for i in range(2):", "    a = a * 3", "    a = a + 1"]], "x")
+@example([["b = a * n", "a = b + 1", "tl.store(O + o, a)", "e = e % 7", "a = a % 7"]], "x")
+@example([["saved = a", "a = b + 1", "b = a * 3", "a = saved", "a = a * 2 + b"]], "x")
 def test_result_is_the_same_on_both_sides_of_each_limit(body, varied):
     lines = [line for statement in body for line in statement]
     kernel = jit(*START, *lines, "tl.store(O + o, a ^ b ^ e)")
@@ -126,6 +128,53 @@ def test_result_is_the_same_on_both_sides_of_each_limit(body, varied):
             low, high = (low, middle) if falls_back(middle) else (middle, high)
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [
+            "for i in tl.static_range(2):",
+            "    tl.store(O + c + 16 * i, (a + 1) * 2)",
+            "    a = a * 0.5",
+        ],
+        ["b = a * 3", "x = tl.load(Y + c)", "x = x.to(tl.float32)", "tl.store(O + c, b + a + x)"],
+        [
+            "if K == 5:",
+            "    w = tl.load(X)",
+            "b = a * 3",
+            "tl.store(O + c, b % w if K == 5 else b)",
+        ],
+    ],
+)
+def test_variable_that_changes_its_type_or_may_be_unset_is_left_as_it_is(lines):
+    kernel = jit("a = tl.load(X + c)", *lines)
+    assert run(rewritten(kernel) or kernel)[0] == run(kernel)[0]
+
+
+def test_check_fails_for_a_type_that_was_not_expected():
+    kernel = jit("tl.store(O + c, (tl.load(X + c) * 3 + d) * 4)")
+    results = [torch.zeros(16), torch.zeros(16)]
+    for each, out in zip((kernel, rewritten(kernel)), results, strict=True):
+        each[(1,)](torch.arange(16) / 4, None, out, torch.zeros(1), 0, 7, 0)
+    assert torch.equal(*results)
+
+
+PAGE = tl.constexpr(32)
+
+
+@triton.jit
+def wrapped(x, period: tl.constexpr = 32):
+    return x % period
+
+
+@pytest.mark.parametrize("value", ["wrapped(c * n)", "c * n % PAGE", "c * n % local"])
+def test_constant_that_may_be_edited_or_overridden_is_not_folded_into_a_form(value):
+    kernel = jit("local: tl.constexpr = 32", f"tl.store(O + c, {value})")
+    function = live.read_kernel(kernel)[0]
+    reading = integer_forms.read(function, {"n": Typed("int32", is_scalar=True)})
+    [form] = integer_forms.find_integer_forms(reading)
+    assert "31" not in form.edit.text
+
+
 def test_remainder_is_done_in_int32_exactly_as_far_as_the_a3_divides_exactly():
     kernel = jit("tl.store(O + c, tl.load(X + c) % d)")
     assert [run(rewritten(kernel), x=size)[1] for size in (2**24 - 2, 2**24 - 1)] == [False, True]
@@ -134,13 +183,13 @@ def test_remainder_is_done_in_int32_exactly_as_far_as_the_a3_divides_exactly():
 
 
 @pytest.mark.skipif(not hasattr(InterpreterBuilder, "create_gather"), reason="it has no gather")
-@pytest.mark.parametrize("mask", ["c < 16", "c % 2 == 0", "c > 99"])
+@pytest.mark.parametrize("mask", ["c < 16", "c % 2 == 0", "c > 99", "None if K else c < 9"])
 @pytest.mark.parametrize("size", [3, 40, 2000])
 def test_load_by_window_gives_what_the_load_gave(mask, size):
     kernel = jit(
         "at = tl.load(X + c) >> 1  # autoselect: keep",
         f"wanted = {mask}",
-        "tl.store(O + c, tl.load(Y + 2048 + at, mask=wanted, other=-1))",
+        "tl.store(O + c, tl.load(Y + 2048 + at, mask=wanted, other=0.0))",
     )
     other, results = rewritten(kernel), []
     assert "load_by_window" in other.fn.__code__.co_names

@@ -77,3 +77,18 @@ def test_gates_own_kernel_contracts_only_if_the_users_does(cuda, fuses, monkeypa
         tree.apply("add", tree.apply("mul", x, x), 3.0), [torch.ones(64)], fuses
     )
     assert codes and ("fma.rn" in codes[-1]) == fuses
+
+
+def slots(places, size, STRIDE: tl.constexpr):
+    lanes = places + tl.arange(0, 64)
+    place = tl.load(lanes)
+    tl.store(lanes, place // size * STRIDE + place % size)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(7, 16), (1, 2**32)])
+def test_integer_form_compiles_with_an_argument_of_1_and_a_constant_past_int32(
+    cuda, favour, size, stride
+):
+    favour("vectorised")
+    autoselect(triton.jit(slots))[(1,)](torch.zeros(64, dtype=torch.int64), size, stride)
+    assert decisions()[0].outcome("integers#1=vectorised").status in ("won", "duplicate")

@@ -33,7 +33,7 @@ _STEPS: dict[str, Any] = {
     **{"div": _quotient, "mod": np.fmod, "cdiv": lambda a, b: _quotient(a + b - 1, b)},
     **{"shr": np.right_shift, "shl": np.left_shift, "and": np.bitwise_and, "or": np.bitwise_or},
     **{"minimum": np.minimum, "maximum": np.maximum, "lanes": np.arange},
-    **{"cast": _same, "argument": _same},
+    **{"cast": _same, "argument": _same, "named": _same},
 }
 
 
@@ -99,6 +99,8 @@ def findings(changes: Changes, trials: Sequence[Trial]) -> Iterator[Finding]:
     for visit in changes.visits:
         for syntax, term in visit.of.items():
             if not isinstance(syntax, ast.BinOp) or (term.op, term.dtype) != ("div", "int32"):
+                continue
+            if syntax in visit.guarded:  # The test may well be what keeps it small.
                 continue
             reaching = (trial for trial in trials if _is_divided_in_floats(visit, syntax, trial))
             launches = [launch for trial in reaching for launch in trial.arguments.launches]

@@ -21,15 +21,15 @@ def _order(finding: Finding, by_work: bool) -> tuple[object, ...]:
 
 def _for_every_caller(finding: Finding, parts: Sequence[Advice]) -> Finding:
     """A passage's form is written for certain types, which all that reach it must have."""
-    [(address, pick)] = finding.picks.items()
     found = [
-        suited.get(address)
+        (suited.get(address), pick)
+        for address, pick in finding.picks.items()
         for part in parts
         for function, suited in part.passages.items()
         if function.file == address.file and function.span[0] <= address.span[0] < function.span[1]
     ]
-    if all(each and each.text == pick.text for each in found):
-        return replace(finding, guesses=frozenset().union(*(e.guesses for e in found if e)))
+    if all(each and each.text == pick.text for each, pick in found):
+        return replace(finding, guesses=frozenset().union(*(e.guesses for e, _ in found if e)))
     message = f"{finding.message}. {_OTHER_TYPES}"
     return replace(finding, message=message, is_proven=False, condition=None, guesses=frozenset())
 

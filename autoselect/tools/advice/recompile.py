@@ -71,6 +71,8 @@ def _is_needed(name: str, function: Function, callers: tuple[Function, ...] = ()
     for node in nodes:
         if isinstance(node, ast.If | ast.IfExp) and follows(node.test):
             return True
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow) and follows(node):
+            return True  # A tensor has no `**`.
         if isinstance(node, ast.Call) and (helper := function.calls.get(node)):
             own = [parameter.arg for parameter in parameters_of(helper.definition)]
             given = [*zip(own, node.args, strict=False), *((k.arg, k.value) for k in node.keywords)]

@@ -98,11 +98,12 @@ def _may_hold(form: IntegerForm, launch: Launch) -> bool:
     return all(limit.holds(size) for limit in form.limits)
 
 
-def _rewritten(changes: Changes, form: IntegerForm, finding: Finding) -> Finding | None:
-    launches = [launch for trial in changes.trials for launch in trial.arguments.launches]
-    if launches and not any(_may_hold(form, launch) for launch in launches):
+def _rewritten(changes: Changes, forms: Sequence[IntegerForm], finding: Finding) -> Finding | None:
+    """The last form is the finding's own."""
+    form, launches = forms[-1], [x for trial in changes.trials for x in trial.arguments.launches]
+    if launches and not any(all(_may_hold(each, x) for each in forms) for x in launches):
         return None
-    picks: Picks = {form.passage(): form.substitution()}
+    picks: Picks = {each.passage(): each.substitution() for each in forms}
     effect = changes.effect(picks)
     if not (effect and effect.is_a_gain and effect.saves_scalar_steps):
         return None
@@ -114,7 +115,6 @@ def _rewritten(changes: Changes, form: IntegerForm, finding: Finding) -> Finding
         message=f"{finding.message}. Rewritten{where}: {effect}",
         picks=addressed(picks),
         condition=form.promise,
-        guesses=form.guesses,
         is_proven=True,
         is_exact=True,
         sketch=None,
@@ -153,6 +153,7 @@ def _split(line: ScalarLine) -> Iterator[ScalarLine]:
 
 def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Finding]:
     left = [part for line in scalar_lines for part in _split(line)]
+    unseen: list[IntegerForm] = []
     for form in changes.integer_forms:
         passage, is_a_load = form.passage(), form.label == WINDOW
         last = max((passage.syntax, *passage.statements), key=lambda node: node.end_lineno or 0)
@@ -163,9 +164,19 @@ def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Findi
             if (line.loops[0].operation in _REMEDIES) == is_a_load
         ]
         if not covered:
+            unseen += [] if is_a_load or form.promise else [form]
             continue
         told = _with_a_remedy(changes, covered[0]) if is_a_load else _finding(changes, covered)
-        if finding := _rewritten(changes, form, told):
+        finding = _rewritten(changes, [form], told)
+        # The compiler may have moved the arithmetic of the indices into the load's own loop.
+        before = [
+            other
+            for other in unseen
+            if other.function is form.function and other.edit.span[1] <= form.edit.span[0]
+        ][-1:]
+        if is_a_load and before and not finding:
+            finding = _rewritten(changes, [*before, form], told)
+        if finding:
             left = [line for line in left if line not in covered]
             yield finding
     spread = [line for line in left if {loop.operation for loop in line.loops} == {SPREAD}]

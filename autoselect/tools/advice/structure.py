@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autoselect.backends.npu import UNIFIED_BUFFER_KIB
 from autoselect.backends.targets.work import Instruction
 from autoselect.kernel.functions import assigned
-from autoselect.kernel.term_reading import Access, Visit
+from autoselect.kernel.term_reading import Access, Visit, is_unrolled
 from autoselect.kernel.terms import bases, parts
 from autoselect.tools.advice.changes import Changes
 from autoselect.tools.advice.findings import Finding
@@ -41,12 +41,16 @@ class _Move(NamedTuple):
         ]
 
 
-def _is_unrolled(loop: ast.stmt) -> bool:
-    return isinstance(loop, ast.For) and "static_range" in ast.unparse(loop.iter)
-
-
 def _real_loops(access: Access) -> list[ast.stmt]:
-    return [loop for loop in access.loops if not _is_unrolled(loop)]
+    return [loop for loop in access.loops if not is_unrolled(loop)]
+
+
+def _only_advances(name: str, visit: Visit, loop: ast.For) -> bool:
+    """By the same step in each pass."""
+    changes = (statement for statement in loop.body if name in assigned([statement]))
+    return all(
+        isinstance(s, ast.AugAssign) and loop not in visit.of[s.value].loops for s in changes
+    )
 
 
 def _has_many_programs(launch: Launch) -> bool:
@@ -122,21 +126,20 @@ class _Examiner:
             yield self._finding(visit, visit.function.definition, self._moves, message, sketch)
 
     def _passes_are_independent(self, visit: Visit, loop: ast.For, moves: Sequence[_Move]) -> bool:
-        """Whether no pass reads what an earlier one computed, other than an address."""
-        variables = visit.before[loop.body[0]]
-        carried = {variables[name] for name in assigned(loop.body) & visit.before[loop].keys()}
-        reads = (node for s in loop.body for node in ast.walk(s) if isinstance(node, ast.Name))
-        if any(visit.of.get(name) in carried and not visit.of[name].is_pointer for name in reads):
-            return False
-        stores = [move.access for move in moves if move.access.name != "load"]
-        loads = [move.access.address for move in moves if move.access.name == "load"]
+        """Whether no pass reads what an earlier one computed or stored, or stores over that."""
+        nodes = [n for s in loop.body for n in ast.walk(s) if isinstance(n, ast.Name)]
+        for name in assigned(loop.body) & visit.before[loop].keys():
+            carried = visit.before[loop.body[0]][name]
+            is_read = any(visit.of.get(node) is carried for node in nodes)
+            if is_read and not (carried.is_pointer and _only_advances(name, visit, loop)):
+                return False
+        loaded = [bases(move.access.address) for move in moves if move.access.name == "load"]
         return all(
             store.name == "store"
             and loop in store.address.loops
-            and all(
-                a.args == store.address.args or not bases(a) & bases(store.address) for a in loads
-            )
-            for store in stores
+            and not any(term.op == "load" and loop in term.loops for term in parts([store.address]))
+            and not any(own & bases(store.address) for own in loaded)
+            for store in (move.access for move in moves if move.access.name != "load")
         )
 
     def _loops(self) -> Iterator[tuple[Visit, ast.For, list[_Move]]]:
@@ -185,6 +188,8 @@ class _Examiner:
             access, loops = move.access, _real_loops(move.access)
             if access.name != "load" or not access.address.is_tile or not loops:
                 continue
+            if isinstance(loops[-1], ast.While) or "volatile" in ast.unparse(access.call):
+                continue  # It may be waiting for another program's store.
             sources, inner = bases(access.address), access.loops[access.loops.index(loops[-1]) :]
             if move.visit.of[access.call].loops.intersection(inner):
                 continue

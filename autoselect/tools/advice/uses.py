@@ -64,7 +64,10 @@ def _launches(
     """With `--arg` and each configuration, and the arguments that `--dtype` does not speak for."""
     found: list[tuple[Launch, Collection[str]]]
     if recorded := launch_calls.recorded(kernel, request):
-        found, configurations = [(launch, ()) for launch in recorded], [{}]
+        # A launch in the source that the recorded run did not make may give other types.
+        read = (each for call in launch_calls.calls_of(kernel, request) for each in call.launches)
+        others = [replace(recorded[0], stated=recorded[0].stated | each.stated) for each in read]
+        found, configurations = [(launch, ()) for launch in (*recorded, *others)], [{}]
     else:
         calls = launch_calls.calls_of(kernel, request)
         found = [(launch, call.doubted) for call in calls for launch in call.launches]

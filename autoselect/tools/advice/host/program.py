@@ -60,6 +60,13 @@ class Program(Evaluator):
         self._stores: dict[str, list[ast.Attribute]] = {}
         for node in stored:
             self._stores.setdefault(node.attr, []).append(node)
+        #: Those that are replaced by `.data =`, or that `setattr` may name.
+        self._replaced = {
+            getattr(node.value, "attr", None) for node in self._stores.get("data", [])
+        }
+        setters = (n for n in nodes if isinstance(n, ast.Call) and n.args[1:])
+        named = (call.args[1] for call in setters if ast.unparse(call.func) == "setattr")
+        self._replaced |= {getattr(name, "value", None) for name in named}
         self._counts = Counter(name for name, _ in flow.bindings(self._module))
         self._counts.update(name for n in nodes if isinstance(n, ast.Global) for name in n.names)
         self._flows: dict[ast.AST, Flow | None] = {}
@@ -149,7 +156,7 @@ class Program(Evaluator):
         """One that a method of its class always sets, and nothing else in the file does."""
         owner = next((n for n in self._around(node) if isinstance(n, ast.ClassDef)), None)
         stores = self._stores.get(node.attr, [])
-        if owner is None or len(stores) != 1 or node.attr in _locals(owner):
+        if owner is None or len(stores) != 1 or node.attr in {*_locals(owner), *self._replaced}:
             return UNKNOWN
         match stores[0].value, self._around(stores[0]):
             case ast.Name("self"), [
