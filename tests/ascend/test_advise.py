@@ -93,7 +93,7 @@ def findings(report, name):
 
 def compiled(path):
     a3.keep_source_lines()
-    [function] = Files().functions(path)
+    function = Files().functions(path)[-1]
     [trial], _ = Trials(function, Request("float32", "default", {}, True, False)).run()
     return trial
 
