@@ -216,7 +216,8 @@ def test_recorded_launches_replace_the_sources_and_the_busiest_comes_first():
     assert [each.stated for each in found] == [
         {"X": Type("*bf16"), "a": a, "B": 32} for a in (6, 7, 5)
     ]
-    assert guesses(compiler, request) == [{}] * 3
+    # A patch must suit the launch in the source as well.
+    assert guesses(compiler, request) == [{}] * 4
 
 
 @pytest.mark.parametrize("use", ["from k import k as f\nf", "import k as m\nm.k"])
