@@ -1,4 +1,4 @@
-"""Derive the coefficients in variants/polynomials.py and autoselect/backends/cpu/maths.h.
+"""Derive the coefficients in variants/polynomials.py, region/elementary.py and cpu/maths.h.
 
 Each fit is minimax by Lawson's iteration: least squares, reweighted by the last residual.
 Run it with no arguments; it prints coefficients from the constant term up.
@@ -87,6 +87,14 @@ def fits() -> Iterator[Fit]:
     yield minimax("erf(x) - x", powers(x, 1, 13, 2), erf(x) - x, 1 / erf(x))
     x = nodes(1, 4)
     yield minimax("log(erfc(x))", powers(x, 0, 6), np.log(erfc(x)), erfc(x))
+    x = nodes(0, 1)
+    yield minimax("atan(x) - x", powers(x, 3, 17, 2), np.arctan(x) - x, 1 / np.arctan(x))
+    x = nodes(0, 0.5)
+    yield minimax("asin(x) - x", powers(x, 3, 11, 2), np.arcsin(x) - x, 1 / np.arcsin(x))
+    x = nodes(0, 10.1)
+    factor = erfc(x) * np.exp(x * x) * (2 + x) / 2
+    name = "erfc(x) e^(x^2) (2 + x) / 2 - 1, in u = x / (2 + x)"
+    yield minimax(name, powers(x / (2 + x), 1, 9), factor - 1, 1 / factor)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from autoselect.backends.layout import analyse
 from autoselect.backends.protocol import default_settings
 from autoselect.model import partition, rewriting
+from autoselect.model.normalising import normalise
 from autoselect.region.call import Call
 from autoselect.region.subject import RegionSubject
 from autoselect.region.training import TrainingSubject
@@ -50,7 +51,7 @@ def region_of(function, given):
     found = []
 
     def capture(module, inputs):
-        partition.normalise(module.graph)
+        normalise(module.graph)
         [chain] = partition.find_chains(module.graph)
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         found.append(

@@ -14,6 +14,13 @@ def clamp(x, low: tl.constexpr, high: tl.constexpr):
 
 
 @triton.jit
+def with_sign_of(size, x):
+    """For float32. It keeps the sign of a zero, which no comparison sees."""
+    sign = x.to(tl.int32, bitcast=True) & -0x80000000
+    return (size.to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def power_of_two(t, degree: tl.constexpr):
     """2^t as 2^floor(t) times a polynomial: off by 9.2e-8 at degree 5, 1e-4 at degree 3.
 

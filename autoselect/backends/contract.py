@@ -10,7 +10,8 @@ from autoselect.backends.layout import Argument, layout_of
 from autoselect.backends.protocol import Backend, LaunchSettings, default_settings
 from autoselect.core.dtypes import FLOATS, dtype_name
 from autoselect.formula import tree
-from autoselect.formula.program import Input, Program
+from autoselect.formula.evaluation import evaluate
+from autoselect.formula.program import Extent, Input, Program
 from autoselect.formula.tree import Node, apply
 
 Check = Callable[[Backend], None]
@@ -127,6 +128,34 @@ def reduces_short_and_long_rows_in_several_passes(backend: Backend) -> None:
         _compare(backend, formula, expected, [x])
 
 
+def stores_rows_values_and_sums(backend: Backend) -> None:
+    """In short rows, in rows that take several passes, on several levels, and in one flat run."""
+    x = tree.argument(0, "float32")
+    of_rows = x * apply("mean", x)
+    cases: list[tuple[Node, tuple[Extent, ...], list[torch.Tensor]]] = [
+        (apply("sum", x * x), ("row values",), [noise(backend, 19, 77), noise(backend, 2, 40_003)]),
+        (x * x, ("mean",), [noise(backend, 70_001), noise(backend, 99, 80)[:, :77]]),
+        (
+            tree.together([of_rows, of_rows * 2, of_rows * 3]),
+            ("sum", "row sums", "column sums"),
+            [noise(backend, 3, 50, 77)[:, :45], noise(backend, 3, 9_001)],
+        ),
+    ]
+    for formula, extents, operands in cases:
+        program = Program(formula, (Input("float32"),), extents)
+        [kernel] = backend.compile([program])
+        if isinstance(kernel, Exception):
+            raise kernel
+        for operand in operands:
+            layout = layout_of([operand], program.reduces)
+            outputs = [layout.empty(torch.float32, backend.device, extent) for extent in extents]
+            kernel.bind(layout, default_settings(backend.launch_space(layout)))(*outputs, operand)
+            for output, result in zip(outputs, tree.results(formula), strict=True):
+                truth = evaluate(result, [operand.cpu()], exact=True).sum_to_size(output.shape)
+                truth /= layout.elements if extents == ("mean",) else 1
+                torch.testing.assert_close(output.cpu().double(), truth, rtol=1e-5, atol=0)
+
+
 def reads_masks_and_any_outer_strides(backend: Backend) -> None:
     for dtype in ("float32", "bfloat16"):
         x = noise(backend, 2, 5, 3, 70, dtype=dtype).transpose(1, 2)
@@ -178,6 +207,7 @@ CHECKS: dict[str, Check] = {
             broadcasts,
             sums_rows,
             reduces_short_and_long_rows_in_several_passes,
+            stores_rows_values_and_sums,
             reads_masks_and_any_outer_strides,
             keeps_nan_and_infinity,
             gives_one_result_under_every_setting,

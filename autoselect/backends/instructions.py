@@ -39,7 +39,7 @@ class InstructionSet:
 
 
 def _of_libraries(cost: float) -> dict[str, float]:
-    return dict.fromkeys(("pow", "expm1", "log1p", "tan", "atan", "sinh", "cosh"), cost)
+    return dict.fromkeys(("pow", "fmod", "expm1", "log1p", "tan", "atan", "sinh", "cosh"), cost)
 
 
 #: By the steps in maths.h. A division takes about as long as five other instructions.
@@ -49,7 +49,7 @@ CPU = InstructionSet(
         **_FREE,
         **_of_libraries(100),
         **dict.fromkeys(("div", "fdiv", "div_rn", "sqrt", "sqrt_rn"), 5),
-        **{"rsqrt": 8, "exp": 14, "exp2": 9, "sum_exp": 16, "log": 24, "log2": 24},
+        **{"rsqrt": 8, "exp": 14, "exp2": 9, "sum_exp": 16, "log": 24, "log2": 24, "log10": 25},
         **{"sigmoid": 21, "tanh": 32, "erf": 33, "sin": 18, "cos": 18},
     },
     has_multiply_add=True,
@@ -63,7 +63,7 @@ A3 = InstructionSet(
         **_of_libraries(20),
         **dict.fromkeys(("div", "fdiv", "div_rn"), 2),
         **{"neg": 2, "subtract_from_scalar": 2, "maximum": 7, "minimum": 7},
-        **{"rsqrt": 3, "exp2": 2, "sum_exp": 3, "log2": 4, "expm1": 2, "log1p": 2},
+        **{"rsqrt": 3, "exp2": 2, "sum_exp": 3, "log2": 4, "log10": 3, "expm1": 2, "log1p": 2},
         **{"sigmoid": 6, "tanh": 8, "erf": 25, "sin": 25, "cos": 25},
     },
     has_multiply_add=False,
@@ -79,7 +79,7 @@ NVIDIA = InstructionSet(
         **_FREE,
         **_of_libraries(28),
         **{"div": 8, "fdiv": 8, "div_rn": 21, "sqrt_rn": 16, "lg2_approx": 4},
-        **{"exp": 5, "sum_exp": 7, "log": 25, "log2": 27},
+        **{"exp": 5, "sum_exp": 7, "log": 25, "log2": 27, "log10": 26},
         **{"sigmoid": 11, "tanh": 16, "erf": 28, "sin": 30, "cos": 30},
     },
     has_multiply_add=True,

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from autoselect.formula.program import Access
+from autoselect.formula.program import READ_AS, SUMS, Access, Extent
 
 Argument = torch.Tensor | int | float
+# A tensor's shape, strides and dtype.
+Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
 class Level(NamedTuple):
@@ -35,6 +37,8 @@ class Layout:
     row_strides: tuple[int, ...]
     reduces: bool = False
     stacks: tuple[Level, ...] = ()
+    #: Whether a kernel stores each term of a sum instead of adding them up, as for the gate.
+    keeps_terms: bool = False
 
     @property
     def levels(self) -> tuple[Level, ...]:
@@ -49,8 +53,35 @@ class Layout:
     def is_flat(self) -> bool:
         return self.rows == 1 and not self.reduces
 
-    def empty(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=device)
+    @property
+    def with_terms(self) -> "Layout":
+        return replace(self, keeps_terms=True)
+
+    def stored(self, extent: Extent) -> Extent:
+        return "elements" if self.keeps_terms and extent in SUMS else extent
+
+    def shape_of(self, extent: Extent) -> tuple[int, ...]:
+        """An output's, with 1 for each dimension that it lacks."""
+        access = READ_AS[self.stored(extent)]
+        return tuple(
+            size if access in ("full", "row" if step >= self.columns else "column") else 1
+            for size, step in zip(self.shape, self.strides, strict=True)
+        )
+
+    def strides_of(self, extent: Extent) -> tuple[int, ...]:
+        is_by_row = READ_AS[self.stored(extent)] == "row"
+        return tuple(max(s // self.columns, 1) for s in self.strides) if is_by_row else self.strides
+
+    def form(self, dtype: torch.dtype, extent: Extent) -> Form:
+        """An output's, for results or terms of this dtype."""
+        stored = torch.float32 if self.stored(extent) in SUMS else dtype
+        return self.shape_of(extent), self.strides_of(extent), stored
+
+    def empty(
+        self, dtype: torch.dtype, device: torch.device, extent: Extent = "elements"
+    ) -> torch.Tensor:
+        shape, strides, dtype = self.form(dtype, extent)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def is_ordered_as(self, strides: Sequence[int]) -> bool:
         """The stride of a dimension of one means nothing."""
@@ -74,13 +105,15 @@ class Layout:
             starts, rows = starts + rows % size * strides[position], rows // size
         return starts
 
-    def reading(self, positions: Sequence[int | None]) -> "Layout":
-        """For some of the operands, in a new order. None is a tensor laid out as the output."""
-        levels, dense = [], self.columns
+    def reading(self, sources: Sequence[int | Extent]) -> "Layout":
+        """For some of the operands, by position, and for outputs, by extent."""
+        accesses = tuple(self.accesses[k] if isinstance(k, int) else READ_AS[k] for k in sources)
+        levels, below = [], 1
         for size, strides in self.levels:
-            levels.append(Level(size, tuple(dense if k is None else strides[k] for k in positions)))
-            dense *= size
-        accesses = tuple("full" if k is None else self.accesses[k] for k in positions)
+            dense = {"full": below * self.columns, "row": below}
+            own = (strides[k] if isinstance(k, int) else dense.get(READ_AS[k], 0) for k in sources)
+            levels.append(Level(size, tuple(own)))
+            below *= size
         return replace(
             self, accesses=accesses, row_strides=levels[0].strides, stacks=tuple(levels[1:])
         )
@@ -110,10 +143,12 @@ def _broadcast_strides(operand: Argument, rank: int) -> list[int]:
 def _memory_order(
     shape: Sequence[int], strides: Sequence[list[int]], like: Sequence[int] | None
 ) -> list[int] | None:
-    """Dimensions longer than 1, outermost first. None unless some operand spans them all."""
+    """Dimensions longer than 1, outermost first. None if all the operands repeat along one."""
     dims = [dim for dim, size in enumerate(shape) if size > 1]
+    if not all(any(steps[dim] for steps in strides) for dim in dims):
+        return None
     leader = next((steps for steps in strides if all(steps[dim] for dim in dims)), None)
-    return None if leader is None else sorted(dims, key=(like or leader).__getitem__, reverse=True)
+    return sorted(dims, key=(like or leader or row_major_strides(shape)).__getitem__, reverse=True)
 
 
 def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:

@@ -6,66 +6,62 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoselect.backends.layout import Argument, Layout, row_major_strides
+from autoselect.backends.layout import Argument, Form, row_major_strides
 from autoselect.backends.native.launch import CLaunch
 from autoselect.backends.protocol import Launch
 
 
 def into_new_output(
-    launch: Launch, layout: Layout, operands: Sequence[Argument], dtype: torch.dtype
+    launch: Launch, form: Form, operands: Sequence[Argument]
 ) -> Callable[..., Tensor]:
-    if isinstance(launch, CLaunch) and (
-        native := launch.allocating((layout.shape, layout.strides, dtype))
-    ):
+    if isinstance(launch, CLaunch) and (native := launch.allocating(form)):
         return native
     tensors = {k: x for k, x in enumerate(operands) if isinstance(x, Tensor)}
-    device, wanted = next(iter(tensors.values())).device, (layout.shape, layout.strides, dtype)
-    alike = next((k for k, x in tensors.items() if (x.shape, x.stride(), x.dtype) == wanted), None)
+    (shape, strides, dtype), device = form, next(iter(tensors.values())).device
+    alike = next((k for k, x in tensors.items() if (x.shape, x.stride(), x.dtype) == form), None)
     # `empty_like` is quicker, but torch_npu's is row-major whatever it is given.
-    if layout.strides != row_major_strides(layout.shape):
+    if strides != row_major_strides(shape):
         alike = None
 
     def run(*given: Any) -> Tensor:
-        out = layout.empty(dtype, device) if alike is None else torch.empty_like(given[alike])
+        if alike is None:
+            out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        else:
+            out = torch.empty_like(given[alike])
         launch(out, *given)
         return out
 
     return run
 
 
-def into_new_outputs(
-    launch: Launch,
-    shape: tuple[int, ...],
-    forms: Sequence[tuple[tuple[int, ...], torch.dtype]],
-    device: torch.device,
+def into_outputs(
+    launch: Launch, targets: Sequence[Form | int], device: torch.device
 ) -> Callable[..., Any]:
-    """For several results, each given by its strides and dtype."""
-    if isinstance(launch, CLaunch) and (native := launch.allocating(*((shape, *f) for f in forms))):
+    """For results that are several, or in place. Each is new, or goes into the numbered operand."""
+    forms = [target for target in targets if not isinstance(target, int)]
+    written = [target for target in targets if isinstance(target, int)]
+    if isinstance(launch, CLaunch) and not written and (native := launch.allocating(*forms)):
         return native
 
-    def run(*given: Any) -> tuple[Tensor, ...]:
-        outputs = tuple(torch.empty_strided(shape, s, dtype=d, device=device) for s, d in forms)
+    def new(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def run(*given: Any) -> Any:
+        outputs = [given[each] if isinstance(each, int) else new(*each) for each in targets]
         launch(*outputs, *given)
-        return outputs
+        for k in written:
+            torch.autograd.graph.increment_version(given[k])
+        return tuple(outputs) if outputs[1:] else outputs[0]
 
     return run
 
 
-def reordered(run: Callable[..., Tensor], strides: tuple[int, ...]) -> Callable[..., Tensor]:
-    """For an original whose result is not in the order of its operands."""
+def copied_into(form: Form, run: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For an original whose result is in another order or dtype than a kernel writes."""
+    shape, strides, dtype = form
 
     def copied(*given: Any) -> Tensor:
         result = run(*given)
-        return result.new_empty_strided(result.shape, strides).copy_(result)
+        return result.new_empty_strided(shape, strides, dtype=dtype).copy_(result.reshape(shape))
 
     return copied
-
-
-def into_operand(launch: Launch, position: int) -> Callable[..., Tensor]:
-    def run(*given: Any) -> Tensor:
-        out: Tensor = given[position]
-        launch(out, *given)
-        torch.autograd.graph.increment_version(out)
-        return out
-
-    return run

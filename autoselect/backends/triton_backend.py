@@ -4,6 +4,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from importlib import metadata
 from typing import Any, ClassVar
 
@@ -27,7 +28,7 @@ from autoselect.core.dtypes import HALVES
 from autoselect.core.errors import CompileError, summary
 from autoselect.core.triton_internals import has_ascend_backend, is_interpreted
 from autoselect.formula.fingerprint import jit_digest
-from autoselect.formula.program import Input, Program
+from autoselect.formula.program import SUMS, Extent, Input, Program
 
 # Triton specialises a kernel on whether each pointer is a multiple of this.
 _ALIGNMENT = 16
@@ -60,6 +61,22 @@ def _rounds_between_steps(program: Program) -> bool:
     return any(node.op == "fence" for node in steps) or any(narrowed)
 
 
+def _adding_up(launch: Launch, extents: Sequence[Extent], tile: Tile, layout: Layout) -> Launch:
+    """torch adds up the tiles' sums. Atomic additions would come in another order each time."""
+    shapes = {k: tile.partial_sums(layout, e) for k, e in enumerate(extents) if e in SUMS}
+    elements = layout.elements
+
+    def run(*operands: Any) -> None:
+        partial = {k: operands[k].new_empty(shape) for k, shape in shapes.items()}
+        launch(*(partial.get(k, x) for k, x in enumerate(operands)))
+        for k, sums in partial.items():
+            total = torch.sum(sums, 0, out=operands[k].as_strided(sums.shape[1:], (1,)))
+            if extents[k] == "mean":
+                total.div_(elements)
+
+    return run
+
+
 class TritonKernel:
     def __init__(self, backend: "TritonBackend", program: Program) -> None:
         self._backend = backend
@@ -84,9 +101,14 @@ class TritonKernel:
         function = self.function(tile)
         if is_interpreted(function):
             return None
+        program = self._program
+        outputs = [
+            Input("float32" if layout.stored(extent) in SUMS else dtype)
+            for dtype, extent in zip(program.output_dtypes, program.output_extents, strict=True)
+        ]
         operands = [
             0.5 if access == "number" else getattr(torch, dtype)
-            for dtype, access in [*map(Input, self._program.output_dtypes), *self._program.inputs]
+            for dtype, access in [*outputs, *program.inputs]
         ]
         sizes, options = triton_source.size_arguments(layout), self._options(settings)
         with self._backend.as_current(), budget.compiling():
@@ -94,6 +116,8 @@ class TritonKernel:
 
     def _fitted(self, layout: Layout, settings: LaunchSettings) -> tuple[Tile, Any]:
         """The tile and its compiled kernel. A long formula may get a smaller block than was set."""
+        if not set(self._program.extents) & set(SUMS):  # Then one kernel serves both.
+            layout = replace(layout, keeps_terms=False)
         asked = triton_source.tile_for(layout, settings["block"])
         block = self._blocks.get(asked, settings["block"])
         while True:
@@ -139,7 +163,8 @@ class TritonKernel:
                 through_jit(*operands, *sizes, **options)
             return None
 
-        return launch
+        extents = list(map(layout.stored, self._program.output_extents))
+        return _adding_up(launch, extents, tile, layout) if set(extents) & set(SUMS) else launch
 
 
 class TritonBackend(Backend):

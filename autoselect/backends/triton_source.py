@@ -15,7 +15,7 @@ from autoselect.backends.layout import Layout, power_of_two
 from autoselect.core.digest import digest
 from autoselect.formula import passes, text, tree
 from autoselect.formula.primitives import HARDWARE, REDUCTIONS
-from autoselect.formula.program import Program
+from autoselect.formula.program import SUMS, TOTALS, Extent, Program
 from autoselect.formula.tree import Node
 
 # One name for all, so that equal programs give equal machine code.
@@ -35,21 +35,37 @@ class Tile:
     wide_offsets: bool = False
     stacks: int = 0
     in_passes: bool = False
+    keeps_terms: bool = False
+
+    def across(self, layout: Layout) -> int:
+        return -(-layout.columns // self.columns)
+
+    def down(self, layout: Layout) -> int:
+        in_a_matrix = layout.levels[0].size
+        return layout.rows // in_a_matrix * -(-in_a_matrix // (self.rows or 1))
 
     def count(self, layout: Layout) -> int:
-        in_a_matrix = layout.levels[0].size
-        across = 1 if self.in_passes else -(-layout.columns // self.columns)
-        return layout.rows // in_a_matrix * -(-in_a_matrix // (self.rows or 1)) * across
+        return self.down(layout) * (1 if self.in_passes else self.across(layout))
+
+    def partial_sums(self, layout: Layout, extent: Extent) -> tuple[int, int]:
+        """Each tile writes sums of its own. This is their shape, to be summed over its rows."""
+        if extent in TOTALS:
+            return self.down(layout) * self.across(layout), 1
+        if extent == "row sums":
+            return self.across(layout), layout.rows
+        return self.down(layout), layout.columns
 
 
 def tile_for(layout: Layout, block: int) -> Tile:
     reach = sum(level.size * max(level.strides) for level in layout.levels)
     is_wide = max(reach, layout.elements) > _INT32_SAFE
     if layout.is_flat:
-        return Tile(block, wide_offsets=is_wide)
+        return Tile(block, wide_offsets=is_wide, keeps_terms=layout.keeps_terms)
     columns = min(power_of_two(layout.columns), block)
     in_passes = layout.reduces and layout.columns > block
-    return Tile(columns, block // columns, is_wide, len(layout.stacks), in_passes)
+    return Tile(
+        columns, block // columns, is_wide, len(layout.stacks), in_passes, layout.keeps_terms
+    )
 
 
 def size_arguments(layout: Layout) -> tuple[int, ...]:
@@ -116,7 +132,7 @@ def _load(position: int, access: str, tile: Tile) -> str:
 
 
 def _library_name(node: Node) -> str | None:
-    return {"library": node.value, "pow": "pow"}.get(node.op)
+    return {"library": node.value, "pow": "pow", "fmod": "fmod"}.get(node.op)
 
 
 def _called(program: Program) -> list[Any]:
@@ -167,6 +183,8 @@ class _Printer:
             return f"variant{_called(self.program).index(node.value)}({', '.join(args)})"
         if name := _library_name(node):
             return f"library_{name}({', '.join(args)})"
+        if node.op == "column":
+            return "column.to(tl.float32)[None, :]"
         if node.op in HARDWARE:
             return text.inline_assembly(node.op, args[0])
         return REDUCED_AT_ONCE[node.op].format(*args) if node.op in REDUCTIONS else None
@@ -201,19 +219,51 @@ class _Printer:
             self.names.append(total)
         return [*before, *self._along_the_row(body), *after]
 
-    def _storing(self) -> list[str]:
-        results = tree.results(self.program.formula)
+    def _partial_sum(self, k: int, extent: Extent) -> str:
+        tile, terms = self.tile, f"tl.where(inside, y{k}.to(tl.float32), 0.0)"
+        step = "tl.cast(step, tl.int64)" if tile.wide_offsets else "step"
+        across = _tiles_across(tile)
+        down, part = (
+            (step, "part") if tile.in_passes else (f"{step} // {across}", f"{step} % {across}")
+        )
+        if extent == "row sums":
+            all_rows = " * ".join(["rows", *(f"stack{n}" for n in range(tile.stacks))])
+            target = f"{part} * {all_rows} + {self._first_row}row"
+            return f"tl.store(out{k} + ({target}), tl.sum({terms}, 1), mask=row < rows)"
+        if extent == "column sums":
+            target = f"{down} * columns + column"
+            return f"tl.store(out{k} + ({target}), tl.sum({terms}, 0), mask=column < columns)"
+        total = f"tl.sum({terms if tile.rows is None else f'tl.sum({terms}, 1)'}, 0)"
+        return (
+            f"tl.store(out{k} + {f'{step} * {across} + part' if tile.in_passes else step}, {total})"
+        )
+
+    @property
+    def _first_row(self) -> str:
+        return "matrix * rows + " if self.tile.stacks else ""
+
+    def _store(self, k: int, extent: Extent) -> str:
+        if extent in SUMS and not self.tile.keeps_terms:
+            return self._partial_sum(k, extent)
+        if extent == "row values":
+            target, inside = f"{self._first_row}row[:, None]", "(row < rows)[:, None]"
+            return f"tl.store(out{k} + {target}, y{k}, mask={inside})"
         target = "column" if self.tile.rows is None else "row[:, None] * columns + column[None, :]"
         if self.tile.stacks:
             target = f"matrix * rows * columns + {target}"
-        stores = [f"tl.store(out{k} + {target}, y{k}, mask=inside)" for k in range(len(results))]
-        return [*self._computing(results, "y"), *stores]
+        return f"tl.store(out{k} + {target}, y{k}, mask=inside)"
+
+    def _storing(self) -> list[str]:
+        stores = [self._store(*output) for output in enumerate(self.program.output_extents)]
+        return [*self._computing(tree.results(self.program.formula), "y"), *stores]
 
     def step(self) -> list[str]:
         if not self.tile.in_passes:
             return self._storing()
         groups = passes.reductions_by_pass(self.program.formula)
         lines = [line for group in groups for line in self._pass(group)]
+        if self.program.extents == ("row values",):
+            return [*lines, *self._storing()]
         return [*lines, *self._along_the_row(self._storing())]
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autoselect.catalogue.definition import Definition, built_in_op, with_numbers
-from autoselect.formula.primitives import PRIMITIVES
+from autoselect.formula.primitives import PRIMITIVES, flat
 from autoselect.formula.terms import Term
 
 _SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
@@ -25,12 +25,28 @@ exp = _primitive("exp")
 exp2 = _primitive("exp2")
 log = _primitive("log")
 log2 = _primitive("log2")
+log10 = built_in_op("log10", torch.log10, lambda g, y, x: [g / (x * math.log(10))])
 erf = _primitive("erf")
 sqrt = _primitive("sqrt")
 rsqrt = _primitive("rsqrt", written_out=("inverse_sqrt",))
 sigmoid = _primitive("sigmoid", "expit", written_out=("reciprocal",), slope_cancels=True)
 # People rely on its sign, as in `exp(-1 / abs(x))`, which -0 would turn from 0 into inf.
 abs = _primitive("abs", "absolute", signs_zero=True)
+
+cos: Definition
+sin = built_in_op("sin", torch.sin, lambda g, y, x: [g * x.site(cos)])
+cos = built_in_op("cos", torch.cos, lambda g, y, x: [-g * x.site(sin)])
+
+
+def _rounding(name: str, *other_aliases: str) -> Definition:
+    more = {"aliases": (name, *other_aliases), "jumps": True, "signs_zero": True}
+    return built_in_op(name, getattr(torch, name), flat, **more)
+
+
+floor = _rounding("floor")
+ceil = _rounding("ceil")
+trunc = _rounding("trunc", "fix")
+round = _rounding("round")
 
 relu = built_in_op("relu", torch.relu, lambda g, y, x: [(y <= 0).where(0, g)], has_kink=True)
 

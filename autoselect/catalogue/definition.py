@@ -12,6 +12,7 @@ import torch
 
 from autoselect.catalogue import published
 from autoselect.catalogue.parameters import Constants, Parameters, key_for, merged
+from autoselect.catalogue.recording import Reach, reach_of
 from autoselect.catalogue.variant import Variant
 from autoselect.core.calls import Function
 from autoselect.core.digest import digest
@@ -20,7 +21,7 @@ from autoselect.core.errors import UnsupportedError
 from autoselect.formula import tree
 from autoselect.formula.fingerprint import callable_digest, callable_outline, jit_digest
 from autoselect.formula.primitives import Derivative
-from autoselect.formula.program import Access, Program
+from autoselect.formula.program import Access, Extent, Program
 from autoselect.formula.tree import Node
 from autoselect.invention import forms
 from autoselect.precision import probes
@@ -60,6 +61,8 @@ class Definition(Specification):
     by_row: bool = False
     #: Whether it compares its operands, so that their rounding can change its gradient.
     has_kink: bool = False
+    #: Whether the last bit of an operand can move its result by a whole step.
+    jumps: bool = False
     #: Another op, which some devices compute when they are asked for this one.
     lookalike: "Definition | None" = None
     #: From a user's `derivative`, which is torch code.
@@ -77,6 +80,21 @@ class Definition(Specification):
         if self.built_in:
             importlib.import_module(f"autoselect.variants.{self.name}")
         return self.general.variants if self.general else self.registered
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        """A user's reference is tried when it is first needed, since it may use later globals."""
+        if self.built_in:
+            return "its row" if self.of_rows else "its own"
+        return reach_of(self.usual.reference, self.usual.arity)
+
+    @property
+    def reduces(self) -> bool:
+        return self.reach in ("its row", "its row's one")
+
+    @property
+    def extent(self) -> Extent:
+        return "row values" if self.reach == "its row's one" else "elements"
 
     @functools.cached_property
     def parameters(self) -> Parameters:
@@ -166,7 +184,7 @@ class Definition(Specification):
 
     def variant(self, jit: Jit) -> Jit:
         """Adds a Triton function as a variant, and returns it unchanged."""
-        self.add(Variant.of_jit(jit, self.reduces))
+        self.add(Variant.of_jit(jit, lambda: self.reduces))
         return jit
 
     def formula(self, pick: Pick, operands: Sequence[Node]) -> Node:

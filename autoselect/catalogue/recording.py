@@ -1,7 +1,7 @@
-"""The torch calls that a user's reference makes, recorded on tiny tensors."""
+"""What a user's reference is seen to do on tiny tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx.node import map_aggregate
@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from autoselect.catalogue.parameters import Constants
 from autoselect.core.modes import originals_only
 from autoselect.core.torch_internals import with_function_modes
+
+Reach = Literal["its own", "its row", "its row's one", "other rows"]
 
 _LARGEST_OUTSIDE_TENSOR = 256
 
@@ -56,3 +58,26 @@ def depends_on_dtype(
     """As with `torch.finfo(x.dtype).eps`. In float64 it is then no truth for that dtype."""
     own, wide = (calls_of(reference, constants, each) for each in (dtype, torch.float64))
     return isinstance(own, list) and isinstance(wide, list) and own != wide
+
+
+def reach_of(reference: Callable[..., Any], arity: int) -> Reach:
+    """Which results change with one value. A reference that fails here counts as elementwise."""
+    usual = torch.linspace(0.3, 0.9, 30, dtype=torch.float64, device="cpu").view(2, 3, 5)
+    lowered, raised = usual.clone(), usual.clone()
+    lowered[0, 0, 0], raised[0, 0, 0] = 0.1, 0.95
+    try:
+        with originals_only(), torch.no_grad():
+            first, *others = (
+                reference(*(x.clone() for _ in range(arity))) for x in (usual, lowered, raised)
+            )
+        if first.shape not in (usual.shape, (2, 3, 1), (2, 3)):
+            return "other rows"
+        changes = (~torch.isclose(first, other, 1e-12, 0, equal_nan=True) for other in others)
+        changed = torch.logical_or(*changes).reshape(6, -1)
+    except Exception:
+        return "its own"
+    if changed[1:].any():
+        return "other rows"
+    if changed.shape[1] == 1:
+        return "its row's one"
+    return "its row" if changed[0, 1:].any() else "its own"

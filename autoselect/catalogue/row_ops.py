@@ -38,14 +38,14 @@ softmax = built_in_op(
     _torchs_softmax,
     lambda g, y, x: [y * (g - (g * y).apply("sum"))],
     signature=_along_the_last_dimension,
-    reduces=True,
+    of_rows=True,
 )
 log_softmax = built_in_op(
     "log_softmax",
     _torchs_log_softmax,
     lambda g, y, x: [g - y.apply("exp") * g.apply("sum")],
     signature=_along_the_last_dimension,
-    reduces=True,
+    of_rows=True,
 )
 
 
@@ -100,7 +100,7 @@ layer_norm = built_in_op(
     _layer_norm_derivative,
     reference=_layer_norm,
     signature=_layer_norm_signature,
-    reduces=True,
+    of_rows=True,
     row_slack=1e-5,  # A value near the mean cancels, and so does one near minus the bias.
 )
 
@@ -144,5 +144,5 @@ rms_norm = built_in_op(
     _rms_norm_derivative,
     reference=_rms_norm,
     signature=_rms_norm_signature,
-    reduces=True,
+    of_rows=True,
 )

@@ -1,6 +1,5 @@
 """One way to write an op."""
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,7 +26,9 @@ class Variant:
         return cls(name, lambda arguments: formula(*arguments), names)
 
     @classmethod
-    def of_jit(cls, jit: Any, of_rows: bool) -> "Variant":
+    def of_jit(cls, jit: Any, is_of_rows: Callable[[], bool]) -> "Variant":
         code = jit.fn.__code__
-        tree = functools.partial(read_or_call, jit, of_rows=of_rows)
-        return cls(jit.fn.__name__, tree, code.co_varnames[: code.co_argcount], jit)
+        names = code.co_varnames[: code.co_argcount]
+        return cls(
+            jit.fn.__name__, lambda given: read_or_call(jit, given, is_of_rows()), names, jit
+        )

@@ -315,3 +315,8 @@ def dynamo() -> Any:
         _warn_of("torch._dynamo:optimize")
         return None
     return pkgutil.resolve_name("torch._dynamo")
+
+
+def decompositions() -> dict[Any, Any]:
+    """For each aten op, the same in simpler ones."""
+    return dict(find("torch._decomp:decomposition_table", otherwise={}))

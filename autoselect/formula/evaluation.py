@@ -16,7 +16,7 @@ def ideal_step(node: Node, *args: torch.Tensor) -> Any:
     match node.op:
         case "call":
             raise UnsupportedError("only Triton can run it")
-        case "site":
+        case "site" | "composite":
             return node.value.incumbent(*args)
         case "library":
             return getattr(torch, node.value)(*args)
@@ -50,6 +50,8 @@ def evaluate(
             value = operands[node.value] if node.op == "input" else node.value
             if not isinstance(value, torch.Tensor):
                 value = torch.tensor(value, dtype=torch.float64)
+        elif node.op == "column":
+            value = torch.arange(_row_length(operands), device=device)
         else:
             args = [values[arg] for arg in node.args]
             if node.op in primitives.REDUCTIONS:  # A value of the row counts once for each column.

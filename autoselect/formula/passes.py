@@ -31,7 +31,8 @@ def varying(root: Node, inputs: Sequence[Input]) -> set[Node]:
     found: set[Node] = set()
     for node in tree.walk(root):
         is_loaded = node.op == "input" and inputs[node.value].access in VARIES_ALONG_ROW
-        if is_loaded or (node.op not in REDUCTIONS and found.intersection(node.args)):
+        follows = node.op not in REDUCTIONS and found.intersection(node.args)
+        if is_loaded or follows or node.op == "column":
             found.add(node)
     return found
 

@@ -14,7 +14,8 @@ import torch
 from autoselect.core.dtypes import FLOATS
 
 # Called with the result's gradient, the result and the arguments, each a `Term`. It gives a
-# gradient for each argument, or None for one that has none.
+# gradient for each argument, or None for one that has none. A reduction is given the gradient of
+# its one value for the row.
 Derivative = Callable[..., Sequence[Any]]
 
 REALS = tuple(FLOATS)
@@ -100,7 +101,30 @@ def _amax(x: Any) -> Any:
 
 def _amax_derivative(g: Any, y: Any, x: Any) -> list[Any]:
     is_top = x.compare("eq", y).where(1, 0)
-    return [g.apply("sum") / is_top.apply("sum") * is_top]
+    return [g / is_top.apply("sum") * is_top]
+
+
+def _first_max_derivative(g: Any, y: Any, x: Any) -> list[Any]:
+    is_top, back = x.compare("eq", y) | x.compare("ne", x), -x.column()
+    return [back.compare("eq", is_top.where(back, -math.inf).apply("max")).where(g, 0)]
+
+
+def _at(index: Any, x: Any) -> Any:
+    return x.column().compare("eq", index).where(x, 0)
+
+
+def flat(g: Any, y: Any, x: Any) -> list[Any]:
+    """The derivative of a staircase. It is 0 whatever `g` is, and no constant, as Triton needs."""
+    return [(g < g).where(g, 0)]
+
+
+def whole_quotient(a: Any, b: Any) -> Any:
+    """Towards 0, and right where a / b itself would round to a whole number."""
+    return ((a - a.step("fmod", a, b)) / b + 0.5).apply("floor")
+
+
+def _of_quotient(g: Any, y: Any, a: Any, b: Any) -> list[Any]:
+    return [g / b, -g * (y / b)]
 
 
 def _centred(x: Any) -> Any:
@@ -118,7 +142,19 @@ def _variance(x: Any, correction: Any) -> Any:
 
 
 def _variance_derivative(g: Any, y: Any, x: Any, correction: Any) -> list[Any]:
-    return [g.apply("sum") * 2 / (x.step("sum", 1) - correction) * _centred(x), None]
+    return [g * 2 / (x.step("sum", 1) - correction) * _centred(x), None]
+
+
+def _deviation(x: Any, correction: Any) -> Any:
+    """Scaled by a power of two, since a variance overflows and vanishes long before its root."""
+    top = abs(x).apply("max")
+    scale = (top > 2.0**50).where(2.0**-70, (top < 2.0**-30).where(2.0**80, 1))
+    return _variance(x * scale, correction).apply("sqrt_rn") / scale
+
+
+def _deviation_derivative(g: Any, y: Any, x: Any, correction: Any) -> list[Any]:
+    share = y.compare("eq", 0).where(0, _centred(x) / y)
+    return [g / (x.step("sum", 1) - correction) * share, None]
 
 
 def _power_derivative(g: Any, y: Any, x: Any, exponent: Any) -> list[Any]:
@@ -134,13 +170,19 @@ PRIMITIVES = {
     "add": Primitive(2, NUMBERS, lambda g, y, a, b: [g, g], "+", commutes=True),
     "sub": Primitive(2, NUMBERS, lambda g, y, a, b: [g, -g], "-"),
     "mul": Primitive(2, NUMBERS, lambda g, y, a, b: [g * b, g * a], "*", True, scales=True),
-    "div": Primitive(2, REALS, lambda g, y, a, b: [g / b, -g * (y / b)], "/", scales=True),
+    "div": Primitive(2, REALS, _of_quotient, "/", scales=True),
     "neg": Primitive(1, NUMBERS, lambda g, y, x: [-g], "-", passes_on=True, scales=True),
     "abs": Primitive(1, NUMBERS, _abs, passes_on=True),
     "fdiv": Primitive(2, REALS, in_torch=torch.div),
-    "div_rn": Primitive(2, REALS, in_torch=torch.div),
+    "div_rn": Primitive(2, REALS, _of_quotient, in_torch=torch.div),
     # The vendor's own, since 2^(y log2 x) in float32 makes 10^2 99.99999.
     "pow": Primitive(2, REALS, _power_derivative, in_triton="{library}.pow({args})"),
+    "fmod": Primitive(
+        2,
+        REALS,
+        lambda g, y, a, b: [g, -g * whole_quotient(a, b)],
+        in_triton="{library}.fmod({args})",
+    ),
     "fma": Primitive(3, REALS, in_torch=lambda a, b, c: (a.double() * b + c).to(a.dtype)),
     "lt": _comparison("<"),
     "le": _comparison("<="),
@@ -174,8 +216,8 @@ PRIMITIVES = {
     "rsqrt": _function(lambda g, y, x: [-0.5 * g * (y * y * y)]),
     "sigmoid": _function(lambda g, y, x: [g * (1 - y) * y]),
     "erf": _function(lambda g, y, x: [g * (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi))]),
-    "sin": _function(lambda g, y, x: [g * x.apply("cos")]),
-    "cos": _function(lambda g, y, x: [-g * x.apply("sin")]),
+    "sin": _function(),
+    "cos": _function(),
     # PTX's approximate ex2 and rsqrt need no record: Triton compiles `exp2` and `rsqrt` to them.
     "rcp_approx": _hardware("rcp.approx.ftz.f32", torch.reciprocal),
     "lg2_approx": _hardware("lg2.approx.f32", torch.log2),
@@ -188,25 +230,39 @@ PRIMITIVES = {
     "bitcast": Primitive(1, ("float32", "int32"), in_triton="{0}.to({tl}.{dtype}, bitcast=True)"),
     # Its argument, rounded: no multiply-add may reach across it.
     "fence": _function(in_triton="{0}", in_torch=lambda x: x),
-    "sum": _reduction(0.0, lambda g, y, x: [g.apply("sum")], lambda x: x.sum(-1, True)),
-    "mean": _reduction(0.0, lambda g, y, x: [g.apply("mean")], lambda x: x.mean(-1, True)),
+    "sum": _reduction(0.0, lambda g, y, x: [g], lambda x: x.sum(-1, True)),
+    "mean": _reduction(0.0, lambda g, y, x: [g / x.step("sum", 1)], lambda x: x.mean(-1, True)),
     # As Triton's, it may skip a NaN. `amax` is torch's, which does not.
     "max": _reduction(-math.inf, None, lambda x: x.where(x == x, -math.inf).amax(-1, True)),
     "amax": Primitive(1, REALS, _amax_derivative, identity=-math.inf, expansion=_amax),
+    # `x.max(-1).values`, whose gradient goes to the first of several equal values.
+    "first_max": Primitive(1, REALS, _first_max_derivative, identity=-math.inf, expansion=_amax),
+    # The value in the column that each row's index names.
+    "gather": Primitive(
+        2,
+        REALS,
+        lambda g, y, x, index: [_at(index, g), None],
+        identity=0.0,
+        expansion=lambda x, index: _at(index, x).apply("sum"),
+    ),
     # The sum of exp(x - max(x)), found in the same pass as the maximum.
     "sum_exp": _reduction(-math.inf, None, lambda x: (x - x.amax(-1, True)).exp().sum(-1, True)),
     "var": Primitive(2, REALS, _variance_derivative, identity=0.0, expansion=_variance),
+    "std": Primitive(2, REALS, _deviation_derivative, identity=0.0, expansion=_deviation),
 }
 
 #: The nodes that compute nothing of their own, with what `value` holds for each.
 PLACEHOLDERS = {
     "input": "an operand's position",
     "const": "the number",
+    "column": "nothing: it is an element's position in its row, as a float",
     "call": "a jit function that could not be read, and that only Triton can run",
     "results": "nothing: its arguments are a kernel's several results",
     "lookup": "nothing: the argument's result is in a table",
     # Only in regions. Lowering removes them.
     "site": "the op whose variant is chosen later",
+    "composite": "the `Composite`, which is one step that is made of others",
+    "total": "`sum` or `mean`, of all the elements. It becomes the region's extent",
     "scalar": "the step that this number meets, which may round it to 16 bits first",
     # Only in the reading of a user's kernel, which is never printed.
     "leaf": "a serial number for something that is not arithmetic",
@@ -217,7 +273,7 @@ PLACEHOLDERS = {
 #: One-argument functions of the vendor's maths library, which each backend finds elsewhere.
 LIBRARY = (
     *("tanh", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sin", "cos"),
-    *("expm1", "log1p", "tan", "atan", "sinh", "cosh"),
+    *("expm1", "log1p", "tan", "atan", "sinh", "cosh", "log10"),
 )
 
 
@@ -232,6 +288,7 @@ PASSING_ON = _those(lambda p: p.passes_on)
 SCALING = _those(lambda p: p.scales)
 EXTREMA = _those(lambda p: p.passes_on and p.arity == 2)
 HARDWARE = _those(lambda p: p.ptx)
+LOGIC = ("and", "or", "xor", "not")
 DIVISIONS = ("div", "fdiv", "div_rn")
 REDUCTIONS = _those(lambda p: p.identity is not None)
 #: Those that Triton has as a function of the same name, and the ones of one float among them.

@@ -10,6 +10,21 @@ from autoselect.formula.tree import Node
 Access = Literal["full", "column", "row", "scalar", "number"]
 VARIES_ALONG_ROW = ("full", "column")
 
+# What is stored of a result. "row values" is for one that is the same all along each row.
+Extent = Literal["elements", "row values", "row sums", "column sums", "sum", "mean"]
+#: These add up the elements, which are then called terms. A kernel writes them in float32.
+SUMS = ("row sums", "column sums", "sum", "mean")
+TOTALS = ("sum", "mean")
+#: How another kernel would read each.
+READ_AS: dict[Extent, Access] = {
+    "elements": "full",
+    "row values": "row",
+    "row sums": "row",
+    "column sums": "column",
+    "sum": "scalar",
+    "mean": "scalar",
+}
+
 
 class Input(NamedTuple):
     dtype: str
@@ -22,6 +37,12 @@ class Program:
 
     formula: Node
     inputs: tuple[Input, ...]
+    #: One for each result, or none if every element of each is stored.
+    extents: tuple[Extent, ...] = ()
+
+    @property
+    def output_extents(self) -> tuple[Extent, ...]:
+        return self.extents or ("elements",) * len(self.output_dtypes)
 
     @property
     def output_dtypes(self) -> list[str]:

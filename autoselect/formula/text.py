@@ -12,6 +12,7 @@ _PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2}
 _OF_PLACEHOLDERS = {
     "results": "{args}",
     "lookup": "lookup({0})",
+    "column": "column",
     "call": "{node.value.fn.__name__}({args})",
 }
 

@@ -14,8 +14,10 @@ from autoselect.backends import require_triton
 from autoselect.core import modes, torch_internals
 from autoselect.core.errors import InputError, summary
 from autoselect.core.tolerance import Tolerance
-from autoselect.model import constants, losses, partition, pins, places, raising, rewriting, skipped
+from autoselect.model import constants, losses, pins, places, raising, rewriting, skipped
+from autoselect.model.normalising import normalise
 from autoselect.model.options import parse_options
+from autoselect.model.partition import Partition
 from autoselect.model.places import Note
 from autoselect.model.stacking.choice import take_what_pays
 from autoselect.model.stacking.inner_compiler import InnerCompiler
@@ -58,10 +60,11 @@ def _rewrite(
         with torch_internals.real_tensors():
             require_triton()
             constants.write_in(module.graph)
-            partition.normalise(module.graph)
-            losses.split_cross_entropy(module.graph)
-            chains = partition.find_chains(module.graph)
-            notes += skipped.notes_on(module, chains)
+            normalise(module.graph)
+            losses.split(module.graph)
+            partition = Partition(module.graph)
+            chains = partition.chains()
+            notes += skipped.notes_on(module, partition, chains, is_told=bool(notes))
             if inner:
                 notes += take_what_pays(module.graph, chains, tolerance, inner)
             else:

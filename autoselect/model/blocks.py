@@ -15,6 +15,7 @@ from torch import nn
 
 from autoselect.catalogue import registry
 from autoselect.model import losses
+from autoselect.region.torch_calls import COMPOSITES
 from autoselect.runtime.op import Op
 
 _HELPER_DEPTH = 3
@@ -27,7 +28,7 @@ def _op_names() -> frozenset[str]:
     ops = registry.BUILT_IN.values()
     # An op's later aliases are such as `max`, which is mostly a reduction.
     spelled = [name for op in ops for name in (op.name, *op.aliases[:1])]
-    return frozenset([*spelled, losses.NAME, "normalize", "expit"])
+    return frozenset([*spelled, *COMPOSITES, losses.NAME, "normalize", "expit", "logsumexp"])
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -253,6 +253,8 @@ def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool)
             ("torch.compiler", "_compile_session_context", lambda _: nullcontext),
             ("torch.random", "set_rng_state", _for_other_threads_only),
         ]
+        # Dynamo would take `addcmul_` and the like apart, into slower calls that round otherwise.
+        settings = {**settings, "enable_dynamo_decompositions": False}
     config = torch_internals.dynamo().config
     known = {name: value for name, value in settings.items() if hasattr(config, name)}
     with torch_internals.compile_lock(), config.patch(known), ExitStack() as stack:

@@ -1,6 +1,7 @@
-"""Takes `F.cross_entropy` apart as torch itself does, so that its log_softmax can be a region."""
+"""Takes some losses apart as torch itself does, so that their costly part can be a region."""
 
 import inspect
+import operator
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def _can_split(given: dict[str, Any], loss: fx.Node) -> bool:
     return bool(logits.dtype == graph.value(loss).dtype or logits.device.type == "cpu")
 
 
-def _split(loss: fx.Node) -> None:
+def _split_cross_entropy(loss: fx.Node) -> None:
     given = inspect.signature(F.cross_entropy).bind(*loss.args, **loss.kwargs).arguments
     if not _can_split(given, loss):
         return
@@ -45,7 +46,23 @@ def _split(loss: fx.Node) -> None:
     loss.target, loss.args, loss.kwargs = F.nll_loss, (logarithms,), given
 
 
-def split_cross_entropy(dynamo_graph: fx.Graph) -> None:
+def _split_batch_mean(loss: fx.Node) -> None:
+    given = inspect.signature(F.kl_div).bind(*loss.args, **loss.kwargs).arguments
+    is_legacy = given.get("size_average") is not None or given.get("reduce") is not None
+    if given.get("reduction") != "batchmean" or is_legacy or not graph.shape(given["input"]):
+        return
+    with loss.graph.inserting_before(loss):
+        rows = loss.graph.call_method("size", (given["input"], 0))
+        total = loss.graph.call_function(
+            F.kl_div, (given.pop("input"),), given | {"reduction": "sum"}
+        )
+    rows.meta["example_value"], total.meta = graph.value(total.args[0]).size(0), dict(loss.meta)
+    loss.target, loss.args, loss.kwargs = operator.truediv, (total, rows), {}
+
+
+def split(dynamo_graph: fx.Graph) -> None:
     for node in list(dynamo_graph.nodes):
         if node.target is F.cross_entropy:
-            _split(node)
+            _split_cross_entropy(node)
+        elif node.target is F.kl_div:
+            _split_batch_mean(node)

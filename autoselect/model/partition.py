@@ -1,108 +1,89 @@
-"""Finds the regions of a graph: chains of pointwise steps that end in one value, or in a few."""
+"""Finds the regions of a graph. Each grows backwards from its last step."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
 
-import torch
 from torch import fx
 
-from autoselect.core.dtypes import dtype_name
-from autoselect.core.errors import UnsupportedError
 from autoselect.formula import tree
-from autoselect.formula.terms import reduces, sites
+from autoselect.formula.terms import reduces
 from autoselect.formula.tree import Node
+from autoselect.model import endings, frames, steps
 from autoselect.model.aliasing import Aliasing
-from autoselect.region import graph, references, written_out
-from autoselect.region.roundings import feeding_roundings
-from autoselect.region.torch_calls import NotFusable, read_step, restores_last_dimension
+from autoselect.model.chain import (
+    Chain,
+    last_writes,
+    memory_of,
+    operands_of,
+    read_outside,
+    results_of,
+)
+from autoselect.model.endings import MAX_OPERANDS, MAX_RESULTS, MAX_STEPS
+from autoselect.model.frames import Frame
+from autoselect.region import decompositions, graph
+from autoselect.region.graph import Shape
+from autoselect.region.readers.call import NotFusable
+from autoselect.region.roundings import exactly, feeding_roundings, is_exact
+from autoselect.runtime.call_counts import Ending
 
-MAX_STEPS = 48
-MAX_OPERANDS = 12
-MAX_RESULTS = 4
-
-
-@dataclass(frozen=True)
-class Chain:
-    """`steps` and `results` are in graph order. `destination` is an operand that is written."""
-
-    steps: list[fx.Node]
-    operands: list[fx.Node]
-    results: list[fx.Node]
-    formula: Node
-    destination: int | None
-    #: The step that names the region and its place.
-    first_site: fx.Node
+# The steps of a region in the making, each with its place. The last step comes first.
+Places = dict[fx.Node, Shape]
 
 
-def _operand(node: fx.Node, position: int, device: torch.device) -> Node:
-    fake = graph.value(node)
-    if graph.is_number(node):
-        return tree.argument(position, "float32")
-    if not isinstance(fake, torch.Tensor) or fake.device != device:
-        raise NotFusable
-    if not graph.is_float_tensor(node) and fake.dtype != torch.bool:
-        raise NotFusable
-    return tree.argument(position, dtype_name(fake.dtype))
+class Partition:
+    def __init__(self, dynamo_graph: fx.Graph, most_results: int = MAX_RESULTS) -> None:
+        self.nodes, self._most_results = list(dynamo_graph.nodes), most_results
+        self._positions = {node: position for position, node in enumerate(self.nodes)}
+        self.feeding = feeding_roundings(self.nodes)
+        self.readings = {node: steps.reading(node) for node in self.nodes}
+        self._steps = {node: x for node, x in self.readings.items() if isinstance(x, Node)}
+        self._free = {node for node in self._steps if node not in self.feeding or is_exact(node)}
+        self._reducing = {node for node, step in self._steps.items() if reduces(step)}
+        self._costly = {node for node, step in self._steps.items() if steps.is_costly(step)}
+        self._unfused = {node for node, x in self._steps.items() if steps.can_only_be_fitted(x)}
+        self._aliasing = Aliasing(self.nodes, {n for n in self._steps if not graph.is_alias(n)})
+        #: Why a step could not join the region of one that reads it.
+        self._obstacles: dict[fx.Node, str] = {}
 
+    def _frames(self, root: fx.Node) -> Iterator[Frame]:
+        """Those that a region with this last step could have, the best first."""
+        step, sizes = self._steps[root], graph.without_ones(graph.shape(root))
+        if step.op == "total":
+            yield Frame(graph.shape(graph.subject_of(root)), step.value)
+            return
+        pending, seen = [root], {root}
+        while pending:
+            node = pending.pop()
+            if node not in self._reducing:
+                alike = (x for x in node.all_input_nodes if x in self._free and x not in seen)
+                earlier = [x for x in alike if graph.without_ones(graph.shape(x)) == sizes]
+                pending += earlier
+                seen.update(earlier)
+            elif (rows := graph.shape(graph.subject_of(node))) != graph.shape(node):
+                yield Frame(rows, "row values")
+                break
+        yield Frame(graph.shape(root))
 
-def _alone(node: fx.Node) -> Node | None:
-    """What the node computes from its own arguments, if it can be a step at all."""
-    if node.op not in ("call_function", "call_method") or not node.all_input_nodes:
-        return None
-    try:
-        inputs = node.all_input_nodes
-        step = read_step(node, lambda n: _operand(n, inputs.index(n), graph.value(node).device))
-        references.expanded(step)  # It refuses a user's op with no variant and no trace.
-        return step
-    except (NotFusable, UnsupportedError):
-        return None
-
-
-def _keeps_its_rows(reducing: fx.Node) -> bool:
-    """As a softmax does, and a sum does not."""
-    shape = graph.shape(reducing)
-    return shape == graph.shape(graph.subject_of(reducing)) and shape[-1:] != ("1",)
-
-
-def _results(members: list[fx.Node]) -> list[fx.Node]:
-    """The steps that other code reads, and the last step even if none does."""
-    inside = set(members)
-    return [node for node in members if not node.users or not inside.issuperset(node.users)]
-
-
-class _Partition:
-    def __init__(self, nodes: list[fx.Node], most_results: int) -> None:
-        self.nodes, self.most_results = nodes, most_results
-        self.positions = {node: position for position, node in enumerate(nodes)}
-        untouchable = feeding_roundings(nodes)
-        self.readings = {node: step for node in nodes if (step := _alone(node))}
-        self.free = set(self.readings) - untouchable
-        self.reducing = {node for node, step in self.readings.items() if reduces(step)}
-        self.with_sites = {node for node, step in self.readings.items() if sites(step)}
-        self.unfused = {
-            node
-            for node, step in self.readings.items()
-            if any(references.can_only_be_fitted(site.value) for site in sites(step))
+    def _argument_places(self, node: fx.Node, place: Shape, frame: Frame) -> Places:
+        tensors = [arg for arg in node.all_input_nodes if not graph.is_number(arg)]
+        if graph.is_alias(node):
+            return dict.fromkeys(tensors, place)
+        shape = frame.shape if self._steps[node].op == "total" else graph.shape(node)
+        rows = graph.subject_of(node) if node in self._reducing else None
+        if rows and graph.name(node) != "gather":  # Its other arguments broadcast with its rows.
+            shape, place = graph.shape(rows), frame.shape
+        return {
+            arg: frame.shape if arg is rows else frames.place_of_argument(arg, shape, place)
+            for arg in tensors
         }
-        self.aliasing = Aliasing(nodes, self.readings)
 
-    def _fits(self, node: fx.Node, root: fx.Node) -> bool:
-        full = graph.shape(root)
-        # A comparison must see the rounded value that eager torch compares.
-        if any(
-            user in self.readings and self.readings[user].dtype == "bool" for user in node.users
-        ):
-            return False
-        if restores_last_dimension(node):
-            source = graph.subject_of(node)
-            return source in self.free and len(source.users) == 1
-        if node in self.reducing:
-            return full[-1:] != ("1",) and graph.shape(graph.subject_of(node)) == full
-        # A site with fewer elements than the result would be computed again for each row.
-        return graph.shape(node) in (full, (*full[:-1], "1"), ()) or node not in self.with_sites
+    def _fits(self, node: fx.Node, place: Shape, frame: Frame) -> bool:
+        if node in self._reducing:
+            return frame.holds_rows_of(node, place)
+        is_worth_sharing = node in self._costly or graph.is_alias(node)
+        return not (is_worth_sharing and frame.is_shared_by_rows(place))
 
-    def _may_be_a_result(self, node: fx.Node, members: list[fx.Node]) -> bool:
+    def _may_be_a_result(self, node: fx.Node, members: list[fx.Node], frame: Frame) -> bool:
         """Whether a step that other code also reads may join, as a further result.
 
         Not in training: that code could ask for its gradient, which would then lack our part.
@@ -110,139 +91,205 @@ class _Partition:
         root = members[0]
         others = (user for user in node.users if user not in members)
         return (
-            len(_results(members)) < self.most_results
-            and graph.is_float_tensor(node)
+            len(read_outside(members)) < self._most_results
+            and frame.extent == "elements"
+            and self._may_be_stored(node)
             and graph.shape(node) == graph.shape(root)
-            and all(self.positions[user] > self.positions[root] for user in others)
-            and not any(graph.value(step).requires_grad for step in (node, *members))
-            and not any(map(graph.writes_in_place, (node, *members)))
+            and all(self._positions[user] > self._positions[root] for user in others)
+            and not any(map(steps.is_tracked, (node, *members)))
         )
 
-    def _may_join(self, node: fx.Node, members: list[fx.Node]) -> bool:
-        if self.unfused.intersection([node, members[0]]):
-            return False
-        if graph.writes_in_place(node) and len(_results(members)) > 1:
-            return False
+    def _may_be_stored(self, node: fx.Node) -> bool:
+        return graph.is_float_tensor(node) and steps.does_work(node) and node not in self.feeding
+
+    def _obstacle(
+        self, node: fx.Node, wanted_at: set[Shape], members: list[fx.Node], frame: Frame
+    ) -> str | None:
+        if self._unfused.intersection([node, members[0]]):
+            return endings.FITTED
+        if self._steps[node].op == "total":
+            return endings.TOTAL
+        if len(wanted_at) > 1 or not self._fits(node, *wanted_at, frame):
+            return endings.OTHER_SHAPE
         is_inner = set(node.users) <= set(members)
-        return (is_inner or self._may_be_a_result(node, members)) and self._fits(node, members[0])
+        return None if is_inner or self._may_be_a_result(node, members, frame) else endings.SHARED
 
-    def _grow(self, position: int, barred: set[fx.Node]) -> list[fx.Node]:
-        root = self.nodes[position]
-        if not self._fits_as_root(root):
-            return []
-        members, wanted = [root], set(root.all_input_nodes)
-        for node in map(self.nodes.__getitem__, reversed(range(position))):
-            if len(members) == MAX_STEPS or not wanted & self.free:
+    def _grow(self, root: fx.Node, frame: Frame, barred: set[fx.Node]) -> Places:
+        places: Places = {}
+        wanted: defaultdict[fx.Node, set[Shape]] = defaultdict(set)
+
+        def add(node: fx.Node, place: Shape) -> None:
+            places[node] = place
+            for arg, own in self._argument_places(node, place, frame).items():
+                if arg in self._free and arg not in barred:
+                    wanted[arg].add(own)
+
+        add(root, frame.of_result)
+        for node in reversed(self.nodes[: self._positions[root]]):
+            if not wanted or len(places) == MAX_STEPS:
+                self._obstacles |= dict.fromkeys(wanted, endings.TOO_LONG)
                 break
-            joins = node in wanted and node in self.free and node not in barred
-            wanted.discard(node)
-            if joins and self._may_join(node, members):
-                members.append(node)
-                wanted.update(node.all_input_nodes)
-            elif graph.writes_in_place(node) or not (
-                node in self.readings or graph.has_no_effect(node)
+            if wanted_at := wanted.pop(node, None):
+                if (obstacle := self._obstacle(node, wanted_at, list(places), frame)) is None:
+                    add(node, *wanted_at)
+                    continue
+                self._obstacles[node] = obstacle
+            if graph.writes_in_place(node) or not (
+                node in self._steps or graph.has_no_effect(node)
             ):
+                self._obstacles |= dict.fromkeys(wanted, endings.WRITTEN_BETWEEN)
                 break
-        return members[::-1]
-
-    def _fits_as_root(self, root: fx.Node) -> bool:
-        step = self.readings[root]
-        keeps_shape = root not in self.reducing or _keeps_its_rows(root)
-        return step.dtype != "bool" and keeps_shape and not restores_last_dimension(root)
+        return places
 
     def _is_read_meanwhile(self, write: fx.Node, members: list[fx.Node]) -> bool:
         """A region runs where its last step stood, so nodes before that would miss the write."""
         node = write
         while node is not members[-1]:
             node = node.next
-            if node not in members and self.aliasing.may_read(node, write):
+            if node not in members and self._aliasing.may_read(node, write):
                 return True
         return False
 
-    def _misfit(self, members: list[fx.Node]) -> fx.Node | None:
-        """A step that cannot stay, given what its arguments turned out to be."""
-        in_place_chain = [members[-1]]
-        while in_place_chain[-1] in members and graph.writes_in_place(in_place_chain[-1]):
-            in_place_chain.append(graph.subject_of(in_place_chain[-1]))
-        for node in reversed(members):
-            outside = [arg for arg in node.all_input_nodes if arg not in members]
-            writes_outside = graph.writes_in_place(node) and graph.subject_of(node) in outside
+    def _unsafe_write(self, places: Places, frame: Frame) -> fx.Node | None:
+        """A step that writes into an operand, and cannot."""
+        members = list(places)[::-1]
+        writes, is_crowded = last_writes(members), len(results_of(members)) > self._most_results
+        is_tracked = any(map(steps.is_tracked, members))
+        for node in filter(graph.writes_in_place, members):
+            if (target := graph.subject_of(node)) not in writes:
+                continue
+            is_further = writes[target] is not members[-1]
+            is_whole = frame.extent == "elements" and graph.shape(node) == frame.shape
             if (
-                (writes_outside and node not in in_place_chain)
-                or (writes_outside and self._is_read_meanwhile(node, members))
-                or (outside and restores_last_dimension(node))
+                not (is_whole and self._may_be_stored(writes[target]))
+                or (is_further and (is_crowded or is_tracked))
+                or self._is_read_meanwhile(node, members)
             ):
                 return node
         return None
 
-    def _chain(self, position: int) -> Chain | None:
+    @staticmethod
+    def _needless_alias(members: list[fx.Node]) -> fx.Node | None:
+        """One of an operand, or of memory that a later step changes behind its back."""
+        for position, node in enumerate(members):
+            if graph.is_alias(node):
+                writes = filter(graph.writes_in_place, members[position:])
+                is_written = memory_of(node, members) in (memory_of(w, members) for w in writes)
+                if is_written or graph.subject_of(node) not in members:
+                    return node
+        return None
+
+    @staticmethod
+    def _blocking_a_gradient(members: list[fx.Node]) -> fx.Node | None:
+        """A step that reads an operand which needs a gradient, and would get none."""
+        reached = {members[-1]}
+        for node in reversed(members):
+            if node in reached and graph.value(node).requires_grad:
+                reached.update(node.all_input_nodes)
+        for node in members if any(map(steps.is_tracked, members)) else ():
+            tensors = (arg for arg in node.all_input_nodes if not graph.is_number(arg))
+            outside = (arg for arg in tensors if arg not in members and arg not in reached)
+            if any(graph.value(arg).requires_grad for arg in outside):
+                return node
+        return None
+
+    def _settled(self, root: fx.Node, frame: Frame) -> Places:
+        """Grown again without each step that turns out not to fit. Empty if the last does not."""
         barred: set[fx.Node] = set()
-        while (members := self._grow(position, barred)) and (misfit := self._misfit(members)):
-            if misfit is members[-1]:
-                return None
-            barred.add(misfit)
-        inputs = (arg for node in members for arg in node.all_input_nodes if arg not in members)
-        operands = list(dict.fromkeys(inputs))
-        if not members or len(operands) > MAX_OPERANDS:
+        while root not in barred:
+            members = list(places := self._grow(root, frame, barred))[::-1]
+            if misfit := self._needless_alias(members):
+                barred.add(misfit)
+            elif misfit := self._unsafe_write(places, frame) or self._blocking_a_gradient(members):
+                barred.add(misfit)
+                why = endings.UNSAFE_WRITE if graph.writes_in_place(misfit) else endings.NO_GRADIENT
+                self._obstacles |= dict.fromkeys([misfit, *misfit.all_input_nodes], why)
+            else:
+                return places
+        return {}
+
+    def _is_worth_a_kernel(self, members: list[fx.Node], frame: Frame) -> bool:
+        if frame.extent == "row values" and not self._reducing.intersection(members):
+            return False
+        is_a_chain = sum(map(steps.does_work, members)) > 1 and graph.without_ones(frame.shape)
+        return bool(is_a_chain or self._costly.intersection(members))
+
+    def _placing_operands(self, places: Places, frame: Frame) -> list[fx.Node]:
+        """The steps, with a view for each operand that broadcasting would misplace."""
+        members: list[fx.Node] = []
+        restored: dict[tuple[fx.Node, Shape], fx.Node] = {}
+        for node, place in reversed(places.items()):
+            for arg, own in self._argument_places(node, place, frame).items():
+                if arg in places or frames.lies_at(arg, own):
+                    continue
+                if (arg, own) not in restored:
+                    placed, restored[arg, own] = frames.through_a_view(arg, own, node)
+                    self._positions[placed] = self._positions[node]
+                    members.append(restored[arg, own])
+                node.replace_input_with(arg, restored[arg, own])
+            members.append(node)
+        return members
+
+    def _ending(self, root: fx.Node) -> Ending | None:
+        if (reader := next(endings.readers(root), None)) is None:
             return None
-        device = graph.value(members[-1]).device
-        terms = {node: _operand(node, k, device) for k, node in enumerate(operands)}
-        for node in members:
-            terms[node] = read_step(node, terms.__getitem__)
-        results = _results(members)
-        formula = tree.together([terms[node] for node in results])
-        if not sites(written_out.recognise(formula)):
-            if len(members) == MAX_STEPS:  # Or each of them would be tried again as a last step.
-                self.free -= set(members)
-            return None
-        target = members[-1]
-        while target in members and graph.writes_in_place(target):
-            target = graph.subject_of(target)
-        destination = operands.index(target) if target in operands else None
-        first_site = next((node for node in members if node in self.with_sites), members[-1])
-        return Chain(members, operands, results, formula, destination, first_site)
+        if self._steps[root].op == "total":
+            reader, advice = root, endings.TOTAL
+        elif isinstance(refusal := self.readings[reader], NotFusable):
+            advice = endings.why_no_step(reader, refusal)
+        else:
+            advice = self._obstacles.get(root, endings.OTHER_SHAPE)
+        return Ending(endings.step_name(reader), graph.location(reader), advice)
 
-    def chains(self) -> Iterator[Chain]:
-        for position in reversed(range(len(self.nodes))):
-            if self.nodes[position] in self.free and (chain := self._chain(position)):
-                self.free -= set(chain.steps)
-                yield chain
-
-
-def _spell_out_for_norms(size: fx.Node, lengths: Sequence[fx.Node | int]) -> None:
-    """A dynamic `x.shape[-1:]` is a node, and a region takes only tensors and numbers."""
-    for user in [u for u in size.users if graph.name(u) in ("layer_norm", "rms_norm")]:
-        arguments: Any = fx.map_arg(
-            (user.args, user.kwargs), lambda arg: tuple(lengths) if arg is size else arg
+    def _chain(self, places: Places, frame: Frame) -> Chain:
+        root = next(iter(places))
+        private = {x for x in operands_of(list(places)) if self._aliasing.is_private(x, places)}
+        members = self._placing_operands(places, frame)
+        operands, results, device = (
+            operands_of(members),
+            results_of(members),
+            graph.value(root).device,
         )
-        user.args, user.kwargs = arguments
-    if not size.users:
-        size.graph.erase_node(size)
+        terms = {node: steps.operand(node, k, device) for k, node in enumerate(operands)}
+        for node in members:
+            step = decompositions.read(node, terms.__getitem__)
+            terms[node] = step.args[0] if step.op == "total" else step
+            terms[node] = exactly(step) if node in self.feeding else terms[node]
+        writes = last_writes(members).items()
+        return Chain(
+            *(members, operands, results, self._reducing.intersection(members)),
+            first_site=next((node for node in members if node in self._costly), root),
+            ending=self._ending(root),
+            formula=tree.together([terms[node] for node in results]),
+            extent=frame.extent,
+            destinations={results.index(node): operands.index(target) for target, node in writes},
+            private=frozenset(k for k, node in enumerate(operands) if node in private),
+            keeps_bits=not self.feeding.keys().isdisjoint(members),
+        )
 
+    def _ending_at(self, root: fx.Node) -> Chain | None:
+        for frame in self._frames(root):
+            places = self._settled(root, frame) if self._fits(root, frame.of_result, frame) else {}
+            members = list(places)[::-1]
+            if len(operands_of(members)) > MAX_OPERANDS:
+                self._obstacles |= dict.fromkeys(root.all_input_nodes, endings.TOO_LONG)
+            elif members and self._is_worth_a_kernel(members, frame):
+                return self._chain(places, frame)
+        return None
 
-def normalise(dynamo_graph: fx.Graph) -> None:
-    """Make the graph's edges tell the whole story, without changing what it does."""
-    # After `y.relu_()`, a use of y is a use of that step.
-    first_name: dict[fx.Node, fx.Node] = {}
-    latest_name: dict[fx.Node, fx.Node] = {}
-    for node in list(dynamo_graph.nodes):
-        for arg in node.all_input_nodes:
-            if (latest := latest_name.get(first_name.get(arg, arg), arg)) is not arg:
-                node.replace_input_with(arg, latest)
-        source = graph.subject_of(node)
-        if node.target is torch.Size and isinstance(source, list | tuple):
-            _spell_out_for_norms(node, source)
-        elif graph.is_float_cast(node):
-            dtype = graph.value(node).dtype
-            node.target, node.args, node.kwargs = "to", (source, dtype), {}
-            if graph.value(source).dtype == dtype:  # It returns its argument itself.
-                node.replace_all_uses_with(source)
-                dynamo_graph.erase_node(node)
-        elif graph.writes_in_place(node) and graph.is_float_tensor(source) and _alone(node):
-            first_name[node] = first_name.get(source, source)
-            latest_name[first_name[node]] = node
+    def chains(self) -> list[Chain]:
+        """From the last to the first."""
+        found = []
+        for root in reversed(self.nodes):
+            if (
+                root in self._free
+                and self._may_be_stored(root)
+                and (chain := self._ending_at(root))
+            ):
+                self._free -= set(chain.steps)
+                found.append(chain)
+        return found
 
 
 def find_chains(dynamo_graph: fx.Graph, most_results: int = MAX_RESULTS) -> list[Chain]:
-    """From the last to the first."""
-    return list(_Partition(list(dynamo_graph.nodes), most_results).chains())
+    return Partition(dynamo_graph, most_results).chains()

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from autoselect.core.tolerance import Tolerance
+from autoselect.formula.program import TOTALS
 from autoselect.model import partition, places
 from autoselect.model.call_site import region_function
-from autoselect.model.partition import Chain
+from autoselect.model.chain import Chain
 from autoselect.region import graph
 from autoselect.region.names import common_name
 from autoselect.region.original import TracedCode, as_module
@@ -24,16 +25,20 @@ class Call(NamedTuple):
 
 
 def region_in(chain: Chain) -> Region:
-    code = TracedCode(as_module(chain.operands, chain.steps, chain.results))
+    reducing = [number for number, step in enumerate(chain.steps) if step in chain.reducing]
+    module = as_module(chain.operands, chain.steps, chain.results)
+    code = TracedCode(module, reducing, ends_in_total=chain.extent in TOTALS)
     calls = tuple(
         graph.name(step) + ("_" if graph.writes_in_place(step) else "") for step in chain.steps
     )
-    location = graph.location(chain.first_site)
-    return Region(chain.formula, len(chain.operands), code, calls, chain.destination, location)
+    place = graph.location(chain.first_site)
+    more = chain.extent, chain.destinations, chain.private, chain.keeps_bits
+    return Region(chain.formula, len(chain.operands), code, calls, place, *more)
 
 
 def place_of(chain: Chain, region: Region) -> Place:
-    return places.of_node(chain.first_site, common_name(region.recognised), region.name)
+    place = places.of_node(chain.first_site, common_name(region.recognised), region.name)
+    return place._replace(ending=chain.ending)
 
 
 def put_in_place(chain: Chain, call: Call) -> None:

@@ -8,16 +8,18 @@ from torch import fx
 from autoselect.catalogue import tracing
 from autoselect.catalogue.registry import ops_with_alias
 from autoselect.core.dtypes import FLOATS, dtype_name
-from autoselect.model import dynamo_internals, losses, places
-from autoselect.model.partition import Chain
+from autoselect.model import dynamo_internals, endings, losses, places, steps
+from autoselect.model.chain import Chain
+from autoselect.model.partition import Partition
 from autoselect.model.places import Note
 from autoselect.region import graph
-from autoselect.region.roundings import feeding_roundings
-from autoselect.runtime.call_counts import GRAPH_BREAK, Place
+from autoselect.region.readers.call import NotFusable
+from autoselect.runtime.call_counts import GRAPH_BREAK, NO_REGION, Place
 
 _EXPLAINED = "Explanation: "
 _PLAINER = {"step_unsupported": "Dynamo stopped at this line, as for a break in code that it calls"}
 _FUSED_BY_TORCH = ("transformer_encoder_layer_fwd", "native_multi_head_attention")
+_MOST_TOLD = 3
 _IN_A_SUBGRAPH = "it lies inside an autograd.Function, a torch.cond or the like"
 
 
@@ -40,16 +42,21 @@ def _op_name(node: fx.Node) -> str | None:
     return name if is_op else None
 
 
-def _reason(node: fx.Node, feeding: set[fx.Node]) -> str:
+def _reason(node: fx.Node, partition: Partition) -> str:
     if (dtype := dtype_name(graph.value(node).dtype)) not in FLOATS:
         return f"unsupported dtype: no kernel takes {dtype}"
-    if node in feeding:
+    if rounding := partition.feeding.get(node):
+        line = (graph.location(rounding) or "").rpartition(":")[2]
+        where = f"`{endings.step_name(rounding)}`" + (line and f" on line {line}")
         return (
-            "its result decides an integer, a comparison or an unknown step, as its last bit could"
+            f"its result decides an integer, a comparison or an unknown step ({where}), "
+            "as its last bit could"
         )
     if graph.name(node) == losses.NAME:
         return losses.LIMITS
-    return "no kernel takes these arguments, as for a dimension but the last, or integer operands"
+    if isinstance(refusal := partition.readings[node], NotFusable):
+        return endings.why_no_step(node, refusal)
+    return "no kernel takes these arguments" if _op_name(node) else endings.ONE_STEP
 
 
 def notes_inside(module: fx.GraphModule, call: fx.Node) -> Iterator[Note]:
@@ -65,13 +72,27 @@ def notes_inside(module: fx.GraphModule, call: fx.Node) -> Iterator[Note]:
                 yield places.of_node(node, name), _IN_A_SUBGRAPH
 
 
-def notes_on(module: fx.GraphModule, chains: Sequence[Chain]) -> Iterator[Note]:
-    nodes, taken = list(module.graph.nodes), {step for chain in chains for step in chain.steps}
-    feeding = feeding_roundings(nodes)
-    for node in nodes:
-        result = graph.value(node)
-        is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
-        if is_float and node not in taken and (name := _op_name(node)):
-            yield places.of_node(node, name), _reason(node, feeding)
+def _why_no_region(results: Sequence[fx.Node], partition: Partition) -> Iterator[Note]:
+    """One note, on the first few kinds of step."""
+    first = {endings.step_name(node): node for node in reversed(results) if steps.does_work(node)}
+    told = list(first.items())[::-1][:_MOST_TOLD]
+    if told:
+        reasons = (f"`{name}`: {_reason(node, partition)}" for name, node in told)
+        yield places.of_node(told[0][1], NO_REGION), ". ".join(reasons)
+
+
+def notes_on(
+    module: fx.GraphModule, partition: Partition, chains: Sequence[Chain], is_told: bool
+) -> Iterator[Note]:
+    """`is_told` says whether the graph has a note already."""
+    taken = {step for chain in chains for step in chain.steps}
+    calls = (node for node in partition.nodes if node.op.startswith("call") and node not in taken)
+    results = [node for node in calls if isinstance(graph.value(node), torch.Tensor)]
+    for node in results:
+        if graph.value(node).is_floating_point() and (name := _op_name(node)):
+            is_told = True
+            yield places.of_node(node, name), _reason(node, partition)
     if ending := dynamo_internals.break_that_ends(module):
         yield graph_break(*ending)
+    elif not (chains or is_told):
+        yield from _why_no_region(results, partition)

@@ -19,6 +19,17 @@ def agree_despite_order(got: Tensor, expected: Tensor) -> bool:
     return torch.allclose(got, expected, rtol=0, atol=slack, equal_nan=True)
 
 
+def is_sum_of(got: Tensor, terms: Tensor, divisor: int = 1) -> bool:
+    """Over the dimensions that `got` lacks, in any order. Near overflow, any value will do."""
+    expected, size = (
+        x.sum_to_size(got.shape) / divisor for x in (terms.float(), terms.float().abs())
+    )
+    form = torch.finfo(got.dtype)
+    allowed = 1e-4 * size + form.eps * (expected.abs() + form.tiny)
+    is_near = (got.detach().float() - expected).abs() <= allowed
+    return bool((is_near | ~(size < form.max / 2)).all())
+
+
 def agree_to_last_place(got: Array, expected: Array, dtype: torch.dtype) -> bool:
     """Of two kernels of torch's for one function, such as `2 ** x` and exp2."""
     form = torch.finfo(dtype)

@@ -10,7 +10,7 @@ from autoselect.precision.verdict import UNWRITTEN, Verdict, worst_of
 
 #: It is part of every key. Raise it with any change to a probe, a reference, a bound or a rule, so
 #: that stored decisions are made again. tests/precision/test_gate_version.py holds you to that.
-GATE_VERSION = 1
+GATE_VERSION = 2
 
 
 class Oracle(Protocol):

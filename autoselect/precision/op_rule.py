@@ -16,6 +16,9 @@ from autoselect.precision.gate import Oracle
 from autoselect.precision.rows import RowOracle, probe_rows
 from autoselect.precision.values import ValueOracle
 
+# As layer_norm's, since a user's op may subtract a row's mean too.
+_USERS_ROW_SLACK = 1e-5
+
 
 @dataclass(eq=False)
 class Specification:
@@ -27,8 +30,7 @@ class Specification:
     reference: Function
     _: KW_ONLY
     built_in: bool = False
-    #: Whether each result depends on a whole row. Further operands then have one value a column.
-    reduces: bool = False
+    of_rows: bool = False
     #: Whether it may be a last place off where torch's result is exact. Not in model code.
     may_be_inexact: bool = False
     #: Slack that `strict` ignores: a user's atol, and inputs that are not checked.
@@ -40,6 +42,11 @@ class Specification:
     domain: tuple[float, float] | None = None
     #: Whether the sign of a zero counts under every tolerance.
     signs_zero: bool = False
+
+    @property
+    def reduces(self) -> bool:
+        """Whether each result depends on a whole row."""
+        return self.of_rows
 
     def bound(self, tolerance: str | Tolerance, dtype: str) -> Bound:
         bound = bound_for(tolerance, dtype, self.atol)
@@ -67,12 +74,13 @@ class OpRule:
         """`kinds` describe a row op's rows."""
         op, dtype = self.op, dtype_name(operands[0].dtype)
         if op.reduces:
-            operands = [operands[0], *(by_column.reshape(-1) for by_column in operands[1:])]
+            operands = [operands[0], *(x.squeeze(0) for x in operands[1:])]
         theirs = op.incumbent(*(operand.clone() for operand in operands))
         basis = (operands, op.reference, theirs, dtype, op.bound(self.tolerance, dtype))
-        if op.reduces:
-            return RowOracle(*basis, op.row_slack, kinds)
         # A user's reference is what we replace, so its own overflow is no fault of a variant.
+        if op.reduces:
+            slack = op.row_slack if op.built_in else _USERS_ROW_SLACK
+            return RowOracle(*basis, slack, kinds, may_share_faults=not op.built_in)
         return ValueOracle(*basis, op.is_exempt, op.domain, may_share_faults=not op.built_in)
 
     def on_probes(self, operands: Sequence[Any], layout: Layout) -> Iterator[ValueOracle]:

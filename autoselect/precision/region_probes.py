@@ -29,7 +29,7 @@ def _varying(operands: Sequence[Any], layout: Layout) -> dict[int, torch.Tensor]
 
 
 def _float_dtype(operand: torch.Tensor) -> torch.dtype:
-    return torch.float32 if operand.dtype == torch.bool else operand.dtype
+    return operand.dtype if operand.is_floating_point() else torch.float32
 
 
 def as_scalar(operand: torch.Tensor) -> torch.Tensor:
@@ -40,8 +40,13 @@ def as_scalar(operand: torch.Tensor) -> torch.Tensor:
 def _with_callers_scalars(
     made: dict[int, torch.Tensor], operands: Sequence[Any], layout: Layout
 ) -> Case:
-    """Values that were made for a mask become one, by their sign."""
-    made = {k: v > 0 if operands[k].dtype == torch.bool else v for k, v in made.items()}
+    """Values that were made for a mask become one, by their sign. Indices go all over the row."""
+    for k, values in made.items():
+        if operands[k].dtype == torch.bool:
+            made[k] = values > 0
+        elif operands[k].dtype == torch.int64:
+            rows = torch.arange(len(values), device="cpu")[:, None]
+            made[k] = torch.where(rows % 4 == 0, 0, -(rows**3)) % layout.columns
     return [
         made[k].to(x.device) if k in made else x if access == "number" else as_scalar(x)
         for k, (x, access) in enumerate(zip(operands, layout.accesses, strict=True))

@@ -1,7 +1,7 @@
 """The rule for a region: its kernels are judged as a whole, against the user's own code."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from autoselect.core.calls import as_results
 from autoselect.core.dtypes import FLOATS, dtype_name, narrowest
 from autoselect.core.tolerance import Tolerance
 from autoselect.formula import tree
+from autoselect.formula.program import TOTALS, Extent
 from autoselect.formula.tree import Node
 from autoselect.precision import region_probes, trial_data
 from autoselect.precision.bounds import Bound, bound_for, lost, tensor_errors
@@ -31,6 +32,9 @@ from autoselect.precision.region_probes import Case
 from autoselect.precision.steps import AfterStep, Nudge, Original, as_it_is, nan_unless_exact
 from autoselect.precision.verdict import IN_GRADIENT, Verdict, not_exact, worst_of
 
+# Sums of whole numbers up to this are exact in any order.
+_SMALL_WHOLE = 64
+
 
 class RegionRule:
     """For a region as one call reached it."""
@@ -41,7 +45,8 @@ class RegionRule:
         self,
         original: Original,
         written: Node,
-        destination: int | None,
+        extent: Extent,
+        destinations: Collection[int],
         operands: Sequence[Any],
         layout: Layout,
         tolerance: str | Tolerance,
@@ -50,7 +55,8 @@ class RegionRule:
     ) -> None:
         """`slack` is the largest `atol` of its ops. `wanted` are the operands with a gradient."""
         self.original, self.wanted, self.reduces = original, wanted, layout.reduces
-        self._tolerance, self.slack, self._destination = tolerance, slack, destination
+        self._tolerance, self.slack = tolerance, slack
+        self._extent, self._destinations = extent, destinations
         self.results, self._dtype = len(tree.results(written)), getattr(torch, written.dtype)
         self._device = next(x.device for x in operands if torch.is_tensor(x))
         self._forms = {
@@ -68,13 +74,17 @@ class RegionRule:
         return self.original.digest
 
     def table(self, every_value: Tensor) -> Tensor:
-        return self.original.run(every_value)
+        table: Tensor = self.original.on_matrices(every_value[None].clone())
+        return table.reshape(-1)
 
     def bound(self, dtype: str) -> Bound:
         return bound_for(self._tolerance, dtype, self.slack)
 
     def incoming_gradient(self, layout: Layout) -> Any:
-        return trial_data.noise_like(layout.empty(self._dtype, self._device), 99, positive=False)
+        """Of the result's extent. A total's is that of each term, and is 16-bit data widened."""
+        like = layout.empty(self._dtype, self._device, self._extent)
+        grad: Any = trial_data.noise_like(like, 99, positive=False)
+        return grad.to(self._dtype).float() if self._extent in TOTALS else grad
 
     def _oracle(self, case: Case, by_value: bool = True) -> "RegionOracle":
         if not self.wanted:
@@ -104,18 +114,15 @@ class RegionRule:
         return RegionOracle(self, list(operands), grad)
 
     def _as_given(self, matrix: Tensor, position: int, shape: Sequence[int]) -> Tensor:
-        """With the rank and the broadcasts that the code is written for."""
+        """With the broadcasts that the code is written for."""
         rank, *spans = self._forms[position]
-        if position == self._destination:
+        if position in self._destinations:
             matrix = matrix.clone()
         if rank == 0 and matrix.numel() == 1:  # Such a tensor does not widen the result.
             return matrix.reshape(())
-        matrix = matrix.expand(
+        return matrix.expand(
             [n if spanned else -1 for n, spanned in zip(shape, spans, strict=True)]
         )
-        if not self.reduces:
-            return matrix
-        return matrix[0] if rank == 1 else matrix[(None,) * (rank - 2)]
 
     def outputs(
         self, code: Callable[..., Any], case: Case, shape: Sequence[int], grad: Tensor | None
@@ -130,12 +137,13 @@ class RegionRule:
             given = [
                 self._as_given(x, k, shape) if k in self._forms else x for k, x in enumerate(leaves)
             ]
-            *earlier, result = (x.reshape(shape) for x in as_results(code(*given)))
+            *earlier, result = as_results(code(*given))
             if grad is None:
-                return [flat64(x) for x in (*earlier, result)]
+                return [flat64(x, shape) for x in (*earlier, result)]
+            result, incoming = torch.broadcast_tensors(result, grad.to(result))
             inputs = [leaves[k] for k in wanted]
-            found = torch.autograd.grad(result, inputs, grad.to(result), materialize_grads=True)
-        return [flat64(x) for x in (result, *found)]
+            found = torch.autograd.grad(result, inputs, incoming, materialize_grads=True)
+        return [flat64(result, shape), *map(flat64, found)]
 
 
 class RegionOracle:
@@ -146,7 +154,7 @@ class RegionOracle:
     ) -> None:
         self.operands, self.layout, self.grad = case, layout_of(case, rule.reduces), grad
         self._rule, self._by_value = rule, by_value
-        self.original = rule.outputs(rule.original.run, case, self.layout.shape, grad)
+        self.original = rule.outputs(rule.original.on_matrices, case, self.layout.shape, grad)
         self._truth = self._in_float64()
 
     def _in_float64(self, after: AfterStep = as_it_is) -> list[Array]:
@@ -170,6 +178,11 @@ class RegionOracle:
     def _has_infinite_operand(self) -> Mask:
         tensors = [x for x in self.operands if isinstance(x, Tensor)]
         return np.logical_or.reduce([np.isinf(flat64(x, self.layout.shape)) for x in tensors])  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _is_of_whole_numbers(self) -> bool:
+        rows = (flat64(x) for x in self.operands if isinstance(x, Tensor) and x.shape[-1] > 1)
+        return all(np.all((x % 1 == 0) & (np.abs(x) <= _SMALL_WHOLE)) for x in rows)
 
     @functools.cached_property
     def _of_exact_steps(self) -> list[Array]:
@@ -201,6 +214,8 @@ class RegionOracle:
 
     def _is_inexact(self, index: int, got: Array, dtype: str) -> Mask:
         theirs = self.original[index]
+        if self._rule.reduces and not self._is_of_whole_numbers:  # Then an exact sum is luck.
+            return np.zeros(len(theirs), dtype=bool)
         # A 0 need not be the true value: in the tail of gelu even float64 cancels.
         wrong: Mask = (theirs == self._truth[index]) & (got != theirs) & (theirs != 0)
         wrong &= self._rule.bound(dtype).keeps_exact
@@ -250,8 +265,9 @@ class RegionOracle:
     def judge(self, results: Sequence[Tensor]) -> Verdict:
         """Any gradients follow the results, and have their shape, as the kernels write them."""
         results, gradients = results[: self._rule.results], results[self._rule.results :]
+        shape = self.layout.shape
         verdicts = [
-            self._verdict(index, flat64(result), dtype_name(result.dtype), self.layout.shape)
+            self._verdict(index, flat64(result, shape), dtype_name(result.dtype), shape)
             for index, result in enumerate(results)
         ]
         for index, terms in enumerate(gradients, 1):

@@ -93,20 +93,30 @@ class RowOracle(ValueOracle):
         bound: Bound,
         row_slack: float,
         kinds: Sequence[str] = (),
+        may_share_faults: bool = False,
     ) -> None:
-        self._columns = columns = incumbent.shape[-1]
-        self._kinds = kinds
+        self._columns = columns = inputs[0].shape[-1]
+        self._kinds, rows = kinds, len(inputs[0])
+
+        def at_every_element(result: torch.Tensor) -> torch.Tensor:
+            return result.reshape(rows, -1).expand(rows, columns)
 
         def of_rows(*flat: torch.Tensor) -> torch.Tensor:
-            return reference(*(values.view(-1, columns) for values in flat))
+            return at_every_element(reference(*(values.view(-1, columns) for values in flat)))
 
         # Flushing is excused value by value, which has no meaning here.
         bound = replace(bound, may_flush_subnormals=False)
-        super().__init__(inputs, of_rows, incumbent, dtype, bound)
+        theirs = at_every_element(incumbent)
+        super().__init__(inputs, of_rows, theirs, dtype, bound, may_share_faults=may_share_faults)
         squares = np.nan_to_num(self.expected, posinf=0, neginf=0).reshape(-1, columns) ** 2
         share = 0.0 if bound.strict else row_slack
         self._row_slack = np.repeat(share * np.sqrt(squares.mean(axis=1)), columns) if share else 0
         self.allowed += self._row_slack
+
+    def _judge(self, got: Array, may_be_inexact: bool = False) -> Verdict:
+        """It may be given one value for each row."""
+        is_whole = len(got) == len(self.expected)
+        return super()._judge(got if is_whole else np.repeat(got, self._columns), may_be_inexact)
 
     def _lost(self, got: Array) -> Mask:
         """A value that nearly equals its row's mean is rounding noise in the original too."""

@@ -53,5 +53,8 @@ class Original(Protocol):
     @property
     def rounding_steps(self) -> Sequence[int]: ...
 
+    def on_matrices(self, *operands: Any) -> Any:
+        """On [rows or 1, columns or 1]. So are its results, which for a total are the terms."""
+
     def in_float64(self, operands: Sequence[Any], after: AfterStep = as_it_is) -> Any:
-        """On float64 CPU tensors. A cast still rounds, but what follows it is float64 again."""
+        """The same in float64, on the CPU. A cast still rounds, but what follows is wide again."""

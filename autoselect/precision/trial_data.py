@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from autoselect.backends.layout import Argument, Layout
+from autoselect.formula.program import Extent
 
 SAMPLED_ELEMENTS = 2**16
 _NOISE_LENGTH = 65_521  # A prime, so that rows do not repeat each other.
@@ -75,6 +76,7 @@ def noise_like(
     noise += np.copysign(np.float32(0.01), noise)
     values = noise > 0 if operand.dtype == torch.bool else np.abs(noise) if positive else noise
     values = _within(domain, noise) if domain else values
+    values = values * (operand.dtype != torch.int64)  # An index that every row has.
     block = torch.from_numpy(values).to(operand.device, operand.dtype)
     return block.repeat(-(-length // len(noise))).as_strided(operand.shape, operand.stride())
 
@@ -115,12 +117,13 @@ class Sample:
             for position, x in enumerate(operands)
         ]
 
-    def of_output(self, output: torch.Tensor) -> torch.Tensor:
+    def of_output(self, output: torch.Tensor, extent: Extent = "elements") -> torch.Tensor:
         """Read by its own strides, as its user will read it."""
         layout = self._layout
-        if not layout.is_of(output):
-            output = layout.empty(output.dtype, output.device).copy_(output)
-        return self._pick(output, layout.reading([None]), 0)
+        output = output.reshape(layout.shape_of(extent))
+        if extent != "elements" or not layout.is_of(output):
+            output = layout.empty(output.dtype, output.device, extent).copy_(output)
+        return self._pick(output, layout.reading([extent]), 0)
 
 
 def _poisoned(output: torch.Tensor, attempt: int) -> list[tuple[torch.Tensor, int]]:

@@ -42,9 +42,13 @@ class BuiltKernel(Built):
     def run(
         self, operands: Sequence[Argument], layout: Layout, settings: LaunchSettings
     ) -> list[Tensor] | None:
-        """Into new, poisoned outputs. None if part of one was left unwritten."""
-        device = next(x.device for x in operands if isinstance(x, Tensor))
-        outputs = [layout.empty(dtype, device) for dtype in self.dtypes]
+        """Into new, poisoned outputs, with a total's terms. None if part of one was unwritten."""
+        device, layout = (
+            next(x.device for x in operands if isinstance(x, Tensor)),
+            layout.with_terms,
+        )
+        forms = zip(self.dtypes, self.program.output_extents, strict=True)
+        outputs = [layout.empty(dtype, device, extent) for dtype, extent in forms]
         launch = self.launch(layout, settings)
         return outputs if trial_data.fills(outputs, lambda: launch(*outputs, *operands)) else None
 
@@ -58,5 +62,6 @@ class BuiltKernel(Built):
             return None
         gradients = [layout.empty(dtype, grad.device) for dtype in backward.dtypes]
         given = backward.arguments(operands, results[0], grad)
-        write = partial(kernel.bind(backward.layout(layout), settings), *gradients, *given)
+        launch = kernel.bind(backward.layout(layout.with_terms), settings)
+        write = partial(launch, *gradients, *given)
         return [*results, *gradients] if trial_data.fills(gradients, write) else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from autoselect.catalogue.definition import Definition
 from autoselect.core.errors import UnsupportedError
 from autoselect.formula import tree
-from autoselect.formula.primitives import PRIMITIVES
+from autoselect.formula.primitives import PRIMITIVES, REDUCTIONS
 from autoselect.formula.terms import BOTH_BOUNDS, Term
 from autoselect.formula.tree import Node
 from autoselect.region import references
@@ -45,25 +45,56 @@ def _passed_back(node: Node, g: Term) -> list[tuple[Node, Term | None]]:
         args = (*args[0].args, args[1])
         parts = _clamp_between(g, *_terms(args))
     else:
-        derivative = (node.value if node.op == "site" else PRIMITIVES[node.op]).derivative
+        is_named = node.op in ("site", "composite")
+        derivative = (node.value if is_named else PRIMITIVES[node.op]).derivative
         if derivative is None:
             raise UnsupportedError("the gradient of one of its steps is left to autograd")
         parts = derivative(g, *_terms([node, *args]))
     return list(zip(args, parts, strict=True))
 
 
-def gradients(region: Node, grad: Node, wanted: Sequence[Node]) -> list[Node]:
-    """One formula for each wanted input, at the shape of the result.
+def step_by_step(root: Node) -> Node:
+    """With each composite that has no derivative, and each user's row op, written out."""
 
-    Summing over a broadcast is linear, so it waits: until a row's sum, or else for autograd.
+    def change(node: Node) -> Node:
+        if node.op == "composite" and node.value.derivative is None:
+            formula = node.value.formula
+        elif node.op == "site" and not node.value.built_in and node.value.reduces:
+            formula = references.formula(node.value)
+        else:
+            return node
+        return tree.convert(tree.substitute(step_by_step(formula), node.args), node.dtype)
+
+    return tree.transform(root, change)
+
+
+def _add(adjoints: dict[Node, Term], node: Node, part: Term | None) -> None:
+    if part is not None:
+        adjoints[node] = adjoints[node] + part if node in adjoints else part
+
+
+def gradients(
+    region: Node, grad: Node, wanted: Sequence[Node], is_by_row: bool = False
+) -> list[Node]:
+    """One formula for each wanted input, at every element. `is_by_row` is for one result a row.
+
+    Summing over a broadcast is linear, so it waits: until a row's reduction, or else until the end.
+    A gradient that is already a whole row's is kept apart from those that have yet to be summed.
     """
-    adjoints = {region: Term(grad, "float32")}
+    region = step_by_step(region)
+    of_elements: dict[Node, Term] = {}
+    of_rows: dict[Node, Term] = {}
+    (of_rows if is_by_row else of_elements)[region] = Term(grad, "float32")
     for node in reversed(tree.walk(region)):
-        if node not in adjoints or not node.args or node.dtype == "bool":
+        if node.op == "input" and (whole := of_rows.get(node)):
+            _add(of_elements, node, whole.column().compare("eq", 0).where(whole, 0))
+        if not node.args or node.dtype == "bool":
             continue
-        for arg, part in _passed_back(node, adjoints[node]):
-            if part is not None:
-                adjoints[arg] = adjoints[arg] + part if arg in adjoints else part
-    if not all(operand in adjoints for operand in wanted):
+        if node.op in REDUCTIONS:
+            _add(of_rows, node, of_elements[node].apply("sum") if node in of_elements else None)
+        for adjoints in [of_rows] if node.op in REDUCTIONS else [of_elements, of_rows]:
+            for arg, part in _passed_back(node, adjoints[node]) if node in adjoints else ():
+                _add(of_elements if node.op in REDUCTIONS else adjoints, arg, part)
+    if not all(operand in of_elements for operand in wanted):
         raise UnsupportedError("an operand that needs a gradient is only compared")
-    return [adjoints[operand].node for operand in wanted]
+    return [of_elements[operand].node for operand in wanted]

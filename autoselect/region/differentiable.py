@@ -23,7 +23,8 @@ _KERNEL_MARK = torch.empty((0, 7919), dtype=torch.uint8, device="cpu")
 class Differentiable:
     """`reads` are the operands that `gradients` needs.
 
-    The caller may overwrite whatever the original does not save, so such an operand is copied.
+    The caller may overwrite whatever the original does not save, so such an operand is copied,
+    unless it is `private`.
     Whatever the original does save is saved here too, so that overwriting it raises as it did.
     """
 
@@ -35,12 +36,13 @@ class Differentiable:
         original: Function,
         spec: OutputSpec,
         operands: Sequence[Any],
+        private: Collection[int] = (),
     ) -> None:
         self.forward, self._gradients, self._original = forward, gradients, original
         tensors = {k: x for k, x in enumerate(operands) if isinstance(x, Tensor)}
         self.saved = [k for k in tensors if k in reads or k in spec.saved]
         self.saves_result = spec.saves_result
-        self._copied = [k for k in self.saved if k not in spec.saved]
+        self._copied = [k for k in self.saved if k not in spec.saved and k not in private]
         self._wanted = [k for k, x in tensors.items() if x.requires_grad]
         self._forms = {k: (x.shape, x.dtype) for k, x in tensors.items()}
         self._autocast = autocast_dtype(next(iter(tensors.values())).device.type)

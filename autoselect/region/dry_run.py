@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoselect.backends.layout import row_major_strides
+from autoselect.backends.layout import Form, Layout, row_major_strides
 from autoselect.core.autograd import autocast_dtype, own_autograd
 from autoselect.core.calls import MAX_PLANS, Function, as_results
 from autoselect.core.torch_internals import base_of, writes_to
+from autoselect.formula.program import Extent
 from autoselect.precision import trial_data
 
 
@@ -22,6 +23,9 @@ class OutputSpec:
     dtype: torch.dtype
     #: None if the result is row-major.
     strides: tuple[int, ...] | None = None
+    #: For each dimension of the result, the operands' one that it is, or None if its size is 1.
+    #: None if the result has the operands' shape.
+    dims: tuple[int | None, ...] | None = None
     #: The operands that it wrote into, and those whose memory the result shares.
     written: frozenset[int] = frozenset()
     aliased: frozenset[int] = frozenset()
@@ -35,8 +39,33 @@ class OutputSpec:
     def results(self) -> tuple["OutputSpec", ...]:
         return (*self.earlier, self)
 
-    def strides_for(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return row_major_strides(shape) if self.strides is None else self.strides
+    def form(self, layout: Layout) -> Form:
+        shape = layout.shape
+        if self.dims is not None:
+            shape = tuple(1 if dim is None else shape[dim] for dim in self.dims)
+        return shape, self.strides or row_major_strides(shape), self.dtype
+
+    def strides_for(self, layout: Layout) -> tuple[int, ...]:
+        """Those that the layout must have, for a kernel to write the result in its own order."""
+        _, strides, _ = self.form(layout)
+        if self.dims is None:
+            return strides
+        steps = {dim: step for dim, step in zip(self.dims, strides, strict=True) if dim is not None}
+        if not steps:
+            return layout.strides
+        row = 1 if len(layout.shape) - 1 in steps else layout.shape[-1]
+        return tuple(steps[dim] * row if dim in steps else 1 for dim in range(len(layout.shape)))
+
+
+def _form_of(result: Tensor, shape: tuple[int, ...], extent: Extent) -> OutputSpec | None:
+    """None unless it has the sizes that a kernel would give it."""
+    kept = {"elements": shape, "row values": shape[:-1]}.get(extent, ())
+    if [n for n in result.shape if n != 1] != [n for n in kept if n != 1]:
+        return None
+    long = (dim for dim, size in enumerate(kept) if size != 1)
+    dims = tuple(None if size == 1 else next(long) for size in result.shape)
+    strides = None if result.stride() == row_major_strides(result.shape) else result.stride()
+    return OutputSpec(result.dtype, strides, None if result.shape == shape else dims)
 
 
 def _arrangement(x: Tensor) -> tuple[object, ...]:
@@ -52,8 +81,8 @@ def _is_part_of(tensor: Tensor, whole: object) -> bool:
 class DryRuns:
     """Remembers each spec. A row-major result is taken to hold for other sizes as well."""
 
-    def __init__(self, original: Function, may_write: bool) -> None:
-        self._original, self._may_write = original, may_write
+    def __init__(self, original: Function, may_write: bool, extent: Extent) -> None:
+        self._original, self._may_write, self._extent = original, may_write, extent
         self._known: dict[tuple[object, ...], OutputSpec] = {}
 
     def output_spec(
@@ -96,15 +125,12 @@ class DryRuns:
                 return None
         # The graph holds the hook, so what stays in its list would never be freed.
         kept, saved[:] = list(saved), []
-        for x in results:
-            if type(x) is not Tensor or x.shape != shape or x.requires_grad != training:
-                return None
-        if any(writes_to(x) != version for x, version in kept):
+        if any(type(x) is not Tensor or x.requires_grad != training for x in results):
             return None
-        *earlier, last = (
-            OutputSpec(x.dtype, None if x.stride() == row_major_strides(shape) else x.stride())
-            for x in results
-        )
+        forms = [form for x in results if (form := _form_of(x, shape, self._extent))]
+        if len(forms) < len(results) or any(writes_to(x) != version for x, version in kept):
+            return None
+        *earlier, last = forms
         overlaps = (k for k, x in tensors.items() for y in results if trial_data.overlap(y, x))
         return replace(
             last,

@@ -21,6 +21,7 @@ Axis = tuple[Definition, str]
 # Given a site and its arguments in float32, it gives what computes the site.
 AtSite = Callable[[Node, list[Node]], Node]
 
+_MAY_END_IN_A_PRODUCT = ("site", "composite", "mul", "div", "div_rn", "pow")
 _ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
@@ -87,13 +88,50 @@ def picked(labels: Mapping[Axis, str], candidate: Candidate) -> AtSite:
     return lambda site, args: site.value.formula(picks[labels[site.value, site.dtype]], args)
 
 
+def _gathered_first(value: Node, index: Node) -> Node:
+    """A gather of the operands in the place of one of `value`, which saves a pass over the row."""
+    at_index: dict[Node, Node] = {}
+    for node in tree.walk(value):
+        if node.op == "input":
+            gathered = tree.node("gather", "float32", [tree.convert(node, "float32"), index])
+            at_index[node] = tree.convert(_expanded(gathered), node.dtype)
+        elif node.op in primitives.REDUCTIONS:
+            at_index[node] = node
+        else:
+            args = [at_index[arg] for arg in node.args]
+            at_index[node] = tree.node(node.op, node.dtype, args, node.value)
+    return at_index[value]
+
+
+def _expanded(node: Node) -> Node:
+    primitive = primitives.PRIMITIVES.get(node.op)
+    if primitive is None or primitive.expansion is None:
+        return node
+    return primitive.expansion(*(Term(arg, "float32") for arg in node.args)).node  # type: ignore[no-any-return]
+
+
+def _computed(step: Node, at_site: AtSite | None) -> Node:
+    """In primitives alone, unless there is no `at_site`. Its arguments are that already."""
+    if step.op == "site" and at_site:
+        return at_site(step, list(step.args))
+    if step.op == "composite" and (at_site or not step.value.incumbent):
+
+        def inner(node: Node) -> Node:
+            return tree.convert(_computed(node, at_site), node.dtype)
+
+        return tree.substitute(tree.transform(step.value.formula, inner), step.args)
+    if step.op == "gather":
+        return _gathered_first(*step.args) if at_site else _expanded(step)
+    return _expanded(step)
+
+
 def lower(
-    root: Node,
-    at_site: AtSite,
-    device: torch.device,
-    rounds_every_step: bool = False,
+    root: Node, at_site: AtSite | None, device: torch.device, rounds_every_step: bool = False
 ) -> Node:
-    """Each step is computed in float32, and its result is rounded as eager rounds it."""
+    """Each step is computed in float32, and its result is rounded as eager rounds it.
+
+    With no `at_site`, it is for torch to evaluate, and keeps the steps that torch has whole.
+    """
     unfenced = set() if rounds_every_step else _only_scaled(root)
     wanted = tree.results(root)
     wide: dict[Node, Node] = {}
@@ -101,7 +139,7 @@ def lower(
         if node.op == "results":
             return tree.together([tree.convert(wide[result], result.dtype) for result in wanted])
         args = [wide[arg] for arg in node.args]
-        if node.op == "site":
+        if node.op == "site" and at_site:
             result = at_site(node, args)
         elif node.op == "scalar":
             result = _scalar(node, args[0], device)
@@ -109,14 +147,12 @@ def lower(
             result = tree.convert(args[0], node.dtype)
         elif node.op == "input" or node.dtype == "bool":
             result = tree.node(node.op, node.dtype, args, node.value)
-        elif node.args and (expansion := primitives.PRIMITIVES[node.op].expansion):
-            result = expansion(*(Term(arg, "float32") for arg in args)).node
         else:
-            result = tree.node(node.op, "float32", args, node.value)
-        if node is not root and node.op != "scalar" and node.value != PART_OF_SUM:
+            result = _computed(tree.node(node.op, "float32", args, node.value), at_site)
+        if node is not root and node.op not in ("scalar", "const") and node.value != PART_OF_SUM:
             if node.dtype in HALVES:
                 result = tree.convert(result, node.dtype)
-            elif node not in unfenced and node.op in ("site", "mul", "div", "sin", "cos", "pow"):
+            elif node not in unfenced and node.op in _MAY_END_IN_A_PRODUCT:
                 result = tree.node("fence", result.dtype, [result])
         is_final = node is root or node.dtype == "bool"
         wide[node] = result if is_final else tree.convert(result, "float32")
@@ -131,7 +167,10 @@ def describe(region: Node, operands: int) -> str:
             return f"{short_name(node.dtype)}{args[0]}"
         if node.op == "site":
             args = [*args, *(p for p in node.value.unusual_parameters if "=" in p)]
-        function = node.value.name if node.op == "site" else node.op.removesuffix("_nan")
+        if node.op == "composite":
+            args = [*args, *node.value.parameters]
+        is_named = node.op in ("site", "composite")
+        function = node.value.name if is_named else node.op.removesuffix("_nan")
         return f"{short_name(node.dtype) if node.op == 'cast' else function}({', '.join(args)})"
 
     names = [f"x{k}" for k in range(operands)]

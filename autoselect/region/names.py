@@ -1,7 +1,7 @@
 """What people call a region."""
 
 from autoselect.formula import tree
-from autoselect.formula.terms import sites, unmarked
+from autoselect.formula.terms import is_identity, sites, unmarked
 from autoselect.formula.tree import Node
 
 # An activation times a second operand.
@@ -33,6 +33,9 @@ def _gated(root: Node) -> str | None:
 def common_name(formula: Node) -> str:
     """A layer's usual name, or else the names of its ops."""
     *earlier, last = tree.results(tree.without("cast", unmarked(formula)))
-    ops = dict.fromkeys(_NORMS.get(site.value.name, site.value.name) for site in sites(formula))
+    named = (node for node in tree.walk(formula) if node.op in ("site", "composite"))
+    ops = dict.fromkeys(_NORMS.get(n.value.name, n.value.name) for n in named if not is_identity(n))
     name = _written_out_norm(last) or _gated(last) or " + ".join(ops)
+    if not name:
+        return "arithmetic"
     return f"add + {name}" if any(result.op == "add" for result in earlier) else name

@@ -67,14 +67,13 @@ class OpSubject(TensorSubject):
         space = search_among(labels, self)
         fenced = plainest_and_cheapest(root, labels, space, self)
         written = tuple(tree.without("fence", formula) for formula in fenced)
-        as_written = [] if labels else [Candidate(())]
-        return replace(space, listed=[*as_written, *self._invented(written), *tables])
+        return replace(space, listed=[*space.listed, *self._invented(written)])
 
     def _of_its_values_alone(self, obstacle: str, tables: list[Candidate]) -> SearchSpace:
         """For a reference that cannot be traced."""
         excluded = [Outcome(AS_WRITTEN, "unsupported", reason=obstacle)]
         fitted = self._invented(()) if self.domain else []
-        if not fitted and self.op.arity == 1:
+        if not fitted and self.op.arity == 1 and not self.op.reduces:
             too_hard = f"no fit of degree {MAX_DEGREE} or less is precise on all of its domain"
             reason = too_hard if self.domain else "give the op a domain, and it can be fitted"
             excluded.append(Outcome("fitted", "unsupported", reason=reason, origin="fitted"))
@@ -154,7 +153,8 @@ def search_among(labels: Mapping[lowering.Axis, str], subject: TensorSubject) ->
         picks, refused = admitted_variants(op, dtype, subject)
         axes.append([replace(pick, site=label) for pick in picks])
         excluded += [replace(outcome, name=f"{label}={outcome.name}") for outcome in refused]
-    return SearchSpace(axes, [LOOKUP] if subject.can_look_up else [], excluded)
+    as_written, tables = [] if labels else [Candidate(())], [LOOKUP] if subject.can_look_up else []
+    return SearchSpace(axes, [*as_written, *tables], excluded)
 
 
 def plainest_and_cheapest(

@@ -18,38 +18,33 @@ from autoselect.formula import tree
 from autoselect.formula.terms import node_of, reduces
 from autoselect.formula.tree import Node
 from autoselect.region import graph
-from autoselect.region.torch_calls import NotFusable, read_step
-
-_FILLED_WITH: dict[str, Callable[..., float]] = {
-    "scalar_tensor": lambda value: value,
-    "full_like": lambda like, value: value,
-    "zeros_like": lambda like: 0,
-    "ones_like": lambda like: 1,
-}
+from autoselect.region.readers.call import NotFusable
+from autoselect.region.torch_calls import JUMPING, read_step
 
 
 def _read(node: fx.Node, terms: dict[fx.Node, Node], op: Definition) -> Node:
     name = graph.name(node)
-    if name in _FILLED_WITH and graph.is_float_tensor(node):
-        return node_of(_FILLED_WITH[name](*node.args))
-    if name == "clone":
+    if name == "scalar_tensor" and graph.is_float_tensor(node):
+        return node_of(node.args[0])  # type: ignore[arg-type]
+    if name == "expand" and op.reduces and graph.shape(graph.subject_of(node))[-1:] == ("1",):
         return terms[graph.subject_of(node)]
     with suppress(NotFusable):
-        step = read_step(node, terms.__getitem__)
-        # The one call that is an op's whole reference would be read as that op.
-        is_circular = any(part.value is op for part in tree.walk(step))
-        if not reduces(step) and not is_circular:
+        step = read_step(node, terms.__getitem__, finds_users_ops=False)
+        # Nothing keeps the last bit of a reference's steps, so none of them may jump.
+        if name not in JUMPING and step.op != "total" and (op.reduces or not reduces(step)):
             return step
     what = "a tensor that is not an argument" if node.op == "get_attr" else name or node.target
-    raise UnsupportedError(f"its reference uses {what}, which no elementwise kernel computes")
+    raise UnsupportedError(f"its reference uses {what}, which no kernel of an op computes")
 
 
-def _trace(op: Definition, function: Callable[..., Any], count: int) -> list[Node]:
+def _trace_at(
+    shape: tuple[int, ...], op: Definition, function: Callable[..., Any], count: int
+) -> list[Node]:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     try:
         with torch.inference_mode(False), torch.no_grad():
-            given = [torch.ones(3, dtype=torch.float32, device="cpu") for _ in range(count)]
+            given = [torch.ones(shape, dtype=torch.float32, device="cpu") for _ in range(count)]
             module = make_fx(lambda operands: function(*operands))(given)
     except Exception as error:
         raise UnsupportedError(f"its reference cannot be traced: {summary(error)}") from None
@@ -60,6 +55,16 @@ def _trace(op: Definition, function: Callable[..., Any], count: int) -> list[Nod
     for node in nodes[count:]:
         terms[node] = _read(node, terms, op)
     return [terms[result] for result in output.args[0]]
+
+
+def _trace(op: Definition, function: Callable[..., Any], count: int) -> list[Node]:
+    if not op.reduces:
+        return _trace_at((3,), op, function, count)
+    # No two sizes are equal, so a row's value can only be broadcast along its own row.
+    first, second = (_trace_at(shape, op, function, count) for shape in [(2, 3), (2, 3, 5)])
+    if first != second:
+        raise UnsupportedError("its reference depends on the shape; use `mean` for a row's length")
+    return first
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 """Calls that a kernel leaves to the original, which knows what eager does with them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,17 +13,43 @@ from autoselect.precision import trial_data
 from autoselect.region.region import Region
 
 
-def unless_write_is_unsafe(run: Function, original: Function, destination: int) -> Function:
-    """An alias would see the destination half written, and eager refuses an inference tensor."""
+def unless_write_is_unsafe(
+    run: Function, original: Function, destinations: Collection[int], operands: Sequence[Any]
+) -> Function:
+    """An alias would see a destination half written, and eager refuses an inference tensor."""
+    tensors = {k: x for k, x in enumerate(operands) if torch.is_tensor(x)}
+    sizes = {k: trial_data.span(x) * x.element_size() for k, x in tensors.items()}
+    pairs = [(written, k) for written in destinations for k in sizes if k != written]
 
     def checked(*given: Any) -> torch.Tensor:
-        target = given[destination]
-        others = (x for k, x in enumerate(given) if k != destination and torch.is_tensor(x))
-        is_refused = target.is_inference() and not torch.is_inference_mode_enabled()
-        is_unsafe = is_refused or any(trial_data.overlap(target, x) for x in others)
+        starts = {k: given[k].data_ptr() for k in sizes}
+        is_unsafe = any(-sizes[b] < starts[b] - starts[a] < sizes[a] for a, b in pairs)
+        if not torch.is_inference_mode_enabled():
+            is_unsafe |= any(given[k].is_inference() for k in destinations)
         return (original if is_unsafe else run)(*given)
 
     return checked
+
+
+def unless_index_is_outside(
+    run: Function, original: Function, operands: Sequence[Any], columns: int
+) -> Function:
+    """torch looks at the indices in a gather from nothing, so a device need not be waited for."""
+    stand_ins = {
+        k: x.new_zeros((), dtype=torch.bool).expand(*x.shape[:-1], columns)
+        for k, x in enumerate(operands)
+        if torch.is_tensor(x) and x.dtype == torch.int64
+    }
+
+    def checked(*given: Any) -> torch.Tensor:
+        try:
+            for k, rows in stand_ins.items():
+                rows.gather(-1, given[k])
+        except (RuntimeError, IndexError):
+            return original(*given)
+        return run(*given)
+
+    return checked if stand_ins else run
 
 
 def unless_number_overflows(run: Function, region: Region, operands: Sequence[Any]) -> Function:

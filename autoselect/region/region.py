@@ -1,8 +1,8 @@
 """A region: the user's own calls at one call site, and our reading of them."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from autoselect.core.digest import digest
 from autoselect.core.dtypes import dtype_name
 from autoselect.core.torch_internals import is_autocast_on
 from autoselect.formula import terms, tree
+from autoselect.formula.program import Extent
 from autoselect.formula.tree import Node
 from autoselect.precision.steps import Original
 from autoselect.region import lowering, references, written_out
@@ -23,14 +24,20 @@ from autoselect.region.original import OpCode
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """`written` is the chain step by step. `destination` is the operand that it writes into."""
+    """`written` is the chain step by step. If the region ends in a total, it gives the terms."""
 
     written: Node
     operands: int
     code: Original
     calls: tuple[str, ...]
-    destination: int | None
-    location: str | None
+    location: str | None = None
+    extent: Extent = "elements"
+    #: For each result that is written into an operand, that operand. Both are given by position.
+    destinations: Mapping[int, int] = field(default_factory=dict)
+    #: The operands that no other code can overwrite.
+    private: frozenset[int] = frozenset()
+    #: Whether it rounds or compares values of its own, which must then keep eager's bits.
+    keeps_bits: bool = False
     rounds_every_step: bool = False
 
     @property
@@ -83,21 +90,24 @@ class Region:
 
     @functools.cached_property
     def name(self) -> str:
-        in_place = "" if self.destination is None else f", into x{self.destination}"
-        return lowering.describe(self.recognised, self.operands) + in_place
+        written = " and ".join(f"x{k}" for k in self.destinations.values())
+        total = {"sum": ", summed", "mean": ", averaged"}.get(self.extent, "")
+        formula = lowering.describe(self.recognised, self.operands)
+        return formula + total + (written and f", into {written}")
 
     @functools.cached_property
     def lone_op(self) -> Definition | None:
         """The op, if the region is nothing but one call of it, and its gate is enough."""
         root = self.written
         inputs = tuple(tree.argument(k, root.dtype) for k in range(self.operands))
-        is_lone = root.op == "site" and root.args == inputs and self.destination is None
-        return root.value if is_lone and not root.value.may_be_inexact else None
+        is_lone = root.op == "site" and root.args == inputs and not self.destinations
+        is_lone = is_lone and self.extent == root.value.extent and not root.value.may_be_inexact
+        return root.value if is_lone else None
 
     @functools.cached_property
     def _dry_runs(self) -> DryRuns:
         calls_users_code = not all(site.value.built_in for site in terms.sites(self.written))
-        return DryRuns(self.original, self.destination is not None or calls_users_code)
+        return DryRuns(self.original, bool(self.destinations) or calls_users_code, self.extent)
 
     def output_spec(
         self, operands: Sequence[Any], shape: Sequence[int], training: bool = False
@@ -125,4 +135,4 @@ def region_of(op: Definition, dtype: torch.dtype) -> Region:
     """One call of an op."""
     name = dtype_name(dtype)
     site = tree.node("site", name, tree.arguments([name] * op.arity), op)
-    return Region(site, op.arity, OpCode(op, name), (op.name,), None, None)
+    return Region(site, op.arity, OpCode(op, name), (op.name,), extent=op.extent)

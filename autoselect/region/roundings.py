@@ -1,6 +1,7 @@
 """The values of a graph whose last bit could become a whole step further on.
 
-Those stay as they are: a logarithm one ULP low moves T5's position buckets.
+Those keep eager's bits: a logarithm one ULP low moves T5's position buckets. So they stay with
+torch, unless a kernel computes them in the very same way.
 """
 
 import operator
@@ -11,10 +12,13 @@ from torch import fx
 
 from autoselect.catalogue import tracing
 from autoselect.core.errors import UnsupportedError
-from autoselect.formula import tree
-from autoselect.region import graph, references
-from autoselect.region.torch_calls import is_readable
+from autoselect.formula import terms, tree
+from autoselect.formula.tree import Node
+from autoselect.region import decompositions, graph, references
+from autoselect.region.readers.pointwise import MASKS
+from autoselect.region.torch_calls import JUMPING, is_readable
 
+_names = str.split
 # These do not read the last bits of a tensor.
 _OF_SHAPE_OR_KIND = (
     *("size", "dim", "numel", "stride", "len", "storage_offset", "is_contiguous"),
@@ -22,7 +26,7 @@ _OF_SHAPE_OR_KIND = (
     *(f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn")),
     *(f"new_{fill}" for fill in ("empty", "zeros", "ones", "full", "tensor")),
 )
-_MOVING = """
+MOVING = _names("""
     to type type_as float half bfloat16 double cpu cuda npu detach getattr item as_tensor
     requires_grad setitem copy concat concatenate hstack vstack unbind unflatten unfold fold
     movedim moveaxis swapaxes swapdims select diagonal as_strided tensor_split split_with_sizes
@@ -30,19 +34,24 @@ _MOVING = """
     pixel_unshuffle gather take_along_dim index_select masked_select index_put index_copy
     index_add index_fill scatter scatter_add masked_scatter embedding view_as_real
     view_as_complex complex all_reduce all_gather_into_tensor reduce_scatter_tensor wait_tensor
-"""
-_COMPUTING = """
+""")
+_COMPUTING = _names("""
     scaled_dot_product_attention multi_head_attention_forward native_multi_head_attention
     transformer_encoder_layer_fwd conv3d conv_transpose1d conv_transpose2d conv_transpose3d
-    bilinear outer dot mv tensordot cdist cosine_similarity lstm gru lstm_cell gru_cell
-    dropout dropout1d dropout2d dropout3d batch_norm group_norm instance_norm interpolate
-    grid_sample cumsum cumprod prod std var_mean std_mean amin logsumexp logaddexp topk sort
-    addcmul addcdiv lerp subtract pos glu hardtanh hardsigmoid relu6 prelu selu celu softsign
-    logsigmoid log_sigmoid log10 tan sinh cosh asin acos atan asinh acosh atanh erfc nan_to_num
-    cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div
-"""
+    bilinear outer dot mv tensordot cdist cosine_similarity lstm gru lstm_cell gru_cell dropout
+    dropout1d dropout2d dropout3d batch_norm group_norm instance_norm interpolate grid_sample
+    cumsum cumprod prod var_mean std_mean topk sort subtract pos glu prelu cross_entropy
+    binary_cross_entropy
+""")
+# IEEE arithmetic gives each of these one result.
+_EXACT = _names("""
+    add sub rsub mul multiply square neg negative abs absolute relu relu6 hardtanh minimum
+    maximum min max clamp clip clamp_min clamp_max where masked_fill nan_to_num amax amin
+    first_max first_min gather clone copy floor ceil trunc fix round sign remainder mod fmod
+""")
+_DIVIDING = ("div", "truediv", "divide", "true_divide", "reciprocal")
 _CONTINUOUS = frozenset(
-    (*graph.ALLOCATING, *graph.MAY_BE_VIEWS, *graph.CONTRACTIONS, *(_MOVING + _COMPUTING).split())
+    (*graph.ALLOCATING, *graph.MAY_BE_VIEWS, *graph.CONTRACTIONS, *MOVING, *_COMPUTING)
 )
 
 
@@ -62,7 +71,7 @@ def _holds_floats(node: Any) -> bool:
     return any(map(_is_fine_grained, _parts(graph.value(node))))
 
 
-def _reads_values(node: fx.Node) -> bool:
+def reads_values(node: fx.Node) -> bool:
     name = graph.name(node)
     return name not in _OF_SHAPE_OR_KIND and (name != "getattr" or _holds_floats(node))
 
@@ -84,8 +93,10 @@ def _is_continuous(node: fx.Node) -> bool:
             return False
         return all(step.dtype != "bool" for step in steps)
     name = graph.name(node)
+    if name in JUMPING or node.kwargs.get("rounding_mode"):
+        return False
     is_known = name in _CONTINUOUS or is_readable(name) or "_pool" in name or name.endswith("_loss")
-    return is_known and not node.kwargs.get("rounding_mode")
+    return is_known or decompositions.is_continuous(node)
 
 
 def _rounds(node: fx.Node) -> bool:
@@ -105,13 +116,40 @@ def _memory(node: Any) -> Any:
     return node
 
 
-def feeding_roundings(nodes: list[fx.Node]) -> set[fx.Node]:
-    feeding: set[fx.Node] = set()
-    memories: set[fx.Node] = set()
-    for node in filter(_reads_values, reversed(nodes)):
-        if _writes(node) and any(_memory(x) in memories for x in _parts(_destination(node))):
-            feeding.add(node)
-        if _rounds(node) or (node in feeding and graph.name(node) not in graph.CONTRACTIONS):
-            feeding.update(node.all_input_nodes)
-            memories.update(m for m in map(_memory, node.all_input_nodes) if isinstance(m, fx.Node))
+def feeding_roundings(nodes: list[fx.Node]) -> dict[fx.Node, fx.Node]:
+    """Each with a step that may round it."""
+    feeding: dict[fx.Node, fx.Node] = {}
+    memories: dict[fx.Node, fx.Node] = {}
+    for node in filter(reads_values, reversed(nodes)):
+        for memory in map(_memory, _parts(_destination(node)) if _writes(node) else ()):
+            if isinstance(memory, fx.Node) and memory in memories:
+                feeding[node] = memories[memory]
+        passes_on = node in feeding and graph.name(node) not in graph.CONTRACTIONS
+        if rounding := node if _rounds(node) else feeding[node] if passes_on else None:
+            feeding |= dict.fromkeys(node.all_input_nodes, rounding)
+            known = (m for m in map(_memory, node.all_input_nodes) if isinstance(m, fx.Node))
+            memories |= dict.fromkeys(known, rounding)
     return feeding
+
+
+def is_exact(node: fx.Node) -> bool:
+    """Whether a kernel can give the very bits that torch does."""
+    name = graph.name(node)
+    if name in _DIVIDING:  # On a device, torch multiplies by a number's reciprocal.
+        by_number = not all(map(graph.is_float_tensor, [*node.args, *node.kwargs.values()]))
+        return not by_number or graph.value(node).device.type == "cpu"
+    if name == "pow":
+        return node.args[1:] == (2,)
+    is_plain = name in _EXACT and "alpha" not in node.kwargs
+    is_idle = graph.is_alias(node) or graph.is_fill(node) or graph.is_float_cast(node)
+    return is_plain or is_idle or name in MASKS
+
+
+def exactly(step: Node) -> Node:
+    """The reading of an exact call, with its divisions correctly rounded."""
+
+    def change(node: Node) -> Node:
+        is_division = terms.primitive_of(node) == "div"
+        return tree.node("div_rn", node.dtype, node.args) if is_division else node
+
+    return tree.transform(step, change)

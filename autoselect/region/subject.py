@@ -1,7 +1,6 @@
 """A region on given operands: its ops' variants are chosen together, and judged as a whole."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from autoselect.backends.protocol import LaunchSettings, default_settings
 from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.variant import Variant
 from autoselect.core.calls import Function
-from autoselect.formula import tree
+from autoselect.formula import terms, tree
 from autoselect.formula.tree import Node
 from autoselect.invention.forms import formula_of
 from autoselect.precision.chains import ChainRule
@@ -35,16 +34,10 @@ from autoselect.selection import storage
 from autoselect.selection.recipe import Candidate, Pick
 from autoselect.selection.search import SearchSpace
 
-
-def _as_op(name: str) -> Definition:
-    op = Definition(name, getattr(torch, name), getattr(torch, name))
-    op.add(Variant.of_formula(name, lambda x: tree.apply(name, x)))
-    return op
-
-
-# A region's rule cannot judge these on huge arguments, where one rounding of the argument excuses
-# any result. That is where a vendor's range reduction fails, so they are gated as ops are.
-_PERIODIC = {name: _as_op(name) for name in ("sin", "cos")}
+# A region's rule cannot judge a remainder of a large quotient, where one rounding of the dividend
+# excuses any result. That is where a vendor's own fails, so it is gated as an op is.
+_FMOD = Definition("fmod", torch.fmod, torch.fmod)
+_FMOD.add(Variant.of_formula("library", lambda x, y: tree.apply("fmod", x, y)))
 
 
 class RegionSubject(TensorSubject):
@@ -53,7 +46,7 @@ class RegionSubject(TensorSubject):
 
     def __init__(self, region: Region, call: Call, suffix: str = "") -> None:
         slack = max((op.atol for op, _ in region.axes), default=0.0)
-        code = region.code, region.written, region.destination
+        code = region.code, region.written, region.extent, region.destinations.values()
         given = call.operands, call.layout
         self.rule = RegionRule(*code, *given, call.tolerance, slack, self.wanted)
         super().__init__(region, call, region.name + suffix, region.source_digest)
@@ -67,6 +60,8 @@ class RegionSubject(TensorSubject):
         return replace(space, listed=[*space.listed, *(Candidate((pick,)) for pick in picks)])
 
     def _rule_for_whole_forms(self, plainest: Node) -> ChainRule | None:
+        if self.region.keeps_bits:
+            return None
         what = self.inputs, self.call.tolerance, self.backend.instructions
         return invented.rule_for_region(tree.convert(plainest, self.dtype), *what)
 
@@ -82,18 +77,17 @@ class RegionSubject(TensorSubject):
         self, built: BuiltKernel, settings: LaunchSettings, operands: Sequence[Any], layout: Layout
     ) -> Function:
         run = self.unchecked_function(built, settings, operands, layout)
-        if self.region.destination is not None:
-            run = refusals.unless_write_is_unsafe(run, self.incumbent, self.region.destination)
+        if written := self.region.destinations.values():
+            run = refusals.unless_write_is_unsafe(run, self.incumbent, written, operands)
+        run = refusals.unless_index_is_outside(run, self.incumbent, operands, layout.columns)
         return refusals.unless_number_overflows(run, self.region, operands)
 
     unchecked_function = TensorSubject.function
 
     def gate_on_probes(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
-        dtypes = {node.dtype for node in tree.walk(self.region.computed) if node.op in _PERIODIC}
-        # Both if it has either, since each is the other's derivative.
-        for dtype, name in itertools.product(sorted(dtypes), _PERIODIC):
-            if not (verdict := self._gate_alone(_PERIODIC[name], dtype, Pick(name))).passed:
-                return verdict
+        has_fmod = any(step.op == "fmod" for step in terms.steps(self.region.computed))
+        if has_fmod and not (verdict := self._gate_alone(_FMOD, "float32", Pick("library"))).passed:
+            return verdict
         if not (verdict := self._gate_forms(built)).passed:
             return verdict
         return super().gate_on_probes(built, settings)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autoselect.backends.layout import Argument, Layout, analyse, layout_of, power_of_two
 from autoselect.backends.native import extension
-from autoselect.backends.outputs import into_new_output, into_new_outputs, into_operand, reordered
+from autoselect.backends.outputs import copied_into, into_new_output, into_outputs
 from autoselect.backends.protocol import LaunchSettings
 from autoselect.catalogue.definition import Definition, gate_of
 from autoselect.core import settings
@@ -21,9 +21,10 @@ from autoselect.core.dtypes import HALVES, dtype_name
 from autoselect.core.errors import PostponedError, UnsupportedError
 from autoselect.core.keys import Key, Kind
 from autoselect.formula import text, tree
-from autoselect.formula.program import Input, Program
+from autoselect.formula.program import TOTALS, Input, Program
 from autoselect.formula.tree import Node
 from autoselect.precision import probes, trial_data
+from autoselect.precision.agreement import is_sum_of
 from autoselect.precision.gate import Oracle, Rule, gate
 from autoselect.precision.verdict import UNWRITTEN, Verdict, without_values, worst_of
 from autoselect.region import refusals
@@ -87,8 +88,8 @@ class TensorSubject(Subject[BuiltKernel]):
         )
         self.launch_space = self.backend.launch_space(layout)
         size = ", ".join([_size(layout, settings.current().shape_key), *more_size])
-        strides = self.output_spec(operands, layout).strides_for(layout.shape)
-        if region.destination is None and not layout.is_ordered_as(strides):
+        strides = self.output_spec(operands, layout).strides_for(layout)
+        if not region.destinations and not layout.is_ordered_as(strides):
             size += ", reordered"
         what = (
             name,
@@ -123,7 +124,8 @@ class TensorSubject(Subject[BuiltKernel]):
     @property
     def can_look_up(self) -> bool:
         only = self.inputs == (Input(self.dtype),) and self.region.written.op != "results"
-        return self.backend.has_lookup and self.dtype in HALVES and only and not self.layout.reduces
+        is_pointwise = not self.layout.reduces and self.region.extent == "elements"
+        return self.backend.has_lookup and self.dtype in HALVES and only and is_pointwise
 
     def prepare(self) -> tuple[int, ...]:
         extension.load()  # The race times the path that will serve the winner.
@@ -160,7 +162,8 @@ class TensorSubject(Subject[BuiltKernel]):
             formula = tree.node("lookup", self.dtype, [tree.argument(0, self.dtype)])
         else:
             formula = tree.convert(self.formula(candidate), self.dtype)
-        return Program(formula, self.inputs)
+        extent = self.region.extent
+        return Program(formula, self.inputs, () if extent == "elements" else (extent,))
 
     def _lookup_table(self) -> Tensor:
         if (name := self.verdict_name("table")) not in _tables:
@@ -241,22 +244,32 @@ class TensorSubject(Subject[BuiltKernel]):
         sample = trial_data.Sample(layout, results[0].device)
         oracle = self.rule.on_sample(sample.of_operands(operands))
         # Even among the trial operands are the caller's numbers.
-        return without_values(oracle.judge(list(map(sample.of_output, results))))
+        extent = layout.with_terms.stored(self.region.extent)
+        return without_values(oracle.judge([sample.of_output(x, extent) for x in results]))
 
     def confirm(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
         trial = self.trial_operands, self.trial_layout
         if not (verdict := self._judge_sample(*trial, built.run(*trial, settings))).passed:
             return verdict
         # A served output may be memory that a rival has just filled with the right values.
-        if built.run(self.operands, self.layout, settings) is None:
+        if (written := built.run(self.operands, self.layout, settings)) is None:
             return UNWRITTEN
-        given = list(self.operands)
-        if self.region.destination is not None:
-            given[self.region.destination] = trial_data.copy_with_strides(
-                given[self.region.destination]
-            )
+        terms = written[0] if self.region.extent in TOTALS else None
+        del written
+        given = self._with_copied_destinations(self.operands)
         served = self.as_served(self.function(built, settings, given, self.layout))(*given)
-        return self._judge_sample(self.operands, self.layout, as_results(served))
+        if terms is None:
+            return self._judge_sample(self.operands, self.layout, as_results(served))
+        divisor = self.layout.elements if self.region.extent == "mean" else 1
+        if not is_sum_of(served.reshape(()), terms, divisor):
+            return Verdict(None, "its total is not the sum of its terms")
+        return self._judge_sample(self.operands, self.layout, [terms])
+
+    def _with_copied_destinations(self, operands: Sequence[Any]) -> list[Any]:
+        written = self.region.destinations.values()
+        return [
+            trial_data.copy_with_strides(x) if k in written else x for k, x in enumerate(operands)
+        ]
 
     def function(
         self, built: BuiltKernel, settings: LaunchSettings, operands: Sequence[Any], layout: Layout
@@ -271,31 +284,30 @@ class TensorSubject(Subject[BuiltKernel]):
         self, built: BuiltKernel, settings: LaunchSettings, operands: Sequence[Any], layout: Layout
     ) -> Function:
         """It allocates as the original does, and launches."""
-        launch, dtypes = built.launch(layout, settings), built.dtypes
-        if self.region.destination is not None:
-            return into_operand(launch, self.region.destination)
-        results = self.output_spec(operands, layout).results
-        *earlier, strides = (result.strides_for(layout.shape) for result in results)
-        if earlier:
-            forms = list(zip([*earlier, strides], dtypes, strict=True))
-            return into_new_outputs(launch, layout.shape, forms, self.backend.device)
-        if layout.is_ordered_as(strides):
-            return into_new_output(launch, replace(layout, strides=strides), operands, dtypes[0])
-        return reordered(into_new_output(launch, layout, operands, dtypes[0]), strides)
+        launch, region = built.launch(layout, settings), self.region
+        spec = self.output_spec(operands, layout)
+        forms = [result.form(layout) for result in spec.results]
+        if spec.earlier or region.destinations:
+            targets = [region.destinations.get(k, form) for k, form in enumerate(forms)]
+            return into_outputs(launch, targets, self.backend.device)
+        own = layout.form(spec.dtype, region.extent)
+        if layout.is_ordered_as(spec.strides_for(layout)) and own[-1] == spec.dtype:
+            return into_new_output(launch, forms[0], operands)
+        return copied_into(forms[0], into_new_output(launch, own, operands))
 
     def runner(self, built: BuiltKernel, settings: LaunchSettings) -> Runner:
         run = self.function(built, settings, self.trial_operands, self.trial_layout)
         return self.on_trial_operands(self.as_served(run))
 
     def on_trial_operands(self, function: Function) -> Runner:
-        if self.region.destination is None:
+        if not self.region.destinations:
             return functools.partial(function, *self.trial_operands)
-        operands: list[Any] = list(self.trial_operands)
-        fresh = operands[self.region.destination]
-        target = operands[self.region.destination] = trial_data.copy_with_strides(fresh)
+        fresh, operands = self.trial_operands, self._with_copied_destinations(self.trial_operands)
 
         def run() -> object:
-            target.copy_(fresh)  # Fed its own results, it would soon time zeros or subnormals.
+            # Fed its own results, it would soon time zeros or subnormals.
+            for k in self.region.destinations.values():
+                operands[k].copy_(fresh[k])
             return function(*operands)
 
         return run

@@ -15,10 +15,10 @@ from autoselect.core.calls import Function
 from autoselect.core.digest import digest
 from autoselect.core.errors import UnsupportedError
 from autoselect.formula import tree
-from autoselect.formula.program import Input, Program
+from autoselect.formula.program import Program
 from autoselect.formula.tree import Node
 from autoselect.precision import trial_data
-from autoselect.precision.agreement import agree_despite_order
+from autoselect.precision.agreement import agree_despite_order, is_sum_of
 from autoselect.precision.gate import Oracle
 from autoselect.precision.regions import RegionOracle
 from autoselect.precision.verdict import UNWRITTEN, Verdict, without_values
@@ -54,10 +54,14 @@ class TrainingSubject(RegionSubject):
         wanted = self.wanted
         return [x.detach().requires_grad_() if k in wanted else x for k, x in enumerate(operands)]
 
+    def _as_autograd_gives(self, grad: Tensor) -> Tensor:
+        spec = self.output_spec(self.leaves(self.trial_operands), self.trial_layout)
+        return grad.reshape(spec.form(self.trial_layout)[0]).to(spec.dtype)
+
     def round_trip(self, function: Function) -> Runner:
         leaves = self.leaves(self.trial_operands)
         wanted = [leaves[k] for k in self.wanted]
-        grad = self.rule.incoming_gradient(self.trial_layout)
+        grad = self._as_autograd_gives(self.rule.incoming_gradient(self.trial_layout))
 
         def run() -> object:
             with own_autograd():
@@ -88,8 +92,8 @@ class TrainingSubject(RegionSubject):
             return op.formula(picks[0], args)
 
         lowered = [tree.convert(self.lower(f, variant), f.dtype) for f in self.backward.formulas]
-        inputs = self.backward.arguments(self.inputs, Input(self.dtype), Input(self.dtype))
-        return Program(tree.together(lowered), tuple(inputs))
+        inputs = self.backward.inputs(self.inputs, self.dtype)
+        return Program(tree.together(lowered), inputs, self.backward.extents)
 
     def with_gradients(
         self, forwards: Sequence[BuiltKernel | Exception]
@@ -124,21 +128,25 @@ class TrainingSubject(RegionSubject):
         if not (verdict := super().confirm(built, settings)).passed:
             return verdict
         layout = self.trial_layout
-        grad = self.rule.incoming_gradient(layout)
+        incoming = self.rule.incoming_gradient(layout).to(getattr(torch, self.dtype))
+        grad, extent = self.backward.of_each_term(incoming, layout), self.region.extent
         outputs = built.run_with_gradients(self.timed_part, grad, layout, settings)
         if outputs is None:
             return UNWRITTEN
-        sample = trial_data.Sample(layout, grad.device)
-        oracle = self.rule.on_sample(sample.of_operands(self.timed_part), sample.of_output(grad))
-        if not (verdict := oracle.judge(list(map(sample.of_output, outputs)))).passed:
+        (result, *gradients), sample = outputs, trial_data.Sample(layout, grad.device)
+        given = sample.of_operands(self.timed_part), sample.of_output(grad, extent)
+        seen = [sample.of_output(result, layout.with_terms.stored(extent))]
+        verdict = self.rule.on_sample(*given).judge([*seen, *map(sample.of_output, gradients)])
+        if not verdict.passed:
             return without_values(verdict)
         # Autograd, given our function, must end with what the kernels were seen to write.
         leaves = self.leaves(self.timed_part)
         with own_autograd():
             result = self.as_served(self.function(built, settings, leaves, layout))(*leaves)
-        served = torch.autograd.grad(result, [leaves[k] for k in self.wanted], grad)
-        for got, terms in zip(served, outputs[1:], strict=True):
-            if not agree_despite_order(got, terms.sum_to_size(got.shape).to(got.dtype)):
+        wanted = [leaves[k] for k in self.wanted]
+        served = torch.autograd.grad(result, wanted, self._as_autograd_gives(incoming))
+        for got, terms in zip(served, gradients, strict=True):
+            if not (agree_despite_order if got.shape == terms.shape else is_sum_of)(got, terms):
                 return Verdict(None, "through autograd, it gives other gradients than its kernels")
         return Verdict(0.0)
 
@@ -147,12 +155,12 @@ class TrainingSubject(RegionSubject):
     ) -> Function:
         assert built.backward
         (backward, kernel), spec = built.backward, self.output_spec(operands, layout)
-        launch = kernel.bind(backward.layout(layout), settings)
         return Differentiable(
             super().unchecked_function(built, settings, operands, layout),
-            by_kernel(backward, launch, layout, operands, self.backend.can_read),
+            by_kernel(backward, kernel, settings, layout, operands, self.backend.can_read),
             backward.kept,
             self.region.original,
             spec,
             operands,
+            self.region.private,
         )

@@ -10,7 +10,7 @@ from autoselect.formula.matching import match
 from autoselect.formula.terms import Term
 from autoselect.formula.tree import Node
 
-_KINKS = (*primitives.EXTREMA, "lt", "le", "gt", "ge")
+_KINKS = (*primitives.EXTREMA, "lt", "le", "gt", "ge", "composite")
 
 
 @functools.cache

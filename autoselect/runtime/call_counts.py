@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,7 +17,15 @@ from torch import Tensor
 from autoselect.core.context import holding
 from autoselect.runtime.plan import Plan
 
-GRAPH_BREAK = "graph break"
+GRAPH_BREAK, NO_REGION = "graph break", "no region"
+
+
+class Ending(NamedTuple):
+    """The step that ended a region, and what its user could do."""
+
+    step: str
+    location: str | None
+    advice: str
 
 
 class Place(NamedTuple):
@@ -26,6 +35,7 @@ class Place(NamedTuple):
     formula: str | None = None
     location: str | None = None
     module: str | None = None
+    ending: Ending | None = None
 
 
 @dataclass(eq=False)
@@ -69,8 +79,8 @@ def record(place: Place, plan: Plan, operands: Sequence[Any] = ()) -> None:
     if plan.reason is not None:
         skip(place, plan.reason)
         return
-    # Of a call that a kernel takes, one operand is as large as the result.
-    elements = max((x.numel() for x in operands if isinstance(x, Tensor)), default=0)
+    shapes = [x.shape[::-1] for x in operands if isinstance(x, Tensor)]
+    elements = math.prod(map(max, zip_longest(*shapes, fillvalue=1))) if shapes else 0
     timed = math.prod(plan.decision.shape) if plan.decision else 0
     with lock:
         for counts in active if is_listening() else ():

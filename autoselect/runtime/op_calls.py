@@ -25,6 +25,8 @@ def _output_spec(op: Definition, operands: Sequence[Any], layout: Layout) -> Out
         raise Declined("the op's kernels take tensors, and no other operands")
     if len({x.dtype for x in operands}) > 1 or not operands[0].is_floating_point():
         raise Declined("unsupported dtype: its operands must have one floating dtype")
+    if op.reach == "other rows":
+        raise Declined("its reference mixes rows; an op may reduce only along `dim=-1`")
     is_plain = layout.accesses[0] == "full" and not {"row", "scalar"} & set(layout.accesses)
     if op.reduces and not is_plain:
         raise Declined("unsupported layout: an operand of a row op is expanded")

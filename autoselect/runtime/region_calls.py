@@ -31,8 +31,8 @@ class _RegionCalls:
         self._lone_op = region.lone_op and LoneOp(region, region.lone_op)
 
     def _output_spec(self, operands: Sequence[Any], training: bool, layout: Layout) -> OutputSpec:
-        region, destination = self._region, self._region.destination
-        if destination is not None and training:
+        region = self._region
+        if region.destinations and training:
             raise Declined("it writes in place, and needs a gradient")
         spec = region.output_spec(operands, layout.shape, training)
         if spec is None or (training and spec.earlier):
@@ -40,7 +40,7 @@ class _RegionCalls:
         dtypes = [dtype_name(result.dtype) for result in spec.results]
         if dtypes != [result.dtype for result in tree.results(region.written)]:
             raise Declined("torch gives it another dtype than it had when it was traced")
-        if not spec.written == spec.aliased == {destination} - {None}:
+        if not spec.written == spec.aliased == set(region.destinations.values()):
             raise Declined("its result shares memory with an operand")
         return spec
 
@@ -50,9 +50,9 @@ class _RegionCalls:
         output_spec = partial(self._output_spec, operands, training)
         call, spec = examine(operands, training, tolerance, region.reduces, output_spec)
         layout, device = call.layout, call.backend.device
-        if region.destination is not None and not layout.is_of(operands[region.destination]):
+        if not all(layout.is_of(operands[k]) for k in region.destinations.values()):
             raise Declined("unsupported layout: it writes into a tensor that is not dense")
-        strides = [result.strides_for(layout.shape) for result in spec.results]
+        strides = [result.strides_for(layout) for result in spec.results]
         if spec.earlier and not all(map(layout.is_ordered_as, strides)):
             raise Declined("unsupported layout: its results are in different orders")
         # A lone op shares its decisions with `ops`.
@@ -60,8 +60,6 @@ class _RegionCalls:
             subject = op_subject_for(self._lone_op.op, operands, training, tolerance)
             subject.location = region.location
             return subject
-        if not region.axes:
-            raise Declined("there is no other way to write it")
         if (region, device) not in self._followed:
             self._followed[region, device] = region.as_torch_has_it(device)
         if not training:
@@ -79,7 +77,7 @@ _shared: "weakref.WeakValueDictionary[tuple[object, ...], Dispatcher]" = (
 
 def dispatcher_for(region: Region, tolerance: str | Tolerance | None) -> Dispatcher:
     """Only call sites with the very same code share plans, since a plan may be to run that code."""
-    identity = (region.code.digest, region.written, region.destination, tolerance)
+    identity = (region.code.digest, region.written, region.extent, region.private, tolerance)
     dispatcher = _shared.get(identity)
     if dispatcher is None:
         subject_for = _RegionCalls(region, tolerance).subject_for

@@ -40,13 +40,14 @@ def examine(
     devices = {x.device for x in tensors}
     if len(devices) != 1 or tensors[0].device.type not in DEVICE_TYPES:
         raise Declined("its tensors are not all on one NPU, GPU or CPU")
-    if others := {dtype_name(x.dtype) for x in tensors} - {*FLOATS, "bool"}:
+    indices = {"int64"} if reduces and len(tensors) > 1 else set()
+    if others := {dtype_name(x.dtype) for x in tensors} - {*FLOATS, "bool", *indices}:
         raise Declined(f"unsupported dtype: no kernel takes {min(others)}")
     layout = analyse(operands, reduces)
     if layout is None:
         raise Declined(
             "unsupported layout: the innermost dimension must be contiguous or broadcast, "
-            "and one operand must have the result's shape"
+            "and no dimension may be expanded in every operand"
         )
     if layout.reduces and layout.columns > MAX_REDUCED_ROW:
         raise Declined("unsupported layout: its rows are past 2^20 elements")
@@ -58,7 +59,7 @@ def examine(
     extension.start_loading()
     spec = output_spec(layout)
     # In the order of the result, if that can be done, so that the result needs no copying.
-    layout = analyse(operands, reduces, spec.strides_for(layout.shape)) or layout
+    layout = analyse(operands, reduces, spec.strides_for(layout)) or layout
     return Call(backend, operands, layout, tolerance, training, _as_served), spec
 
 

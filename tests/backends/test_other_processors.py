@@ -25,7 +25,8 @@ MAIN = """
 long read(int, void *, unsigned long), write(int, const void *, unsigned long);
 static void run(int (*kernel)(const plan *, const slot *), long size) {
     static char in[4 * COUNT], out[4 * COUNT];
-    static long fields[16] = {1, COUNT, 0, 1, 0, 0, 0, 1, 1, 0, 0, 0, (long)launch, 4, 1, 0};
+    static long fields[] = {
+        1, COUNT, 0, 1, 0, 0, 0, 1, 1, 0, 0, 1, 0, 0, 0, (long)launch, 4, 0, 1, 0};
     for (long got = 0; got < size * COUNT;) got += read(0, in + got, size * COUNT - got);
     kernel((const plan *)fields, (slot[]){{out}, {in}});
     for (long put = 0; put < size * COUNT;) put += write(1, out + put, size * COUNT - put);

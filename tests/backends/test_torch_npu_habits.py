@@ -48,7 +48,7 @@ def test_gradient_is_right_though_the_saved_copy_is_row_major(device):
 
 
 def test_last_check_sees_a_fault_that_only_the_served_path_has(device, monkeypatch):
-    def by_empty_like(launch, layout, operands, dtype):
+    def by_empty_like(launch, form, operands):
         def run(x):
             launch(out := torch.empty_like(x), x)
             return out

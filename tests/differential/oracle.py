@@ -23,12 +23,20 @@ _SUMS = {"sum", "mean"}
 _SLOPES = {f"{name}_backward" for name in ("tanh", "sigmoid", "silu", "gelu", "mish")}
 _SLOPES |= {f"{name}_backward" for name in ("softplus", "elu", "leaky_relu", "hardswish")}
 # These cancel inside, so they are taken apart into steps that are each moved.
-_OF_ROWS = {"_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward"}
+_TAKEN_APART = {
+    "_softmax_backward_data",
+    "_log_softmax_backward_data",
+    "native_layer_norm_backward",
+}
+_TAKEN_APART |= {"lerp", "addcmul", "addcdiv", "logsumexp", "binary_cross_entropy_with_logits"}
+_TAKEN_APART |= {f"{n}_loss{b}" for n in ("mse", "huber", "smooth_l1") for b in ("", "_backward")}
 _NORMS = {"linalg_vector_norm", "norm"}
 _INEXACT = {
     *("exp", "exp2", "sigmoid", "tanh", "sqrt", "rsqrt", "log", "log2", "erf", "silu", "gelu"),
     *("log1p", "expm1", "sin", "cos", "softplus", "mish", "elu", "hardswish", "var"),
-    *("_softmax", "_log_softmax"),
+    *("_softmax", "_log_softmax", "std", "log10", "erfc", "hypot", "logaddexp", "xlogy", "logit"),
+    *("tan", "atan", "atan2", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh", "celu"),
+    *("hardsigmoid", "log_sigmoid_forward", "deg2rad"),
     *("div", "reciprocal", "pow", *_SUMS, *_NORMS),
 }
 # Forward, these must round as eager does. Gradients are computed in another order, and wider.
@@ -68,7 +76,7 @@ class _Moved(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name, keywords = function.overloadpacket.__name__.rstrip("_"), kwargs or {}
-        if name in _OF_ROWS:
+        if name in _TAKEN_APART:
             with self:
                 return decomposition_table[function](*args, **keywords)
         if name == "native_layer_norm":

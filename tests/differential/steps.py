@@ -28,9 +28,9 @@ NAMES = {"math": math, "torch": torch, "F": F, "ops": ops, "softsign": softsign}
 }
 
 _FUNCTIONS = "exp exp2 relu sigmoid tanh abs sqrt rsqrt log log2 neg erf square reciprocal"
-_FUNCTIONS += " log1p expm1 sin cos"
+_FUNCTIONS += " log1p expm1 sin cos log10 tan atan asin acos sinh cosh asinh acosh atanh erfc"
 _OPS = "exp exp2 relu sigmoid tanh abs sqrt rsqrt log log2 silu gelu gelu_tanh erf log1p expm1"
-_OPS += " softplus mish elu"
+_OPS += " softplus mish elu sin cos log10"
 _PAIRS = "add sub mul div multiply divide true_divide maximum minimum max min"
 
 UNARY = [
@@ -69,6 +69,40 @@ KINKS = [
     *("{a}.masked_fill({b} < 0, {n})", "{a}.masked_fill(~({b} > 0), -math.inf)"),
     *("torch.where({b}.signbit(), {a}, {c})", "{a} * {b}.signbit()"),
 ]
+JUMPS = [
+    *(f"{{a}}.{f}()" for f in ("floor", "ceil", "trunc", "fix", "round", "sign", "floor_")),
+    *("ops.round({a} * {n})", "ops.floor({a})", "torch.round({a} / {b}) * {b}", "{a} % {n}"),
+    *("torch.remainder({a}, {b})", "{a}.fmod({n})", "torch.fmod({a}, {b})", "{a}.atan2({b})"),
+    *("torch.arctan2({a} * {n}, {b})", "({a} * {n} > {b}).float()", "F.hardshrink({a})"),
+    *("torch.where(({a} * {n} > 1) & ({b} < 0), {a}, {c})", "{a} * (({a} < 0) | ({b} < 0))"),
+    *("{a} * torch.logical_xor({a} > 0, ({b} > 0).logical_not())", "{a}.nan_to_num()"),
+    *("{a} * ({a} > 0).logical_and({b} > 0).logical_or({c} > 0)", "{a}.nan_to_num({n}, {m})"),
+    *("{a} * ({a} > 0).bitwise_and({b} > 0).bitwise_or({c} > 0)", "F.threshold({a}, 0.5, {n})"),
+    *("{a} * ({a} > 0).bitwise_xor({b} > 0).bitwise_not()", "{a}.where({a}.isfinite(), {b})"),
+    "{a}.masked_fill({a}.isnan() ^ {b}.isinf(), {n})",
+]
+COMPOSITES = [
+    *(f"torch.arc{f}({{a}})" for f in ("sin", "cos", "tan", "sinh", "cosh", "tanh")),
+    *(f"F.{f}({{a}})" for f in ("logsigmoid", "selu", "celu", "relu6", "hardsigmoid", "hardtanh")),
+    *(f"torch.{f}({{a}}, {{b}})" for f in ("hypot", "logaddexp", "xlogy", "subtract")),
+    *("torch.special.ndtr({a})", "{a}.sigmoid().logit()", "{a}.logit(0.125)", "{a}.deg2rad()"),
+    *("{a}.lerp({b}, {n})", "torch.lerp({a}, {b}, {c})", "{a}.addcmul({b}, {c}, value={n})"),
+    *("torch.addcdiv({a}, {b}, {c})", "F.hardtanh({a}, -0.5, 2.0)", "{a} + torch.ones_like({b})"),
+    *("torch.where({a} > 0, {b}, torch.zeros_like({a}))", "{a} * torch.full_like({a}, {n})"),
+    *(
+        f"F.{loss}({{a}}, {{b}}.expand_as({{a}}), reduction='{reduction}')"
+        for loss in ("l1_loss", "mse_loss", "huber_loss", "smooth_l1_loss")
+        for reduction in ("none", "mean")
+    ),
+    "F.binary_cross_entropy_with_logits({a}, {b}.sigmoid().expand_as({a}), reduction='sum')",
+    "F.kl_div({a}, {b}.expand_as({a}).softmax(-1), reduction='batchmean')",
+]
+REDUCED = [
+    *("{a}.sum()", "{a}.mean()", "{a}.sum(-1)", "{a}.mean(-1, True)", "{a}.logsumexp(-1)"),
+    *("{a}.amin(-1)", "{a}.max(-1).values", "{a}.min(-1, True)[0]", "{a}.std(-1, keepdim=True)"),
+    *("{a}.norm(dim=-1)", "{a}.norm(1, -1)", "({a} * {b}).sum(-1)", "({a} * {b}).mean()"),
+    "{a}.log_softmax(-1).gather(-1, {b}.expand_as({a}).argmax(-1, True))",
+]
 IDIOMS = [
     *("1 / (1 + torch.exp(-{a}))", "{a} / (1 + (-{a}).exp())", "{a} * torch.sigmoid({a})"),
     *("1 / torch.sqrt({a})", "{a} * 0.5 * (1 + torch.erf({a} / math.sqrt(2)))"),
@@ -98,7 +132,8 @@ VIEWS = [
     *("{a}", "{a}.view({a}.shape)", "{a}.view(-1).view({a}.shape)", "{a}[0]", "{a}[..., :1]"),
     *("{a}[:1]", "{a}.transpose(0, -1)", "{a}.mT.contiguous().mT", "{a}[..., ::2]", "{a}[None]"),
     *("{a}.expand_as({b})", "{a}.contiguous()", "{a}.detach()", "{a}.chunk(2, -1)[-1]"),
-    *("{a}.flatten()[0]", "{a}.reshape({a}.shape)"),
+    *("{a}.flatten()[0]", "{a}.reshape({a}.shape)", "{a}.unsqueeze(-1)", "{a}.unsqueeze(-2)"),
+    *("{a}.squeeze()", "{a}.squeeze(-1)", "{a}.clone()", "F.dropout({a}, 0.5, False)"),
 ]
 WRITES = [
     *(f"{{a}}.{f}_()" for f in _FUNCTIONS.split()),
@@ -113,10 +148,11 @@ WRITES = [
         "F.mish({a}, True)",
         "F.elu({a}, 0.5, True)",
     ),
-    "{a}.masked_fill_({b} > 0, {n})",
+    *("{a}.masked_fill_({b} > 0, {n})", "{a}.copy_({a} * {n} + {b})", "{a}.lerp_({b}, {n})"),
+    *("{a}.mul_({n}).addcmul_({b}, {b}, value={m})", "{a}.add_({b}.mul_({n}).add_({c}))"),
 ]
 UNFUSED = [
-    *("{a}.clone()", "{a}.flip(-1)", "{a}.atan()", "{a}.sum(0, keepdim=True)", "{a}.double()"),
+    *("{a}.cumsum(-1)", "{a}.flip(-1)", "{a}.lgamma()", "{a}.sum(0, keepdim=True)", "{a}.double()"),
     *("{a}.amax(-1, keepdim=True)", "{a}.copy_({b})", "{a}[..., 0] = {n}", "{a}.fill_({n})"),
     *(
         "torch.exp({b}.expand_as({a}), out={a})",
@@ -127,6 +163,7 @@ UNFUSED = [
 # Each kind of step, and how often it is drawn.
 KINDS = [
     *((UNARY, 9), (ARITHMETIC, 8), (KINKS, 3), (IDIOMS, 2), (ROWS, 4)),
+    *((JUMPS, 3), (COMPOSITES, 4), (REDUCED, 3)),
     *((CASTS, 2), (VIEWS, 4), (WRITES, 6), (UNFUSED, 1)),
 ]
 NUMBERS = ["0", "1", "2", "(-1)", "0.5", "0.1", "(-0.3)", "3.0", "1e-3", "100.0", "s", "s"]

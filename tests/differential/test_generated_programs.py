@@ -38,7 +38,7 @@ class Races:
         def two_candidates(subject):
             """Compiling them all would take most of the time."""
             offered, random = search_space(subject), Random(self.seed)
-            varied = random.choice(offered.axes)
+            varied = random.choice(offered.axes or [None])
             axes = [
                 random.sample(picks, min(len(picks), 2 if picks is varied else 1))
                 for picks in offered.axes
@@ -120,7 +120,9 @@ def test_generated_programs_do_what_eager_does(device, start, monkeypatch, recor
 
 def test_every_torch_call_that_is_read_is_also_generated():
     text = " ".join(template for kind, _ in steps.KINDS for template in kind)
-    operators = {"truediv", "getitem", "lt", "ge", "eq", "ne"}
+    spelled_otherwise = {"truediv", "mod", "invert", "first_max", "first_min", "log_sigmoid"}
     of_ops = {name for op in registry.BUILT_IN.values() for name in op.aliases}
-    read = torch_calls._READERS.keys() | of_ops
-    assert [name for name in read - operators if name not in text] == []
+    read = {*torch_calls._READERS, *torch_calls.COMPOSITES, *of_ops}
+    assert [
+        name for name in read - spelled_otherwise - {"lt", "ge", "eq", "ne"} if name not in text
+    ] == []

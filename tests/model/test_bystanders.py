@@ -52,7 +52,7 @@ def held_up_in(owner, name, work):
 
 
 def while_we_trace():
-    return held_up_in(partition, "find_chains", lambda: autoselect(torch.neg)(torch.ones(3)))
+    return held_up_in(partition.Partition, "chains", lambda: autoselect(torch.neg)(torch.ones(3)))
 
 
 def holds_in_a_child(check):

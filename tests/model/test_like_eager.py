@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.testing import assert_close
 
 from autoselect import AutoselectWarning, autoselect, configure, decisions, ops
-from autoselect.model import partition
+from autoselect.model.normalising import normalise
 from autoselect.region import torch_calls
 from autoselect.selection import race
 from tests import scripted
@@ -204,7 +204,7 @@ def test_work_on_in_place_steps_grows_with_their_number_and_no_faster(monkeypatc
                     patch.setattr(
                         fx.Node, name, lambda *a, f=real, **k: made.append(1) or f(*a, **k)
                     )
-                partition.normalise(module.graph)
+                normalise(module.graph)
             counts.append(len(made))
             return module.forward
 

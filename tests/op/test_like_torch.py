@@ -130,7 +130,9 @@ def test_first_and_second_derivatives_match_torch(name):
     def derivatives(function):
         operands = [x.requires_grad_() for x in operands_for(name, (9, 40))]
         result = function(*operands)
-        first = torch.autograd.grad((result**2).sum(), operands, create_graph=True)
+        # The operand's own square leaves a staircase something to differentiate again.
+        loss = (result**2).sum() + (operands[0] ** 2).sum()
+        first = torch.autograd.grad(loss, operands, create_graph=True)
         return result, first, torch.autograd.grad(sum((g**2).sum() for g in first), operands)
 
     result, *ours = derivatives(getattr(ops, name))

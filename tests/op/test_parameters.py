@@ -118,7 +118,8 @@ def test_traced_form_must_meet_the_ops_own_contract_and_not_only_its_parts(favou
     ("reference", "reason"),
     [
         (torch.lgamma, "uses lgamma"),
-        (lambda x: x / x.sum(-1, keepdim=True), "uses sum"),
+        (lambda x: x.cumsum(-1), "uses cumsum"),
+        (lambda x: x.exp().floor(), "uses floor"),
         (lambda x, held=torch.ones(()): x * held, "a tensor that is not an argument"),  # noqa: B008
         (lambda x: x.exp() if x.max() > 0 else x, "cannot be traced"),
     ],
@@ -218,8 +219,8 @@ def test_narrow_domain_is_probed_densely_and_nan_still_counts():
 
 def test_op_with_a_domain_is_not_put_where_the_user_did_not_ask_for_it():
     op_with("bounded erfc", torch.erfc, taylor, domain=(0, 1e-9))
-    assert torch.equal(autoselect(lambda x: torch.erfc(x))(X), X.erfc())
-    assert decisions() == []
+    assert_close(autoselect(lambda x: torch.erfc(x))(X), X.erfc())
+    assert [decision.subject for decision in decisions()] == ["erfc(x0)"]
 
 
 @pytest.mark.parametrize("domain", [(1, 1), (2, 1), (0,), "0,1", (0, math.nan), (None, 1)])

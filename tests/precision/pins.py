@@ -110,8 +110,16 @@ def op_rule():
         Definition("inverse", lambda x: 1 / x, lambda x: 1 / x),
         Definition("overflows", lambda x: x * x / x, lambda x: x * 1, built_in=True),
         Definition("cancels", lambda x: (x + 1) - 1, lambda x: x * 1, built_in=True),
-        Definition("centred", in_float64(centred), centred, reduces=True, row_slack=1e-5),
-        Definition("loses", in_float64(lambda x: (x + 2**29) - 2**29), torch.clone, reduces=True),
+        Definition(
+            "centred", in_float64(centred), centred, of_rows=True, row_slack=1e-5, built_in=True
+        ),
+        Definition(
+            "loses",
+            in_float64(lambda x: (x + 2**29) - 2**29),
+            torch.clone,
+            of_rows=True,
+            built_in=True,
+        ),
     ]
     for op, dtype, tolerance in itertools.product(ops, FLOATS, TOLERANCES[:3]):
         rule = OpRule(op, tolerance)
@@ -132,7 +140,9 @@ def region_rule():
     for dtype, tolerance, wanted in itertools.product(FLOATS, TOLERANCES[:3], ([], [0])):
         operands = [x[:: len(x) // 64, :64] for x in probes.operands([dtype] * 2, ["full"] * 2)]
         region, layout = region_of(op, operands[0].dtype), layout_of(operands)
-        rule = RegionRule(region.code, region.written, None, operands, layout, tolerance, 0, wanted)
+        rule = RegionRule(
+            region.code, region.written, "elements", (), operands, layout, tolerance, 0, wanted
+        )
         yield of_values([rule.incoming_gradient(layout)])
         _, *ordinary = rule.on_probes(operands, layout)
         for oracle in (

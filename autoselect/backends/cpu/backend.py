@@ -10,6 +10,7 @@ import torch
 from autoselect.backends import host
 from autoselect.backends.cpu import openmp
 from autoselect.backends.cpu.compiler import Compiler
+from autoselect.backends.cpu.pieces import pieces_of
 from autoselect.backends.cpu.source import DRIVER, kernel_template
 from autoselect.backends.layout import Layout
 from autoselect.backends.native import extension
@@ -50,17 +51,21 @@ class CpuKernel:
         return digest(self._body)
 
     def bind(self, layout: Layout, settings: LaunchSettings) -> Launch:
-        sizes = [FLOATS[dtype].size for dtype in self._program.output_dtypes]
+        extents = list(map(layout.stored, self._program.output_extents))
+        outputs = zip(self._program.output_dtypes, extents, strict=True)
+        sizes = [FLOATS[dtype].size if extent == "elements" else 0 for dtype, extent in outputs]
+        *pieces, sum_counts = pieces_of(layout, extents)
         # A smaller output would stay in the cache for the next op, which a race cannot see.
         outgrows_cache = 2 * layout.elements * sum(sizes) >= host.largest_cache_bytes()
         streaming = outgrows_cache and settings.get("streaming", 0)
         fields = [
             *(layout.rows, layout.columns, layout.reduces, settings["threads"]),
-            *(settings.get("huge_pages", 0), streaming, settings.get("prefetch", 0)),
-            *(len(sizes), len(layout.accesses)),
+            *(sizes[0] and settings.get("huge_pages", 0), streaming, settings.get("prefetch", 0)),
+            *(len(sizes), len(layout.accesses), *pieces),
             *(openmp.entry_points() or (0, 0, 0)),
             self._driver,
             *sizes,
+            *sum_counts,
             *(number for level in layout.levels for number in (level.size, *level.strides)),
         ]
         operands = "".join("d" if access == "number" else "P" for access in layout.accesses)

@@ -4,16 +4,22 @@
 typedef union { void *pointer; double number; } slot;
 typedef struct plan plan;
 
-/* `starts` is where the row begins in each operand. `kept` holds values between passes. */
-typedef struct { long row, *starts; float *kept; } place;
+/* `starts` is where the row begins in each operand. `kept` holds values between passes.
+   `sums` are this piece's, `sums_length` for each output. Without them, the terms are stored. */
+typedef struct { long row, *starts; float *kept; double *sums; } place;
 
 /* The outputs take the first slots, and the operands follow. */
 typedef void span(const plan *p, const slot *slots, const place *at, long begin, long count);
 
-/* Packed by backend.py, field for field. `table` has each output's bytes per element. Then it has
-   for each level of rows, the innermost first, the level's size and each operand's stride. */
+/* Packed by backend.py, field for field. `table` has each output's bytes per element, and then how
+   many sums each has. Then it has for each level of rows, the innermost first, the level's size
+   and each operand's stride.
+
+   A kernel with sums works in pieces of `piece` elements, and their sums are added up in order.
+   The pieces depend on the shape alone, so the result is the same for any number of threads. */
 struct plan {
     long rows, columns, whole_rows, threads, huge_pages, streaming, prefetch, outputs, operands;
+    long piece, sums_length, divisor;
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
     int (*thread_number)(void), (*thread_count)(void);
     int (*launch)(const plan *, const slot *, span *, long);
@@ -27,12 +33,13 @@ typedef struct {
     int in_fresh_pages;
     float *kept;
     long kept_per_thread;
+    double *sums;
 } job;
 
 void *aligned_alloc(unsigned long, unsigned long), free(void *);
 
 INLINE const long *level_of(const plan *p, long level) {
-    return p->table + p->outputs + level * (1 + p->operands);
+    return p->table + 2 * p->outputs + level * (1 + p->operands);
 }
 
 /* With room for the last, partial step. */
@@ -46,11 +53,11 @@ static void find_starts(const plan *p, const place *at) {
     }
 }
 
-static void run_range(const job *j, float *kept, long begin, long end) {
+static void run_range(const job *j, float *kept, double *sums, long begin, long end) {
     const plan *p = j->p;
     const long *innermost = level_of(p, 0);
     long starts[p->operands], column = begin % p->columns, rows_left = 0;
-    place at = {begin / p->columns, starts, kept};
+    place at = {begin / p->columns, starts, kept, sums};
     for (; begin < end; at.row++, rows_left--, column = 0) {
         if (!rows_left) {
             find_starts(p, &at);
@@ -67,28 +74,47 @@ INLINE address output_at(const job *j, long output, long element) {
     return (address)j->slots[output].pointer + element * j->p->table[output];
 }
 
-/* Each piece is computed while the pages that were just cleared for it are still in the cache. */
-static void run_in_fresh_pages(const job *j, float *kept, long begin, long end, long grain) {
-    long outputs = j->p->outputs;
-    long piece = ((SMALL_PAGE_RUN / j->p->table[0] - 1) / grain + 1) * grain;
-    pager pages[outputs];
-    for (long k = 0; k < outputs; k++)
-        pages[k] = (pager){output_at(j, k, begin), output_at(j, k, end), 0};
-    for (long stop; begin < end; begin = stop) {
-        stop = begin + piece < end ? begin + piece : end;
-        for (long k = 0; k < outputs; k++) map_up_to(&pages[k], output_at(j, k, stop));
-        run_range(j, kept, begin, stop);
+INLINE double *sums_of(const job *j, long piece, long output) {
+    return j->sums + (piece * j->p->outputs + output) * j->p->sums_length;
+}
+
+INLINE long sum_count(const plan *p, long output) { return p->table[p->outputs + output]; }
+
+static double *cleared_sums(const job *j, long piece) {
+    for (long k = 0; k < j->p->outputs; k++)
+        if (sum_count(j->p, k)) __builtin_memset(sums_of(j, piece, k), 0, j->p->sums_length * 8);
+    return sums_of(j, piece, 0);
+}
+
+static void add_up_pieces(const job *j, long pieces) {
+    for (long k = 0; k < j->p->outputs; k++) {
+        double *totals = sums_of(j, 0, k);
+        long count = sum_count(j->p, k);
+        for (long piece = 1; piece < pieces; piece++)
+            for (long n = 0; n < count; n += LANES)
+                *(loose_vd *)(totals + n) += *(loose_vd *)(sums_of(j, piece, k) + n);
+        for (long n = 0; n < count; n++) ((float *)j->slots[k].pointer)[n] = totals[n] / j->p->divisor;
     }
 }
 
+/* In fresh pages, each run is computed while the pages just cleared for it are in the cache. */
 static void run_share(const job *j, long thread, long threads) {
     const plan *p = j->p;
-    long total = p->rows * p->columns, grain = p->whole_rows ? p->columns : 256;
+    long total = p->rows * p->columns, grain = p->piece ? p->piece : p->whole_rows ? p->columns : 256;
     long share = ((total - 1) / grain / threads + 1) * grain;
     long begin = thread * share, end = begin + share < total ? begin + share : total;
+    long run = j->in_fresh_pages ? ((SMALL_PAGE_RUN / p->table[0] - 1) / grain + 1) * grain : share;
     float *kept = j->kept + thread * j->kept_per_thread;
-    if (j->in_fresh_pages) run_in_fresh_pages(j, kept, begin, end, grain);
-    else run_range(j, kept, begin, end);
+    pager pages[p->outputs];
+    for (long k = 0; j->in_fresh_pages && k < p->outputs; k++)
+        pages[k] = (pager){output_at(j, k, begin), output_at(j, k, end), 0};
+    if (p->piece) run = p->piece;
+    for (long stop; begin < end; begin = stop) {
+        stop = begin + run < end ? begin + run : end;
+        for (long k = 0; j->in_fresh_pages && k < p->outputs; k++)
+            map_up_to(&pages[k], output_at(j, k, stop));
+        run_range(j, kept, p->piece ? cleared_sums(j, begin / run) : 0, begin, stop);
+    }
     if (p->streaming) finish_streaming();
 }
 
@@ -97,17 +123,21 @@ static void run_own_share(void *data) {
     run_share(j, j->p->thread_number(), j->p->thread_count());
 }
 
-/* Gives 0, or 1 if there is no memory for the rows that are kept between passes. */
+/* Gives 0, or 1 if there is no memory for the sums, or for the rows that are kept between passes. */
 static int launch(const plan *p, const slot *slots, span *run, long kept_rows) {
-    job j = {p, slots, run, 0, 0, kept_rows * kept_row_length(p)};
+    job j = {p, slots, run, 0, 0, kept_rows * kept_row_length(p), 0};
     long total = p->rows * p->columns, working = p->rows < p->threads ? p->rows : p->threads;
-    if (kept_rows && !(j.kept = aligned_alloc(64, working * j.kept_per_thread * 4))) return 1;
+    long pieces = p->piece ? (total - 1) / p->piece + 1 : 0;
+    long sums = pieces * p->outputs * p->sums_length, bytes = sums * 8 + working * j.kept_per_thread * 4;
+    if (bytes && !(j.sums = aligned_alloc(64, bytes))) return 1;
+    j.kept = (float *)(j.sums + sums);
     j.in_fresh_pages = p->huge_pages && is_fresh(output_at(&j, 0, 0), output_at(&j, 0, total));
     for (long k = 0; j.in_fresh_pages && k < p->outputs; k++)
         advise(output_at(&j, k, 0), output_at(&j, k, total), HUGE);
     if (p->threads > 1) p->parallel(run_own_share, &j, p->threads, 0);
     else run_share(&j, 0, 1);
-    if (kept_rows) free(j.kept);
+    if (pieces) add_up_pieces(&j, pieces);
+    if (bytes) free(j.sums);
     return 0;
 }
 

@@ -100,9 +100,14 @@ INLINE vf v_log2(vf x) {
     return with_log_limits(x, m * 1.44269504f + e);
 }
 
+/* log10(2) in two parts, so that a power of ten gives a whole number. */
+INLINE vf v_log10(vf x) {
+    vf e, m = log_of_mantissa(x, &e);
+    return with_log_limits(x, e * 0.301025390625f + (e * 4.60503898e-6f + m * 0.434294482f));
+}
+
 /* 2^(y log2|x|) in double precision, so that a power that float32 can hold is exact. */
 INLINE vf size_of_power(vf x, vf y) {
-    typedef double vd __attribute__((vector_size(8 * LANES)));
     vf exponent;
     vd m = __builtin_convertvector(mantissa(v_abs(x), &exponent), vd);
     vd s = (m - 1) / (m + 1), z = s * s, series = z * (1.0 / 15) + 1.0 / 13;
@@ -133,6 +138,20 @@ INLINE vf v_pow(vf x, vf y) {
     if (__builtin_expect(any_lane(is_special), 0))
         return choose(is_special, power_by_lane(x, y), power);
     return power;
+}
+
+static __attribute__((noinline, unused)) vf remainder_by_lane(vf x, vf y) {
+    EACH_LANE x[lane] = __builtin_fmodf(x[lane], y[lane]);
+    return x;
+}
+
+/* A quotient below 2^23 is at most 1 too large, and its product with y is exact in double precision. */
+INLINE vf v_fmod(vf x, vf y) {
+    vf a = v_abs(x), b = v_abs(y), whole = v_floor(a / b);
+    if (__builtin_expect(any_lane(~((whole < 0x1p23f) & (b < INF))), 0)) return remainder_by_lane(x, y);
+    vd taken = __builtin_convertvector(whole, vd) * __builtin_convertvector(b, vd);
+    vf left = __builtin_convertvector(__builtin_convertvector(a, vd) - taken, vf);
+    return with_sign_of(choose(left < 0.0f, left + b, left), x);
 }
 
 INLINE vf v_tanh(vf x) {

@@ -15,6 +15,8 @@ INLINE vf sum_of_lanes(vf x) {
     return splat((q[0] + q[2]) + (q[1] + q[3]));
 }
 
+#define ADD_TO_COLUMNS(sums, x) (*(loose_vd *)(sums) += __builtin_convertvector(x, vd))
+
 INLINE float larger(float a, float b) { return a > b ? a : b; }
 
 /* No lane is NaN. */

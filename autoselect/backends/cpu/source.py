@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 
 from autoselect.backends.cpu.expressions import expression, vector_type
-from autoselect.backends.cpu.reductions import ACCUMULATIONS
+from autoselect.backends.cpu.reductions import ACCUMULATIONS, Accumulation
 from autoselect.core.dtypes import HALVES
 from autoselect.formula import passes, primitives, tree
-from autoselect.formula.program import VARIES_ALONG_ROW, Input, Program
+from autoselect.formula.program import SUMS, VARIES_ALONG_ROW, Input, Program
 from autoselect.formula.tree import Node
 
 # Vectors in flight per loop step, a power of two. Fewer leave the processor waiting on its own
@@ -25,7 +25,7 @@ DRIVER = 'extern __typeof__(launch) NAME __attribute__((alias("launch")));\n'
 
 
 def _element(dtype: str) -> str:
-    return "half" if dtype in HALVES else "byte" if dtype == "bool" else "float"
+    return "half" if dtype in HALVES else {"bool": "byte", "int64": "long"}.get(dtype, "float")
 
 
 def _without_idle_casts(program: Program) -> list[Node]:
@@ -33,10 +33,10 @@ def _without_idle_casts(program: Program) -> list[Node]:
     root = tree.transform(
         program.formula, lambda n: n.args[0] if n.op == "cast" and n.args[0].dtype == n.dtype else n
     )
-    # The store rounds.
+    # A store rounds, and a sum does not.
     return [
-        n.args[0] if n.op == "cast" and n.args[0].dtype == "float32" else n
-        for n in tree.results(root)
+        n.args[0] if n.op == "cast" and n.args[0].dtype == "float32" and extent not in SUMS else n
+        for n, extent in zip(tree.results(root), program.output_extents, strict=True)
     ]
 
 
@@ -86,7 +86,7 @@ class _Printer:
 
     def __init__(self, program: Program) -> None:
         self.inputs, self.dtypes = program.inputs, program.output_dtypes
-        self.results = _without_idle_casts(program)
+        self.extents, self.results = program.output_extents, _without_idle_casts(program)
         self.root = tree.together(self.results)
         self.lines: list[str] = []
         self.numbers = {node: number for number, node in enumerate(tree.walk(self.root))}
@@ -118,7 +118,10 @@ class _Printer:
         for number, group in enumerate(self.reductions, 1):
             self._reduce(group)
             self._define_for_the_row(passes_ended=number)
-        self._store()
+        if self.extents == ("row values",):
+            self._store_row_value()
+        else:
+            self._store()
         return self.lines
 
     def _name(self, node: Node, copy: int) -> str:
@@ -139,6 +142,8 @@ class _Printer:
             value = f"load_float32({self._kept_at(node, copy)})"
         elif node.op == "input":
             value = self._load(node.value, copy)
+        elif node.op == "column":
+            value = f"to_float({self._column(copy)} + (int)(done + i))"
         else:
             value = expression(node, [self._name(arg, copy) for arg in node.args])
         self.lines.append(f"{vector_type(node)} {name} = {value};")
@@ -183,7 +188,7 @@ class _Printer:
 
         So the pass before the last, which reads only from the cache, asks for both.
         """
-        wanted = [(f"out{k}", dtype, 1) for k, dtype in enumerate(self.dtypes)]
+        wanted = [(f"out{k}", self.dtypes[k], 1) for k in self._with_extent("elements")]
         wanted += [
             (f"in{k} + level_of(p, 0)[{1 + k}]", dtype, 0)
             for k, (dtype, access) in enumerate(self.inputs)
@@ -194,25 +199,32 @@ class _Printer:
             for start, dtype, to_write in wanted
         ]
 
+    def _with_extent(self, *extents: str) -> list[int]:
+        return [k for k, extent in enumerate(self.extents) if extent in extents]
+
     def _column(self, copy: int) -> str:
         if self.paired:
             return f"lane_numbers() * 2 + {copy & ~1} * LANES + {copy % 2}"
         return f"lane_numbers() + {copy} * LANES"
 
+    def _terms(self, name: str, node: Node, identity: float) -> tuple[list[str], list[str]]:
+        """The lines that give a step's terms, with none beyond the row's end; and their names."""
+        terms = [f"{name}_term{copy}" for copy in range(UNROLL)]
+        lines = [f"vf {term} = {self._name(node, copy)};" for copy, term in enumerate(terms)]
+        masking = (
+            f"{term} = choose({self._column(copy)} < (int)left, {term}, {_IDENTITIES[identity]});"
+            for copy, term in enumerate(terms)
+        )
+        return [*lines, "if (__builtin_expect(tail, 0)) {", *masking, "}"], terms
+
     def _reduce(self, group: Sequence[Node]) -> None:
-        accumulations, naming, masking = [], [], []
+        accumulations, step = [], []
         for node in group:
-            name = self._name(node, 0)
-            identity = _IDENTITIES[primitives.PRIMITIVES[node.op].identity or 0.0]
-            terms = [f"{name}_term{copy}" for copy in range(UNROLL)]
-            for copy, term in enumerate(terms):
-                naming.append(f"vf {term} = {self._name(node.args[0], copy)};")
-                masking.append(
-                    f"{term} = choose({self._column(copy)} < (int)left, {term}, {identity});"
-                )
+            name, identity = self._name(node, 0), primitives.PRIMITIVES[node.op].identity or 0.0
+            lines, terms = self._terms(name, node.args[0], identity)
+            step += lines
             accumulations.append(ACCUMULATIONS[node.op](name, terms))
         self.lines += [line for each in accumulations for line in each.start]
-        step = [*naming, "if (__builtin_expect(tail, 0)) {", *masking, "}"]
         step += [line for each in accumulations for line in each.step]
         step += self._fetching_ahead() if group is self.reductions[-1] else []
         close = [line for each in accumulations for line in each.close]
@@ -229,23 +241,70 @@ class _Printer:
             return {copy: f"{pack}_pair({values[copy]}, {values[copy + 1]})" for copy in pairs}
         return {copy: f"{pack}_{dtype}({value})" for copy, value in enumerate(values)}
 
-    def _store(self) -> None:
-        before, packing, stores, fetches, after = [], [], [], [], []
-        for k, (result, dtype) in enumerate(zip(self.results, self.dtypes, strict=True)):
-            start = f"tail ? spare{k} : out{k} + done"
-            before.append(f"{_element(dtype)} spare{k}[{_STEP}], *to{k} = {start};")
-            for copy, packed in self._packed(result, dtype).items():
+    def _store_row_value(self) -> None:
+        target = f"({_element(self.dtypes[0])} *)slots[0].pointer + at->row"
+        self.lines += [
+            f"__auto_type packed = pack_{self.dtypes[0]}({self._name(self.results[0], 0)});",
+            f"__builtin_memcpy({target}, &packed, sizeof *out0);",
+        ]
+
+    def _adding(self, k: int) -> Accumulation:
+        """For an output that is a sum. Its `value` is the statement that ends the span."""
+        sums = f"at->sums + {k} * p->sums_length"
+        if self.extents[k] == "column sums":
+            step = [
+                f"ADD_TO_COLUMNS({sums} + done + i + {copy} * LANES, {name});"
+                for copy in range(UNROLL)
+                for name in [self._name(self.results[k], copy)]
+            ]
+            return Accumulation([], step, [], "")
+        lines, terms = self._terms(f"sum{k}", self.results[k], 0.0)
+        total = ACCUMULATIONS["sum"](f"sum{k}", terms)
+        is_by_row = self.extents[k] == "row sums"
+        target = f"((float *)slots[{k}].pointer)[at->row] =" if is_by_row else f"*({sums}) +="
+        return total._replace(step=[*lines, *total.step], value=f"{target} {total.value}[0];")
+
+    def _packing(self, outputs: Sequence[int]) -> tuple[list[str], list[str]]:
+        """The lines that pack a step's results, and the arguments of each store."""
+        packing, stores = [], []
+        for k in outputs:
+            for copy, packed in self._packed(self.results[k], self.dtypes[k]).items():
                 packing.append(f"__auto_type packed{k}_{copy} = {packed};")
                 stores.append(f"(to{k} + i + {copy} * LANES, packed{k}_{copy});")
-            fetches.append(f"FETCH(to{k} + i + {_AHEAD}, {_STEP} * sizeof *to{k}, 1);")
-            copy_back = f"__builtin_memcpy(out{k} + done, spare{k}, left * sizeof *out{k})"
-            after.append(f"if (tail) {copy_back};")
-        aligned = " && ".join(f"may_stream(p, to{k})" for k in range(len(self.results)))
+        return packing, stores
+
+    def _storing(self, outputs: Sequence[int]) -> list[str]:
+        packing, stores = self._packing(outputs)
         streamed, stored = (" ".join(how + s for s in stores) for how in ("STREAM", "STORE"))
-        step = [*packing, f"if (streams) {{ {streamed} }} else {{ {stored} }}"]
-        step.append(f"if (fetches) {{ {' '.join(fetches)} }}")
-        before.append(f"int streams = !tail && {aligned}, fetches = p->prefetch && !streams;")
-        self._loop(self.results, "left", before, step, after)
+        fetches = (f"FETCH(to{k} + i + {_AHEAD}, {_STEP} * sizeof *to{k}, 1);" for k in outputs)
+        return [
+            *packing,
+            f"if (streams) {{ {streamed} }} else {{ {stored} }}",
+            f"if (fetches) {{ {' '.join(fetches)} }}",
+        ]
+
+    def _store(self) -> None:
+        stored, summed = self._with_extent("elements"), self._with_extent(*SUMS)
+        before, step, after = [], [], []
+        for k, dtype in enumerate(self.dtypes):
+            start = f"tail ? spare{k} : out{k} + done"
+            before.append(f"{_element(dtype)} spare{k}[{_STEP}], *to{k} = {start};")
+            copy_back = f"__builtin_memcpy(out{k} + done, spare{k}, left * sizeof *out{k})"
+            after.append(f"if (tail{' && !at->sums' if k in summed else ''}) {copy_back};")
+        if stored:
+            aligned = " && ".join(f"may_stream(p, to{k})" for k in stored)
+            before.append(f"int streams = !tail && {aligned}, fetches = p->prefetch && !streams;")
+            step += self._storing(stored)
+        sums = list(map(self._adding, summed))
+        if sums:
+            self.lines += [line for each in sums for line in each.start]
+            adding = (line for each in sums for line in each.step)
+            step += ["if (__builtin_expect(!!at->sums, 1)) {", *adding, "} else {"]
+            packing, stores = self._packing(summed)
+            step += [*packing, *(f"STORE{store}" for store in stores), "}"]
+            after += [line for each in sums for line in each.close]
+        self._loop(self.results, "SUMMED_AT_ONCE" if sums else "left", before, step, after)
+        self.lines += [f"if (at->sums) {each.value}" for each in sums if each.value]
 
 
 @functools.lru_cache(maxsize=256)

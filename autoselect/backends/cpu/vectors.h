@@ -21,6 +21,8 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int vi __attribute__((vector_size(4 * LANES)));
 typedef unsigned vu __attribute__((vector_size(4 * LANES)));
 typedef half vh __attribute__((vector_size(2 * LANES)));
+typedef double vd __attribute__((vector_size(8 * LANES)));
+typedef vd loose_vd __attribute__((aligned(1), may_alias));
 typedef vf loose_vf __attribute__((aligned(1), may_alias));
 typedef vu loose_vu __attribute__((aligned(1), may_alias));
 typedef vh loose_vh __attribute__((aligned(1), may_alias));
@@ -165,6 +167,7 @@ INLINE void finish_streaming(void) {}
 INLINE vf splat_float32(const float *p) { return splat(*p); }
 INLINE vf splat_float16(const half *p) { return from_float16(*p + (vh){0}); }
 INLINE vf splat_bfloat16(const half *p) { return (vf)(splat_int(*p) << 16); }
+INLINE vi splat_int64(const long *p) { return splat_int((int)*p); /* A column's index. */ }
 
 /* A bool takes a byte in memory, and is an all-ones mask in a vector. */
 typedef unsigned char byte;

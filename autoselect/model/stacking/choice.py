@@ -10,9 +10,9 @@ from autoselect.core import torch_internals
 from autoselect.core.autograd import own_autograd
 from autoselect.core.errors import Declined
 from autoselect.core.tolerance import Tolerance
-from autoselect.model import rewriting
+from autoselect.model import rewriting, steps
 from autoselect.model.call_site import region_function
-from autoselect.model.partition import Chain
+from autoselect.model.chain import Chain
 from autoselect.model.places import Note
 from autoselect.model.rewriting import Call
 from autoselect.model.stacking import neighbours, opaque
@@ -44,8 +44,10 @@ def _form(chain: Chain) -> Form:
     tensors = [node for node in chain.operands if not graph.is_number(node)]
     results = list(map(graph.value, chain.results))
     shapes = list(map(graph.shape, tensors))
-    if chain.destination is not None:
+    if chain.destinations:
         raise Declined("it works in place")
+    if chain.extent != "elements":
+        raise Declined("it ends in a reduction")
     if (whole := graph.shape(chain.results[-1])) not in shapes:
         raise Declined("unsupported layout: no operand has the result's shape")
     trains = results[-1].requires_grad
@@ -95,17 +97,17 @@ class _Chooser:
     def _race(self, chain: Chain, region: Region, form: Form) -> Decision:
         trains = bool(form.wanted)
         operands = tuple(_noise_for(node, k, trains) for k, node in enumerate(chain.operands))
-        steps = as_module(chain.operands, chain.steps, chain.results)
+        module = as_module(chain.operands, chain.steps, chain.results)
         self._check_output_spec(region, form, operands)
         with torch.no_grad():
-            _TypedAsTraced(steps).run(*operands)
+            _TypedAsTraced(module).run(*operands)
         dispatcher = dispatcher_for(region, self._tolerance)
         with own_autograd(), torch.set_grad_enabled(trains):
             eager = dispatcher.plan_for(operands)
         if eager.reason or eager.decision is None:
             raise Declined(f"in eager calls, {eager.reason}")
         function = region_function(region, self._tolerance, Place(region.name))
-        subject = StackedSubject(self._inner, eager.decision, steps, form, function, operands)
+        subject = StackedSubject(self._inner, eager.decision, module, form, function, operands)
         outcome = Dispatcher(region.name, None, lambda: subject, lambda *_: None).new_plan(None)
         if outcome.reason or outcome.decision is None:
             raise Declined(outcome.reason)
@@ -152,7 +154,8 @@ def take_what_pays(
     """Returns a note on each region that the inner compiler keeps."""
     chooser, has_images = _Chooser(tolerance, inner), neighbours.has_convolutions(dynamo_graph)
     taken, notes = [], []
-    for chain in chains:
+    # In plain arithmetic there is no formulation to choose, and that compiler fuses it as well.
+    for chain in (chain for chain in chains if steps.is_costly(chain.formula)):
         region = rewriting.region_in(chain)
         place = rewriting.place_of(chain, region)
         try:

@@ -1,11 +1,10 @@
 """What a compiler loses around an op that it cannot look into."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import fx
 
-from autoselect.model.partition import Chain
+from autoselect.model.chain import Chain
 from autoselect.region import graph
 
 # A compiler leaves these to a library, so their operands and results are in memory in any case.
@@ -13,11 +12,7 @@ _LIBRARY_CALLS = (*graph.CONTRACTIONS, "conv3d", "scaled_dot_product_attention")
 
 
 def _passes_on(node: fx.Node) -> bool:
-    if graph.name(node) != "dropout":
-        return graph.name(node) in graph.MAY_BE_VIEWS
-    given: dict[str, Any] = dict(zip(("input", "p", "training"), node.args, strict=False))
-    given |= node.kwargs
-    return given.get("p") == 0 or given.get("training", given.get("train")) is False
+    return graph.name(node) in graph.MAY_BE_VIEWS or graph.is_idle_dropout(node)
 
 
 def _needs_memory(node: fx.Node) -> bool:

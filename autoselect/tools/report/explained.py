@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from autoselect.selection.store.privacy import relative_path, with_relative_paths
 from autoselect.tools.report import explanation, markdown, page, spreadsheet
-from autoselect.tools.report.explanation import Explanation, duration
+from autoselect.tools.report.explanation import EndedBy, Explanation, duration
 
 # The chart gives the regions after these one colour between them.
 _COLOURS = 6
 _COLUMNS = ("subject", "formula", "location", "modules", "calls", "winner", "incumbent")
+_OF_ENDINGS = ("ended_by", "ended_at", "advice")
 
 
 class _Slice(NamedTuple):
@@ -47,25 +49,36 @@ def _as_page(seen: Explanation) -> str:
     )
 
 
+def _ending(end: EndedBy | None) -> Sequence[object]:
+    return dataclasses.astuple(end) if end else [None] * len(_OF_ENDINGS)
+
+
 def _as_spreadsheet(seen: Explanation) -> str:
-    rows: list[list[object]] = [[*_COLUMNS, "estimated_time_us", "estimated_saved_us", "reason"]]
+    header = [*_COLUMNS, "estimated_time_us", "estimated_saved_us", "reason", *_OF_ENDINGS]
+    rows: list[Sequence[object]] = [header]
     for r in seen.regions:
         named = [r.subject, r.formula, r.location, " ".join(r.modules), r.calls]
-        rows.append([*named, r.winner, r.incumbent, r.time_us, r.saved_us, None])
+        timed = [r.winner, r.incumbent, r.time_us, r.saved_us]
+        rows.append([*named, *timed, None, *_ending(r.ended_by)])
     for s in seen.skipped:
-        rows.append([s.what, None, s.location, " ".join(s.modules), s.calls, *[None] * 4, s.reason])
+        named = [s.what, None, s.location, " ".join(s.modules), s.calls]
+        rows.append([*named, *[None] * 4, s.reason, *_ending(s.ended_by)])
     return spreadsheet.of_rows(rows)
 
 
-def _shareable(seen: Explanation) -> Explanation:
-    def relative(location: str | None) -> str | None:
-        return location and relative_path(location)
+def _with_relative_locations(record: Any) -> Any:
+    changes = {"location": record.location and relative_path(record.location)}
+    if getattr(record, "ended_by", None):
+        changes["ended_by"] = _with_relative_locations(record.ended_by)
+    return dataclasses.replace(record, **changes)
 
-    regions = [dataclasses.replace(r, location=relative(r.location)) for r in seen.regions]
+
+def _shareable(seen: Explanation) -> Explanation:
     skipped = [
-        dataclasses.replace(s, location=relative(s.location), reason=with_relative_paths(s.reason))
+        dataclasses.replace(_with_relative_locations(s), reason=with_relative_paths(s.reason))
         for s in seen.skipped
     ]
+    regions = list(map(_with_relative_locations, seen.regions))
     return dataclasses.replace(seen, regions=regions, skipped=skipped)
 
 

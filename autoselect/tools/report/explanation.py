@@ -23,6 +23,15 @@ ESTIMATES = (
 
 
 @dataclass(frozen=True)
+class EndedBy:
+    """The step after a region's last, and what its user could do about it."""
+
+    step: str
+    location: str | None
+    advice: str
+
+
+@dataclass(frozen=True)
 class Accelerated:
     """An op, region or kernel, at one line of code. `time_us` and `saved_us` are estimates."""
 
@@ -36,6 +45,7 @@ class Accelerated:
     incumbent: str
     formula: str | None
     location: str | None
+    ended_by: EndedBy | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,11 @@ class Skipped:
     reason: str
     modules: tuple[str, ...]
     calls: int
+    ended_by: EndedBy | None = None
+
+
+def _ended_by(place: Place) -> EndedBy | None:
+    return place.ending and EndedBy(*place.ending)
 
 
 def _times_us(decision: Decision) -> tuple[float, float]:
@@ -79,6 +94,7 @@ def _accelerated(counts: CallCounts) -> list[Accelerated]:
                 incumbent=decided[0][0].incumbent,
                 formula=line.formula,
                 location=line.location,
+                ended_by=_ended_by(line),
             )
         )
     return sorted(found, key=lambda region: -region.saved_us)
@@ -93,7 +109,7 @@ def _skipped(counts: CallCounts) -> list[Skipped]:
         by_module = [counts.skips[place, reason] for place in places]
         # A graph break is told both by its graph and by the function that holds it.
         calls = max(by_module) if what == GRAPH_BREAK else sum(by_module)
-        found.append(Skipped(what, location, reason, _modules(places), calls))
+        found.append(Skipped(what, location, reason, _modules(places), calls, _ended_by(places[0])))
     return sorted(found, key=lambda skipped: -skipped.calls)
 
 
@@ -172,8 +188,18 @@ def tables(seen: Explanation) -> list[Table]:
         for s in seen.skipped
     ]
     headings = ("region", "where", "calls", "winner", "time (estimate)", "saved (estimate)")
-    both = [
+    named: list[tuple[str, Accelerated | Skipped]]
+    named = [*((r.subject, r) for r in seen.regions), *((s.what, s) for s in seen.skipped)]
+    ended = [
+        cells(
+            [name, *_where((), each.location)], [end.step, *_where((), end.location)], [end.advice]
+        )
+        for name, each in named
+        if (end := each.ended_by)
+    ]
+    every = [
         Table("Accelerated", headings, accelerated),
         Table("Not accelerated", ("what", "where", "calls", "why"), skipped),
+        Table("What ended each region", ("region", "ended by", "why"), ended),
     ]
-    return [table for table in both if table.rows]
+    return [table for table in every if table.rows]

@@ -1,0 +1,1 @@
+"""Whole numerical functions, beside eager torch and `torch.compile`."""
