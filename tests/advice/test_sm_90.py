@@ -83,7 +83,7 @@ def test_patch_refuses_float64_and_lets_an_optional_output_be_none():
     apply(run("--diff").encode(), Path.cwd())
     assert "tanh_approx" in Path("k.py").read_text()
     assert "1 compiled" in run("--arg", "O=None", "--arg", "n=False")
-    assert "0 compiled" in run("--arg", "X=*fp64")
+    assert "did not compile: CompileTimeAssertionFailure" in run("--arg", "X=*fp64")
 
 
 @needs_stock_triton

@@ -71,7 +71,10 @@ def test_file_that_the_program_itself_writes_there_is_kept():
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_interrupted_program_is_recorded_and_ends_the_command_by_its_signal(sent):
     write("k[(1,)](x, 1); print('ready', flush=True); import time; time.sleep(100)")
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = processes.start(["-m", "autoselect", *RECORD, "program.py"])
+    signal.signal(signal.SIGINT, inherited)
     assert process.stdout.readline() == "ready\n"
     process.send_signal(sent)
     done = processes.finish(process, -sent)
