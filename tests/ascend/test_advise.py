@@ -115,8 +115,6 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
         "promised": [("scalar", 1, None, True)],
         "remainder": [("scalar", 1, None, False)],
         "negative": [("scalar", 1, None, True)],
-        "gather": [("scalar", 0, None, False)],
-        "scatter": [("scalar", 0, None, False)],
         "period": [("scalar", 0, None, False)],
         "by_row": [("faster", 2, "moderate", False)],
         "by_length": [("faster", 2, None, True)],
@@ -132,7 +130,8 @@ def test_folder_of_kernels(folder, tmp_path, monkeypatch):
     kinds = [finding["kind"] for finding in report["findings"]]
     assert kinds == sorted(kinds, key=KINDS.index)
 
-    overflow, unbuffered = (finding["message"] for finding in findings(report, "tiled"))
+    [tile] = findings(report, "tiled")
+    overflow, unbuffered = (finding["message"] for finding in [tile, *tile["related"]])
     assert "512 KiB of 192 (B=65536" in overflow
     assert "only without multi-buffering" in unbuffered and "B=16384" in unbuffered
     assert not findings(report, "guessed")

@@ -187,3 +187,29 @@ def test_recorded_launches_rank_a_busy_kernels_finding_first(tmp_path):
         return [finding.kernel for finding in merged(parts, False, True).findings]
 
     assert (order(1), order(1000)) == (["k", "busy"], ["busy", "k"])
+
+
+def test_flat_index_is_told_first_and_its_loads_share_its_cause(advise):
+    lines = [
+        "row, column = c // n, c % n",
+        "x = tl.load(X + row * s + column)",
+        "tl.store(O + c, x)",
+    ]
+    first, *others = advise(*lines)
+    assert "a flat index" in first.message and "Index by row and column" in first.message
+    assert others and {finding.cause for finding in others} == {first.cause} != {None}
+
+
+def test_load_that_follows_loaded_values_has_no_remedy_and_is_minor(advise):
+    assert advise("tl.store(O + c, tl.load(X + tl.load(X + c).to(tl.int32)))") == []
+
+
+def test_values_that_lie_apart_are_blamed_on_the_step_that_spread_them(advise):
+    [apart] = advise(
+        "y = tl.where(c < n, tl.load(X + c), 0.0)", "tl.store(O + c * 2, y, mask=c < n)"
+    )
+    assert f"because of a strided load or store on line {FIRST + 1}" in apart.message
+
+
+def test_integer_that_only_multiplies_a_range_is_guessed_to_be_a_stride_of_1(advise):
+    assert advise("tl.store(O + c * s, tl.where(c < n, tl.load(X + c), 0.0), mask=c < n)") == []

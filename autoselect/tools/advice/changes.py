@@ -124,6 +124,12 @@ class Changes:
     def is_taken(self, site: Spot) -> bool:
         return any(map(site.excludes, self._accepted))
 
+    @property
+    def if_sizes_are_guessed(self) -> str:
+        """Words to follow a count of elements."""
+        is_guessed = any(t.arguments.guessed & self.compiler.usage.sizes for t in self.trials)
+        return " (at a guessed size)" if is_guessed else ""
+
     def effect(self, picks: Picks) -> Effect | None:
         """None if it does not compile, or if it would undo an earlier change."""
         if any(map(self.is_taken, picks)):

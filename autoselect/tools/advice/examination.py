@@ -108,7 +108,7 @@ def examine(
         if request.target == "a3":
             a3.keep_source_lines()
         changes.trials, further = changes.compiler.run()
-        found += buffer.findings(changes.compiler, [*changes.trials, *further])
+        found += buffer.findings(changes, [*changes.trials, *further])
     lines, as_written = scalar.lines(changes), list(changes.trials)
     for trial in changes.trials:
         changes.compiler.observe(trial, [*changes.sites, *changes.chains])

@@ -99,6 +99,8 @@ class Finding:
     sketch: str | None = None
     #: Whether `--check` fails on it, unless it is minor.
     fails_check: bool = False
+    #: A kernel's findings with one cause are told as one, under the first.
+    cause: str | None = None
 
     @property
     def origin(self) -> Origin | None:

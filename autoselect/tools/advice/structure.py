@@ -53,6 +53,11 @@ def _only_advances(name: str, visit: Visit, loop: ast.For) -> bool:
     )
 
 
+def _as_cause(loop: ast.For) -> str:
+    """Two branches often hold the same loop."""
+    return f"for {ast.unparse(loop.target)} in {ast.unparse(loop.iter)}"
+
+
 def _has_many_programs(launch: Launch) -> bool:
     known = tuple(axis for axis in launch.grid if isinstance(axis, int))
     return Programs.BY_SHAPE in launch.grid or programs_in(known) >= _MANY_PROGRAMS
@@ -62,6 +67,8 @@ class _Examiner:
     def __init__(self, changes: Changes, trials: Sequence[Trial], further: Sequence[Trial]) -> None:
         self._visits, self._trials, self._further = changes.visits, trials, further
         self._moves = [_Move(visit, access) for visit in self._visits for access in visit.accesses]
+        self._launches = [launch for trial in trials for launch in trial.arguments.launches]
+        self._if_guessed = changes.if_sizes_are_guessed
         written = (move.access for move in self._moves if move.access.name != "load")
         self._written = [bases(access.address) for access in written]
 
@@ -72,6 +79,7 @@ class _Examiner:
         moves: Sequence[_Move],
         message: str,
         sketch: str,
+        cause: str | None = None,
     ) -> Finding:
         """Its size is the number of those loads and stores."""
         counts = [sum(i.passes for move in moves for i in move.compiled(t)) for t in self._trials]
@@ -87,6 +95,7 @@ class _Examiner:
             work=sum(count * weight for count, weight in zip(counts, weights, strict=True)),
             is_minor=document.is_kept(node if isinstance(node, ast.expr) else header),
             sketch=sketch,
+            cause=cause,
         )
 
     def _compiled(self, moves: Sequence[_Move], trials: Sequence[Trial]) -> list[Instruction]:
@@ -111,10 +120,9 @@ class _Examiner:
         return f"its largest load or store is {size}, and the buffer holds {UNIFIED_BUFFER_KIB} KiB"
 
     def small_programs(self) -> Iterator[Finding]:
-        launches = [launch for trial in self._trials for launch in trial.arguments.launches]
         if any(_real_loops(move.access) for move in self._moves):
             return
-        if not any(map(_has_many_programs, launches)):
+        if not any(map(_has_many_programs, self._launches)):
             return
         if evidence := self._small_tiles(self._moves):
             visit = self._visits[0]
@@ -169,13 +177,14 @@ class _Examiner:
                     f"this loop moves one element at a time, in {count} scalar loads and stores "
                     "for each pass. No pass needs an earlier one, so take a tile of them at once"
                 )
-                yield self._finding(visit, loop, moves, message, _TILE)
+                yield self._finding(visit, loop, moves, message, _TILE, _as_cause(loop))
             elif evidence := self._small_tiles(moves):
                 message = (
                     f"each pass of this loop takes a small row: {evidence}. No pass needs an "
                     "earlier one, so take several rows at once, or longer ones"
                 )
-                yield self._finding(visit, loop, moves, message, _ROWS.format(first="first"))
+                sketch = _ROWS.format(first="first")
+                yield self._finding(visit, loop, moves, message, sketch, _as_cause(loop))
 
     def _is_conditional(self, move: _Move, loop: ast.stmt) -> bool:
         """On more than constants, which may be what keeps its address valid."""
@@ -198,12 +207,17 @@ class _Examiner:
             if compiled and not may_change and not self._is_conditional(move, loops[-1]):
                 message = (
                     f"every pass of the loop at line {loops[-1].lineno} loads the same "
-                    f"{compiled[0].elements:,} elements, and the compiler leaves that load in the "
-                    "loop. Load them once, before it"
+                    f"{compiled[0].elements:,} elements{self._if_guessed}, and the compiler leaves "
+                    "that load in the loop. Load them once, before it"
                 )
+                if any(map(_has_many_programs, self._launches)):
+                    message += (
+                        f", and launch at most {CORES} programs, so that each makes many passes"
+                    )
+                cause = f"the loop at line {loops[-1].lineno}"
                 header = move.visit.function.document.lines[loops[-1].lineno - 1].strip()
                 sketch = f"once = {ast.unparse(access.call)}\n{header}\n    ..."
-                yield self._finding(move.visit, access.call, [move], message, sketch)
+                yield self._finding(move.visit, access.call, [move], message, sketch, cause)
 
 
 def findings(

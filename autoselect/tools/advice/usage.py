@@ -237,15 +237,14 @@ class Usage:
     @functools.cached_property
     def unit_strides(self) -> set[str]:
         """Those of the last dimension. They are mostly 1, which a launch compiles in."""
-        products = [n for n in self._nodes if isinstance(getattr(n, "op", 0), ast.Mult)]
-        return {
-            stride.id
-            for product in products
-            if isinstance(product, ast.BinOp)
-            for stride, index in ((product.left, product.right), (product.right, product.left))
-            if isinstance(stride, ast.Name) and "stride" in stride.id.lower()
-            if self._runs_along_a_row(index, product)
-        }
+        products = [n for n in self._nodes if isinstance(n, ast.BinOp) and type(n.op) is ast.Mult]
+        pairs = [(n, a, b) for n in products for a, b in ((n.left, n.right), (n.right, n.left))]
+        along = {a for product, a, index in pairs if self._runs_along_a_row(index, product)}
+        names = [node for node in self._nodes if isinstance(node, ast.Name)]
+        # Whatever its name, an integer that does nothing else is a stride too.
+        only = self.integers - {node.id for node in names if node not in along}
+        found = {node.id for node in names if node in along}
+        return {name for name in found if "stride" in name.lower() or name in only}
 
     def compared_with(self, name: str) -> list[object]:
         """The literals that a branch tests it against."""

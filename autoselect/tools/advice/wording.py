@@ -66,6 +66,26 @@ def _finding(finding: Finding, patches: Patches) -> Iterator[str]:
         yield from (f"    {line}".rstrip() for line in finding.sketch.strip("\n").split("\n"))
 
 
+def _by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
+    groups: dict[object, list[Finding]] = {}
+    for number, finding in enumerate(findings):
+        groups.setdefault((finding.kernel, finding.file, finding.cause or number), []).append(
+            finding
+        )
+    return list(groups.values())
+
+
+def _group(findings: list[Finding], patches: Patches) -> Iterator[str]:
+    first, *related = findings
+    yield from _finding(first, patches)
+    if related:
+        yield "  With the same cause:"
+    for finding in related:
+        sketch = None if finding.sketch == first.sketch else finding.sketch
+        lines = _finding(dataclasses.replace(finding, sketch=sketch), patches)
+        yield from (f"    {line}" for line in lines)
+
+
 def _alternative(other: Alternative) -> str:
     notes = [other.formula] if len(other.formula) <= _LONGEST_FORMULA else []
     notes += [f"published gain {other.published_gain}"] if other.published_gain else []
@@ -107,7 +127,7 @@ def _kernel(kernel: KernelReport, has_compiler: bool, with_counts: bool) -> Iter
 
 
 def summary(advice: Advice, has_compiler: bool) -> str:
-    counts = Counter(finding.kind for finding in advice.findings)
+    counts = Counter(first.kind for first, *_ in _by_cause(advice.findings))
     found = ", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind]) or "none"
     compiled = sum(kernel.compiled for kernel in advice.kernels)
     if not advice.kernels:
@@ -134,7 +154,7 @@ def _kernels(advice: Advice, has_compiler: bool, lists_all: bool) -> Iterator[st
 
 def as_text(advice: Advice, patches: Patches, has_compiler: bool, lists_all: bool) -> str:
     sections = [
-        [line for finding in advice.findings for line in _finding(finding, patches)],
+        [line for group in _by_cause(advice.findings) for line in _group(group, patches)],
         [line for site in advice.sites for line in _site(site)],
         list(_kernels(advice, has_compiler, lists_all)),
         [summary(advice, has_compiler), NOTE],
@@ -160,7 +180,10 @@ def as_json(advice: Advice, patches: Patches, has_compiler: bool, lists_all: boo
     document = {
         "format": 1,
         "kernels": list(map(fields, advice.kernels)),
-        "findings": [_record(finding, patches) for finding in advice.findings],
+        "findings": [
+            {**_record(first, patches), "related": [_record(each, patches) for each in related]}
+            for first, *related in _by_cause(advice.findings)
+        ],
         **({"sites": list(map(fields, advice.sites))} if lists_all else {}),
         "errors": advice.errors,
         "summary": summary(advice, has_compiler),
