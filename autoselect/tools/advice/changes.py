@@ -23,6 +23,7 @@ from autoselect.tools.advice.uses import find_uses, ordinary_arguments, typings
 # A smaller part of a kernel's work is listed only with `--all`. The A3's count leaves out its
 # loads and stores, which hide a small gain.
 _LEAST_SHARE_ON_A_GPU, _LEAST_SHARE_ON_THE_A3 = 0.02, 0.1
+_LEAST_STEPS_FOR_VECTOR_WORK = 0.02
 
 Picks = Mapping[Spot, Substitution]
 
@@ -57,6 +58,11 @@ class Effect(NamedTuple):
     @property
     def saves_scalar_steps(self) -> bool:
         return any(new[0] < old[0] for old, new in self._costs())
+
+    @property
+    def saves_few_steps(self) -> bool:
+        (old_steps, vector), (new_steps, _) = self._largest
+        return old_steps - new_steps < _LEAST_STEPS_FOR_VECTOR_WORK * vector
 
     @property
     def _largest(self) -> tuple[tuple[int, int], ...]:

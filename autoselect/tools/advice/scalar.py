@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -124,6 +125,7 @@ def _rewritten(changes: Changes, forms: Sequence[IntegerForm], finding: Finding)
         condition=form.promise,
         is_proven=True,
         is_exact=True,
+        is_minor=finding.is_minor or effect.saves_few_steps,
         sketch=None,
     )
 
@@ -148,7 +150,12 @@ def _with_a_remedy(changes: Changes, line: ScalarLine) -> Finding:
     if any(map(causes.follows_data, accesses)):
         return replace(finding, message=f"{finding.message}. {_BY_DATA}", is_minor=True)
     remedies = dict.fromkeys(_REMEDIES[each] for each in operations if each in _REMEDIES)
-    return replace(finding, message=". ".join([finding.message, *remedies]))
+    # int64 can be narrowed by hand, and `%` be multiplied out. A scan or a shift has no other form.
+    is_hopeless = not remedies and not any(
+        re.search("int64|remainder", each) for each in operations
+    )
+    message = ". ".join([finding.message, *remedies])
+    return replace(finding, message=message, is_minor=finding.is_minor or is_hopeless)
 
 
 def _on_lines(numbers: Iterable[int]) -> str:
