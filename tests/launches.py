@@ -73,7 +73,11 @@ def compiled_product_and_sum(backend):
 
 
 def training_subject(backend, name, dtype):
-    region, operands = region_of(REGIONS[name][0], region_operands(name, dtype, True))
+    return _training_subject(backend, REGIONS[name][0], region_operands(name, dtype, True))
+
+
+def _training_subject(backend, function, given):
+    region, operands = region_of(function, given)
     return TrainingSubject(
         region, Call(backend, operands, analyse(operands, region.reduces), "default")
     )
@@ -88,6 +92,8 @@ def safe_formulation(subject):
         "normalise": "reciprocal",
         "softmax": "online",
         "layer_norm": "corrected",
+        "log_softmax": "three_pass",
+        "round": "by_addition",
     }
     name = ", ".join(f"{op}={picks.get(op, 'builtin')}" for op in subject.region.axes.values())
     [built] = build(subject, [name])
@@ -98,6 +104,10 @@ def safe_formulation(subject):
 
 def launch_region(backend, name, dtype):
     """Runs the forward and backward kernels, and counts the launches."""
-    subject = training_subject(backend, name, dtype)
+    return launch_with_gradients(backend, REGIONS[name][0], region_operands(name, dtype, True))
+
+
+def launch_with_gradients(backend, function, given):
+    subject = _training_subject(backend, function, given)
     safe_formulation(subject)(*subject.operands).sum().backward()
     return len(backend.api.events)

@@ -77,17 +77,36 @@ def likelihood(x, mean, width, weight):
     return (weight - ((x - mean) * width) ** 2).logsumexp(-1)
 
 
-def gated(name, backend, tolerance="default"):
-    """The verdict on an elementary function, as if it were an op's variant."""
+def _trained(*shapes):
+    return [(with_ties(*shape, seed=k) / 2).requires_grad_() for k, shape in enumerate(shapes)]
 
-    def formula(*operands):
+
+ON_A_DEVICE = {
+    "likelihood": (likelihood, lambda: _trained((70, 1), (40,), (40,), (1,))),
+    "chosen token": (chosen_token, lambda: [*_trained((9, 300)), torch.arange(9) * 33]),
+    "loss": (function_of("F.huber_loss(t.round() + t, y)"), lambda: _trained((9, 77), (9, 77))),
+    "extrema": (function_of(STEPS["extrema"]), lambda: _trained((9, 77), (9, 77))),
+}
+
+
+def elementary_subject(name, backend, tolerance="default", sines="builtin"):
+    """An elementary function as if it were an op's variant, and that variant built."""
+
+    def at_site(site, args):
+        return site.value.formula(Pick(sines.format(site.value.name)), args)
+
+    def formula(operands):
         step = getattr(elementary, name)(*(Term(x, "float32") for x in operands)).node
-        return lowering.lower(step, lambda s, args: s.value.formula(Pick("builtin"), args), None)
+        return lowering.lower(step, at_site, None)
 
     count, function = ELEMENTARY[name], getattr(torch, name)
     op = Definition(name, function, function, constants=(None,) * count)
-    op.add(Variant("written", lambda given: formula(*given), tuple("xy"[:count])))
+    op.add(Variant("written", formula, tuple("xy"[:count])))
     operands = list(torch.empty(count, 4096, device=backend.device))
     subject = OpSubject(op, Call(backend, operands, analyse(operands), tolerance))
-    [built] = build(subject, ["written"])
+    return subject, *build(subject, ["written"])
+
+
+def gated(name, backend, tolerance):
+    subject, built = elementary_subject(name, backend, tolerance)
     return subject.gate(built, default_settings(subject.launch_space))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autoselect.backends import exact_remainder
 from autoselect.backends.instructions import A3
 from autoselect.backends.layout import Layout
 from autoselect.backends.protocol import LaunchSettings, LaunchSpace
@@ -29,6 +30,8 @@ _LIBRARIES = ("extra.cann.libdevice", "extra.ascend.libdevice", "math")
 
 
 def ascend_library_function(name: str) -> Any:
+    if name == "fmod":
+        return exact_remainder.fmod
     for library in _LIBRARIES:
         with suppress(ImportError, AttributeError):
             return getattr(importlib.import_module(f"triton.language.{library}"), name)

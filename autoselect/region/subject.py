@@ -40,6 +40,11 @@ _FMOD = Definition("fmod", torch.fmod, torch.fmod)
 _FMOD.add(Variant.of_formula("library", lambda x, y: tree.apply("fmod", x, y)))
 
 
+def _without_autocast() -> torch.autocast:
+    """For emulating forms, which runs on the CPU and is none of the caller's code."""
+    return torch.autocast("cpu", enabled=False)
+
+
 class RegionSubject(TensorSubject):
     kind = "region"
     rule: RegionRule
@@ -56,7 +61,8 @@ class RegionSubject(TensorSubject):
         written = plainest_and_cheapest(region.computed, region.axes, space, self)
         if not written or not (rule := self._rule_for_whole_forms(written[0])):
             return space
-        picks = invented.for_region(rule, tree.convert(written[1], self.dtype), self.inputs)
+        with _without_autocast():
+            picks = invented.for_region(rule, tree.convert(written[1], self.dtype), self.inputs)
         return replace(space, listed=[*space.listed, *(Candidate((pick,)) for pick in picks)])
 
     def _rule_for_whole_forms(self, plainest: Node) -> ChainRule | None:
@@ -114,7 +120,8 @@ class RegionSubject(TensorSubject):
         written = plainest_and_cheapest(region.computed, region.axes, space, self)
         if not written or not (rule := self._rule_for_whole_forms(written[0])):
             return Verdict(None, "the region takes no form of its own")
-        return rule.judge(formula)
+        with _without_autocast():
+            return rule.judge(formula)
 
     def _gate_alone(self, op: Definition, dtype: str, pick: Pick) -> Verdict:
         step = on_its_own(op, dtype, self)

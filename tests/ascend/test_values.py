@@ -16,9 +16,10 @@ from autoselect.catalogue import published
 from autoselect.core.dtypes import short_name
 from autoselect.formula import primitives, tree
 from autoselect.formula.program import Input, Program
+from autoselect.precision import probes
 from autoselect.selection.recipe import IN_HALF
 from autoselect.tools import as_compiled, survey
-from tests import launches
+from tests import launches, numerical
 from tests.candidates import admit, build, offered
 from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
 from tests.model.test_wider_regions import ONE_KERNEL, add_and_norm
@@ -46,11 +47,14 @@ UNSAFE_BEYOND_FLOAT16 = {
 UNSAFE_IN_FLOAT32 = {
     "exp2": {"builtin", "exp_ln2"},
     "log2": {"builtin", "log_log2e"},
+    "log10": {"log_log10e"},
     "sqrt": {"inverse_rsqrt"},
     "gelu_tanh": {"library"},
 }
 # Huawei's library has log1p as log(1 + x) and expm1 as exp(x) - 1, which both lose a small x.
 CANCELLING_LIBRARY = {"log1p", "expm1", "softplus", "mish", "elu"}
+# Emulating their long reduction on every probe takes a minute, so they have a shorter test.
+PERIODIC = ("sin", "cos")
 
 
 def verdict_as_compiled(op, dtype, name):
@@ -60,7 +64,7 @@ def verdict_as_compiled(op, dtype, name):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("op", CATALOGUE)
+@pytest.mark.parametrize("op", [op for op in CATALOGUE if op not in PERIODIC])
 def test_every_variant_goes_through_the_gate_as_compiled(npu, op, dtype):
     subject = subject_for(op, npu, operands_for(op, (48, 512), dtype))
     admitted, outcomes = admit(subject, names := offered(subject))
@@ -120,23 +124,50 @@ def test_further_steps_pass_the_gate_as_compiled(only_device, kernels_win, name)
     assert decisions()[0].winner != "torch", decisions()[0].candidates
 
 
-@pytest.mark.parametrize(
-    ("function", "fault"),
-    [
-        (lambda x: 10.0 ** x.relu(), "100.000008 at x0=2, expected 100"),
-        (lambda x: x.abs().cos() * 3, ", in sin"),
-    ],
-    ids=["whole power", "cosine of a huge value"],
-)
-def test_region_stays_with_torch_where_huaweis_library_is_off(
-    only_device, kernels_win, function, fault
-):
+@pytest.mark.parametrize("op", PERIODIC)
+def test_sine_of_any_size_is_right_as_compiled_where_huaweis_own_is_not(npu, op):
+    zeros = torch.arange(2000, dtype=torch.float64) * torch.pi / 2
+    x = torch.cat([*probes.few_operands(["float32"]), zeros.float(), (zeros * 2**20).float()])
+    subject = subject_for(op, npu, [x])
+    oracle, settings = subject.rule.oracle([x]), default_settings(subject.launch_space)
+    for built in build(subject, [f"{op}_of_any_size", "builtin"]):
+        verdict = oracle.judge(built.run([x], subject.layout, settings))
+        assert verdict.passed == (built.candidate.name != "builtin"), verdict.reason
+
+
+def test_region_stays_with_torch_where_huaweis_library_is_off(only_device, kernels_win):
+    def function(x):
+        return 10.0 ** x.relu()
+
+    fault = "100.000008 at x0=2, expected 100"
     x = torch.arange(5.0)
     with configure(budget_s=1e-3):
         assert torch.equal(autoselect(function)(x), function(x))
     [decision] = decisions()
     assert decision.winner == "torch"
     assert any(fault in str(candidate.reason) for candidate in decision.candidates)
+
+
+@pytest.mark.parametrize("name", numerical.ELEMENTARY)
+def test_elementary_function_passes_the_gate_as_compiled(npu, name):
+    subject, built = numerical.elementary_subject(name, npu, sines="{}_of_any_size")
+    operands = probes.few_operands(["float32"] * numerical.ELEMENTARY[name])
+    results = built.run(operands, analyse(operands), default_settings(subject.launch_space))
+    verdict = subject.rule.oracle(operands).judge(results)
+    assert verdict.passed, verdict.reason
+
+
+@pytest.mark.parametrize("name", numerical.ON_A_DEVICE)
+def test_reductions_and_their_gradients_pass_the_gate_as_compiled(only_device, kernels_win, name):
+    function, make = numerical.ON_A_DEVICE[name]
+    given = make()
+    with configure(budget_s=1e-3):
+        results = [autoselect(function)(*given), function(*given)]
+    [decision] = decisions()
+    assert decision.winner != "torch", decision.candidates
+    wanted = [x for x in given if x.requires_grad]
+    found = [(y, *torch.autograd.grad(y, wanted, torch.ones_like(y))) for y in results]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 def test_region_with_two_results_passes_the_gate_as_compiled(only_device, kernels_win):

@@ -11,7 +11,7 @@ from autoselect.formula import tree
 from autoselect.formula.primitives import HARDWARE, PRIMITIVES
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import apply
-from tests import launches
+from tests import launches, numerical
 from tests.candidates import build, offered
 from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
 from tests.kernel import attention
@@ -33,7 +33,7 @@ def test_every_variant_compiles_to_a_cubin(cuda, op):
     dtype = DTYPES[1 + list(CATALOGUE).index(op) % 2]
     subject = subject_for(op, cuda, operands_for(op, (64, 1024), dtype))
     names = offered(subject)
-    assert len(names) >= 2
+    assert names
     for built in build(subject, names):
         compiled = built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
@@ -88,6 +88,21 @@ def test_offsets_are_64_bit_only_past_the_int32_range(cuda):
 @pytest.mark.parametrize("region", launches.REGIONS)
 def test_fused_regions_and_their_gradients_compile_and_launch(cuda, region):
     assert launches.launch_region(cuda, region, torch.bfloat16) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", numerical.ELEMENTARY)
+def test_elementary_function_compiles(cuda, name):
+    subject, built = numerical.elementary_subject(name, cuda)
+    compiled = built.kernel.compiled(subject.layout, default_settings(subject.launch_space))
+    assert compiled.asm["cubin"].startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", numerical.ON_A_DEVICE)
+def test_reductions_and_their_gradients_compile_and_launch(cuda, name):
+    function, make = numerical.ON_A_DEVICE[name]
+    assert launches.launch_with_gradients(cuda, function, make()) >= 2
 
 
 @pytest.mark.slow

@@ -102,9 +102,11 @@ def _cast(source: Memref, target: Memref, *options: Any) -> None:
     target.write(values)
 
 
-def _reduce(name: str, source: Memref, target: Memref, scratch: Memref, first: Any) -> None:
+def _reduce(
+    name: str, axis: int, source: Memref, target: Memref, scratch: Memref, first: Any
+) -> None:
     along, combine = _REDUCTIONS[name]
-    target.write(combine(along(source.read(), -1).reshape(target.sizes), _values(first)))
+    target.write(combine(along(source.read(), axis).reshape(target.sizes), _values(first)))
 
 
 @functools.cache
@@ -118,8 +120,8 @@ def routine(name: str) -> Routine:
         return _count_up
     if name.startswith("vcast_"):
         return _cast
-    if reduction := re.match(r"(?:enablevcg?_)?reduce_(sum|max|min)_a?r_", name):
-        return functools.partial(_reduce, reduction[1])
+    if reduction := re.match(r"(?:enablevcg?_)?reduce_(sum|max|min)_(a?r|ra)_", name):
+        return functools.partial(_reduce, reduction[1], 0 if reduction[2] == "ra" else -1)
     if vector := re.match(r"v([a-z_]+?)(?:_[sv]{2})?_\dd_", name):
         stem = vector[1].replace("cmps", "cmp")
         if known := _INSTRUCTIONS.get(stem) or _INSTRUCTIONS.get(stem.removesuffix("s")):
