@@ -87,6 +87,8 @@ def fits() -> Iterator[Fit]:
     yield minimax("erf(x) - x", powers(x, 1, 13, 2), erf(x) - x, 1 / erf(x))
     x = nodes(1, 4)
     yield minimax("log(erfc(x))", powers(x, 0, 6), np.log(erfc(x)), erfc(x))
+    x = nodes(0, math.pi / 2 + 0.002)
+    yield minimax("sin(x) - x", powers(x, 3, 9, 2), np.sin(x) - x, 1 / np.sin(x))
     x = nodes(0, 1)
     yield minimax("atan(x) - x", powers(x, 3, 17, 2), np.arctan(x) - x, 1 / np.arctan(x))
     x = nodes(0, 0.5)

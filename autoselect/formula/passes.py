@@ -37,6 +37,16 @@ def varying(root: Node, inputs: Sequence[Input]) -> set[Node]:
     return found
 
 
+def by_row(root: Node, inputs: Sequence[Input]) -> set[Node]:
+    """The nodes that have one value for each row."""
+    found: set[Node] = set()
+    for node in tree.walk(root):
+        is_loaded = node.op == "input" and inputs[node.value].access == "row"
+        if is_loaded or node.op in REDUCTIONS or found.intersection(node.args):
+            found.add(node)
+    return found - varying(root, inputs)
+
+
 def needed_for(
     roots: Sequence[Node], among: Collection[Node], at_hand: Collection[Node] = ()
 ) -> list[Node]:

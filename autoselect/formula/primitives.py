@@ -124,7 +124,8 @@ def whole_quotient(a: Any, b: Any) -> Any:
 
 
 def _of_quotient(g: Any, y: Any, a: Any, b: Any) -> list[Any]:
-    return [g / b, -g * (y / b)]
+    is_number = b.node.op == "const" and 2.0**-60 < abs(b.node.value) < 2.0**60
+    return [g * (1 / b.node.value) if is_number else g / b, -g * (y / b)]
 
 
 def _centred(x: Any) -> Any:

@@ -1,7 +1,7 @@
 """One op on given operands, and the search among the variants of the ops in a formula."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
 
@@ -157,6 +157,12 @@ def search_among(labels: Mapping[lowering.Axis, str], subject: TensorSubject) ->
     return SearchSpace(axes, [*as_written, *tables], excluded)
 
 
+def cheapest(op: Definition, picks: Iterable[Pick | None], within: TensorSubject) -> Pick:
+    cost = Cost(within.backend.instructions, varying_by(op.accesses))
+    operands = tree.arguments(["float32"] * op.arity)
+    return min(filter(None, picks), key=lambda pick: cost(op.formula(pick, operands)))
+
+
 def plainest_and_cheapest(
     root: Node,
     labels: Mapping[lowering.Axis, str],
@@ -164,15 +170,11 @@ def plainest_and_cheapest(
     subject: TensorSubject,
 ) -> tuple[Node, ...]:
     """Of a formula's combinations, the one to derive others from, and the one for them to beat."""
-    backend, cheapest = subject.backend, []
     if not all(space.axes):
         return ()
-    for (op, _), picks in zip(labels, space.axes, strict=True):
-        cost = Cost(backend.instructions, varying_by(op.accesses))
-        operands = tree.arguments(["float32"] * op.arity)
-        costs = {pick: cost(op.formula(pick, operands)) for pick in picks if pick}
-        cheapest.append(min(costs, key=costs.__getitem__))
+    pairs = zip(labels, space.axes, strict=True)
+    lowest = [cheapest(op, picks, subject) for (op, _), picks in pairs]
     return tuple(
-        lowering.lower(root, lowering.picked(labels, space.combined(picks)), backend.device)
-        for picks in ([axis[0] for axis in space.axes], cheapest)
+        lowering.lower(root, lowering.picked(labels, space.combined(picks)), subject.backend.device)
+        for picks in ([axis[0] for axis in space.axes], lowest)
     )

@@ -26,7 +26,7 @@ from autoselect.region.backward import backward_of, by_kernel
 from autoselect.region.built import BuiltKernel
 from autoselect.region.call import Call
 from autoselect.region.differentiable import Differentiable
-from autoselect.region.op_subject import admitted_variants
+from autoselect.region.op_subject import admitted_variants, cheapest
 from autoselect.region.region import Region
 from autoselect.region.subject import RegionSubject
 from autoselect.selection.recipe import Candidate
@@ -80,16 +80,18 @@ class TrainingSubject(RegionSubject):
         return self.with_gradients(super().build(candidates))
 
     def _backward_program(self, candidate: Candidate) -> Program:
-        by_label = {pick.site: [pick] for pick in candidate.picks if pick.site}
+        by_label = {pick.site: pick for pick in candidate.picks if pick.site}
 
         def variant(site: Node, args: list[Node]) -> Node:
-            """An op that the forward pass has no pick for gets its first precise variant."""
+            """An op that the forward pass has no pick for gets its cheapest precise variant."""
             op: Definition = site.value
-            label = self.region.axes.get((op, site.dtype), "")
-            picks = by_label.get(label) or admitted_variants(op, site.dtype, self)[0]
+            if pick := by_label.get(self.region.axes.get((op, site.dtype), "")):
+                return op.formula(pick, args)
+            # Another machine may have invented others, and must build this very kernel.
+            picks = [pick for pick in admitted_variants(op, site.dtype, self)[0] if not pick.form]
             if not picks:
                 raise UnsupportedError(f"no variant of {op.name} is precise enough")
-            return op.formula(picks[0], args)
+            return op.formula(cheapest(op, picks, self), args)
 
         lowered = [tree.convert(self.lower(f, variant), f.dtype) for f in self.backward.formulas]
         inputs = self.backward.inputs(self.inputs, self.dtype)

@@ -24,5 +24,7 @@ def test_sine_and_cosine_are_right_next_to_every_zero_and_for_any_size(name, ker
     x = torch.cat([turns.float(), torch.logspace(3, 38, 6000)])
     x = torch.cat([x, x.nextafter(x * 2), -x])
     expected = getattr(torch, name)(x.double()).float()
-    torch.testing.assert_close(getattr(ops, name)(x), expected, rtol=2e-6, atol=0)
+    result = getattr(ops, name)(x)
+    torch.testing.assert_close(result, expected, rtol=2e-6, atol=0)
+    assert result.abs().max() == 1 and (result.abs() == 1)[expected.abs() == 1].all()
     assert decisions()[0].winner != "torch"

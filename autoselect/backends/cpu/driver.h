@@ -5,8 +5,9 @@ typedef union { void *pointer; double number; } slot;
 typedef struct plan plan;
 
 /* `starts` is where the row begins in each operand. `kept` holds values between passes.
-   `sums` are this piece's, `sums_length` for each output. Without them, the terms are stored. */
-typedef struct { long row, *starts; float *kept; double *sums; } place;
+   `sums` are this piece's, `sums_length` for each output. Without them, the terms are stored.
+   A kernel that reduces gets several `rows` of one matrix at once, if they are short. */
+typedef struct { long row, rows, *starts; float *kept; double *sums; } place;
 
 /* The outputs take the first slots, and the operands follow. */
 typedef void span(const plan *p, const slot *slots, const place *at, long begin, long count);
@@ -22,7 +23,7 @@ struct plan {
     long piece, sums_length, divisor;
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
     int (*thread_number)(void), (*thread_count)(void);
-    int (*launch)(const plan *, const slot *, span *, long);
+    int (*launch)(const plan *, const slot *, span *, long, int);
     long table[];
 };
 
@@ -32,7 +33,7 @@ typedef struct {
     span *run;
     int in_fresh_pages;
     float *kept;
-    long kept_per_thread;
+    long kept_per_thread, most_rows;
     double *sums;
 } job;
 
@@ -44,6 +45,12 @@ INLINE const long *level_of(const plan *p, long level) {
 
 /* With room for the last, partial step. */
 INLINE long kept_row_length(const plan *p) { return (p->columns | 255) + 1; }
+
+/* One row alone would wait for each of its reductions. These many stay in the cache together. */
+INLINE long rows_at_once(const plan *p) {
+    long fitting = 4096 / p->columns;
+    return fitting < 1 ? 1 : fitting < LANES ? fitting : LANES;
+}
 
 static void find_starts(const plan *p, const place *at) {
     for (long k = 0; k < p->operands; k++) at->starts[k] = 0;
@@ -57,16 +64,18 @@ static void run_range(const job *j, float *kept, double *sums, long begin, long 
     const plan *p = j->p;
     const long *innermost = level_of(p, 0);
     long starts[p->operands], column = begin % p->columns, rows_left = 0;
-    place at = {begin / p->columns, starts, kept, sums};
-    for (; begin < end; at.row++, rows_left--, column = 0) {
+    place at = {begin / p->columns, 1, starts, kept, sums};
+    for (; begin < end; at.row += at.rows, rows_left -= at.rows, column = 0) {
         if (!rows_left) {
             find_starts(p, &at);
             rows_left = *innermost - at.row % *innermost;
         }
         long count = end - begin < p->columns - column ? end - begin : p->columns - column;
+        at.rows = rows_left < j->most_rows ? rows_left : j->most_rows;
+        if (at.rows * count > end - begin) at.rows = (end - begin) / count;
         j->run(p, j->slots, &at, column, count);
-        begin += count;
-        for (long k = 0; k < p->operands; k++) starts[k] += innermost[1 + k];
+        begin += at.rows * count;
+        for (long k = 0; k < p->operands; k++) starts[k] += at.rows * innermost[1 + k];
     }
 }
 
@@ -124,8 +133,9 @@ static void run_own_share(void *data) {
 }
 
 /* Gives 0, or 1 if there is no memory for the sums, or for the rows that are kept between passes. */
-static int launch(const plan *p, const slot *slots, span *run, long kept_rows) {
-    job j = {p, slots, run, 0, 0, kept_rows * kept_row_length(p), 0};
+static int launch(const plan *p, const slot *slots, span *run, long kept_rows, int reduces) {
+    long most_rows = reduces ? rows_at_once(p) : 1;
+    job j = {p, slots, run, 0, 0, kept_rows * most_rows * kept_row_length(p), most_rows, 0};
     long total = p->rows * p->columns, working = p->rows < p->threads ? p->rows : p->threads;
     long pieces = p->piece ? (total - 1) / p->piece + 1 : 0;
     long sums = pieces * p->outputs * p->sums_length, bytes = sums * 8 + working * j.kept_per_thread * 4;
@@ -141,10 +151,15 @@ static int launch(const plan *p, const slot *slots, span *run, long kept_rows) {
     return 0;
 }
 
-/* The last, partial step runs through the same loop on a copy, filled out with zeros. */
-static __attribute__((noinline)) void *padded(void *copy, long size, const void *p, long bytes) {
+static __attribute__((noinline)) void *zero_filled(void *copy, long size, const void *p, long bytes) {
     __builtin_memset(copy, 0, size);
     return __builtin_memcpy(copy, p, bytes);
+}
+
+/* The last, partial step runs through the same loop, and what lies beyond the row has no effect.
+   It is read from a copy where that would be on the next page, which may not exist. */
+INLINE const void *padded(void *copy, long size, const void *p, long bytes) {
+    return (address)p % 4096 + size <= 4096 ? p : zero_filled(copy, size, p, bytes);
 }
 
 #define FETCH(address, bytes, to_write) \

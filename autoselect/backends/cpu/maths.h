@@ -19,7 +19,7 @@ INLINE vf v_rsqrt(vf x) {
     vf h = 1.0f - x * y * y;
     vi converges = v_abs(h) < 1.0f;
     y += y * h * (0.375f * h + 0.5f);
-    if (__builtin_expect(lane_bits(converges) == 0xff, 1)) return y;
+    if (__builtin_expect(!any_lane(~converges), 1)) return y;
     return choose(converges, y, 1.0f / v_sqrt(x));
 }
 #else
@@ -173,12 +173,15 @@ INLINE vf v_erf(vf x) {
 /* sin(x) if `offset` is 0, and cos(x) if it is 1/2: the sine of what is left of x after
    n - offset half turns. Pi comes in four parts, whose products are exact up to |x| = 8192. */
 INLINE vf sine(vf x, float offset) {
-    vf n = v_floor(x * 0.318309886f + (0.5f + offset)), turns = n - offset;
+    /* Adding 1.5 2^23 rounds to a whole number, and leaves its parity in the last bit. */
+    vf shifted = v_fence((offset ? x * 0.318309886f + offset : x * 0.318309886f) + 0x1.8p23f);
+    vf turns = offset ? (shifted - 0x1.8p23f) - offset : shifted - 0x1.8p23f;
     vf r = (x - turns * 0x1.92p+1f) - turns * 0x1.fb4p-11f;
     r = (r - turns * 0x1.444p-23f) - turns * 5.1266883e-12f;
-    vf s = r * r, p = (s * (1.0f / 6227020800) - 1.0f / 39916800) * s + 1.0f / 362880;
-    p = (((p * s - 1.0f / 5040) * s + 1.0f / 120) * s - 1.0f / 6) * s + 1.0f;
-    return (vf)((vi)(r * p) ^ (to_int(n) << 31));
+    vf s = r * r, p = ((2.6075e-06f * s - 0.000198094399f) * s + 0.00833306416f) * s - 0.166666595f;
+    /* The last coefficient is raised so that each peak reaches 1, and none may pass it. */
+    vf y = lesser(splat(1.0f), greater(splat(-1.0f), r * (p * s + 1.0f)));
+    return (vf)((vi)y ^ ((vi)shifted << 31));
 }
 
 #define TRIGONOMETRIC(name, offset) \

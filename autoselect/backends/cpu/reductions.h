@@ -6,25 +6,35 @@
 typedef float quarter __attribute__((vector_size(16)));
 typedef union { vf whole; quarter quarters[LANES / 4]; } lanes;
 
-INLINE vi lane_numbers(void) { vi n = {0}; EACH_LANE n[lane] = lane; return n; }
+INLINE vi lane_numbers(void) {
+    static const union { int each[16]; vi first; } numbers = {
+        {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}};
+    return numbers.first;
+}
 
 INLINE vf sum_of_lanes(vf x) {
     lanes parts = {x};
-    for (int k = 1; k < LANES / 4; k++) parts.quarters[0] += parts.quarters[k];
+    _Pragma("GCC unroll 4") for (int k = 1; k < LANES / 4; k++)
+        parts.quarters[0] += parts.quarters[k];
     quarter q = parts.quarters[0];
     return splat((q[0] + q[2]) + (q[1] + q[3]));
 }
 
 #define ADD_TO_COLUMNS(sums, x) (*(loose_vd *)(sums) += __builtin_convertvector(x, vd))
 
-INLINE float larger(float a, float b) { return a > b ? a : b; }
+INLINE quarter larger(quarter a, quarter b) {
+    typedef int mask __attribute__((vector_size(16)));
+    return (quarter)(((a > b) & (mask)a) | (~(a > b) & (mask)b));
+}
 
 /* No lane is NaN. */
 INLINE vf max_of_lanes(vf x) {
-    float tops[4] = {x[0], x[1], x[2], x[3]};
-    _Pragma("GCC unroll 16") for (int lane = 4; lane < LANES; lane++)
-        tops[lane % 4] = larger(tops[lane % 4], x[lane]);
-    return splat(larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])));
+    lanes parts = {x};
+    _Pragma("GCC unroll 4") for (int k = 1; k < LANES / 4; k++)
+        parts.quarters[0] = larger(parts.quarters[0], parts.quarters[k]);
+    quarter q = parts.quarters[0];
+    q = larger(q, (quarter){q[2], q[3], q[0], q[1]});
+    return splat(q[0] > q[1] ? q[0] : q[1]);
 }
 
 /* The sum of e^(x - top), kept right while `top` rises. It starts at the lowest finite number,

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from autoselect.backends.cpu.expressions import expression, vector_type
 from autoselect.backends.cpu.reductions import ACCUMULATIONS, Accumulation
@@ -17,6 +18,7 @@ UNROLL = 4
 _STEP = f"({UNROLL} * LANES)"
 # A value that a later pass needs again is kept if it takes this many operations to compute.
 _WORTH_KEEPING = 10
+_SLOW = (*primitives.FUNCTIONS, *primitives.DIVISIONS, "library", "pow", "fmod")
 # How many elements before its stores an output is fetched.
 _AHEAD = 256
 _IDENTITIES = {0.0: "(vf){0}", -math.inf: "splat(-INF)"}
@@ -65,8 +67,8 @@ def _fits_bfloat16(root: Node) -> bool:
 
 def _is_worth_keeping(node: Node, varying: set[Node]) -> bool:
     steps = passes.needed_for([node], varying)
-    calls_function = any(step.op in (*primitives.FUNCTIONS, "library") for step in steps)
-    return vector_type(node) == "vf" and (calls_function or len(steps) >= _WORTH_KEEPING)
+    is_slow = any(step.op in _SLOW for step in steps)
+    return vector_type(node) == "vf" and (is_slow or len(steps) >= _WORTH_KEEPING)
 
 
 def _to_keep(roots_by_pass: Sequence[Sequence[Node]], varying: set[Node]) -> list[Node]:
@@ -82,7 +84,7 @@ def _to_keep(roots_by_pass: Sequence[Sequence[Node]], varying: set[Node]) -> lis
 
 
 class _Printer:
-    """Values that hold for a whole row are computed once, between the passes over it."""
+    """Values that hold for a whole row are computed between the passes, with a row in each lane."""
 
     def __init__(self, program: Program) -> None:
         self.inputs, self.dtypes = program.inputs, program.output_dtypes
@@ -95,43 +97,92 @@ class _Printer:
         terms = [[node.args[0] for node in group] for group in self.reductions]
         self.kept = _to_keep([*terms, self.results], self.varying)
         self.written_down: set[Node] = set()
+        self.by_row = passes.by_row(self.root, self.inputs) if self.reductions else set()
         streams = {i.dtype for i in self.inputs if i.access in VARIES_ALONG_ROW}
         self.paired = {*streams, *self.dtypes} - {"bool"} == {"bfloat16"}
 
     def _slot(self, position: int) -> str:
         return f"slots[{len(self.dtypes) + position}]"
 
-    def body(self) -> list[str]:
+    def _start_of(self, position: int, row: str) -> str:
+        element = _element(self.inputs[position].dtype)
+        start = f"at->starts[{position}] + {row} * level_of(p, 0)[{1 + position}]"
+        return f"(const {element} *){self._slot(position)}.pointer + {start}"
+
+    def _pointers(self) -> list[str]:
+        lines = []
         for k, element in enumerate(map(_element, self.dtypes)):
-            start = f"({element} *)slots[{k}].pointer + at->row * p->columns"
-            self.lines.append(f"{element} *out{k} = {start};")
+            start = f"({element} *)slots[{k}].pointer + (at->row + row) * p->columns"
+            lines.append(f"{element} *out{k} = {start};")
         for k, (dtype, access) in enumerate(self.inputs):
-            if access != "number":
-                start = f"(const {_element(dtype)} *){self._slot(k)}.pointer + at->starts[{k}]"
-                self.lines.append(f"const {_element(dtype)} *in{k} = {start};")
+            if access in VARIES_ALONG_ROW:
+                lines.append(f"const {_element(dtype)} *in{k} = {self._start_of(k, 'row')};")
         for k in range(len(self.kept)):
-            self.lines.append(f"float *kept{k} = at->kept + {k} * kept_row_length(p);")
+            start = f"at->kept + (row * {len(self.kept)} + {k}) * kept_row_length(p)"
+            lines.append(f"float *kept{k} = {start};")
+        return lines
+
+    @contextmanager
+    def _each_row(self, roots: Sequence[Node]) -> Iterator[None]:
+        """A pass, in which each of a row's own values fills a vector."""
+        self.lines.append(
+            f"for (long row = 0; row < {'at->rows' if self.reductions else 1}; row++) {{"
+        )
+        self.lines += self._pointers()
+        nodes = passes.needed_for(roots, self.varying, self.written_down)
+        read = [
+            *roots,
+            *(arg for node in nodes if node not in self.written_down for arg in node.args),
+        ]
+        for node in dict.fromkeys(node for node in read if node in self.by_row):
+            spread = "splat" if vector_type(node) == "vf" else "splat_int"
+            value = f"{spread}({self._in_lanes(node)}[row])"
+            self.lines.append(f"{vector_type(node)} {self._name(node, 0)} = {value};")
+        yield
+        self.lines.append("}")
+
+    def body(self) -> list[str]:
         if self.root.op == "lookup":
             table = f"{self._slot(len(self.inputs))}.pointer"
-            return [*self.lines, f"look_up(p, out0 + begin, in0 + begin, {table}, count);"]
-        self._define_for_the_row(passes_ended=0)
+            call = f"look_up(p, out0 + begin, in0 + begin, {table}, count);"
+            return ["long row = 0;", *self._pointers(), call]
+        self._define_for_the_rows(passes_ended=0)
         for number, group in enumerate(self.reductions, 1):
             self._reduce(group)
-            self._define_for_the_row(passes_ended=number)
+            self._define_for_the_rows(passes_ended=number)
         if self.extents == ("row values",):
-            self._store_row_value()
+            self._store_row_values()
         else:
-            self._store()
+            with self._each_row(self.results):
+                self._store()
         return self.lines
 
     def _name(self, node: Node, copy: int) -> str:
         return f"v{self.numbers[node]}" + (f"_{copy}" if node in self.varying else "")
 
-    def _define_for_the_row(self, passes_ended: int) -> None:
+    def _in_lanes(self, node: Node) -> str:
+        return f"rows{self.numbers[node]}" if node in self.by_row else self._name(node, 0)
+
+    def _define_for_the_rows(self, passes_ended: int) -> None:
         for node, count in passes.passes_before(self.root).items():
             is_step = node.op not in (*primitives.REDUCTIONS, "results")
-            if count == passes_ended and is_step and node not in self.varying:
-                self._define(node, 0)
+            if count != passes_ended or not is_step or node in self.varying:
+                continue
+            name = self._in_lanes(node)
+            if node.op != "input":
+                value = expression(node, list(map(self._in_lanes, node.args)))
+            else:
+                value = self._load_one(node.value, "0")
+            self.lines.append(f"{vector_type(node)} {name} = {value};")
+            if node.op == "input" and node in self.by_row:
+                each = f"{name}[row] = {self._load_one(node.value, 'row')}[0];"
+                self.lines.append(f"for (long row = 1; row < at->rows; row++) {each}")
+
+    def _load_one(self, position: int, row: str) -> str:
+        dtype, access = self.inputs[position]
+        if access == "number":
+            return f"splat((float){self._slot(position)}.number)"
+        return f"splat_{dtype}({self._start_of(position, row)})"
 
     def _kept_at(self, node: Node, copy: int) -> str:
         return f"kept{self.kept.index(node)} + done + i + {copy} * LANES"
@@ -151,11 +202,7 @@ class _Printer:
             self.lines.append(f"*(loose_vf *)({self._kept_at(node, copy)}) = {name};")
 
     def _load(self, position: int, copy: int) -> str:
-        dtype, access = self.inputs[position]
-        if access == "number":
-            return f"splat((float){self._slot(position)}.number)"
-        if access not in VARIES_ALONG_ROW:
-            return f"splat_{dtype}(in{position})"
+        dtype = self.inputs[position].dtype
         if self.paired:
             half = "odd" if copy % 2 else "even"
             return f"load_{half}_{dtype}(at{position} + i + {copy & ~1} * LANES)"
@@ -190,7 +237,7 @@ class _Printer:
         """
         wanted = [(f"out{k}", self.dtypes[k], 1) for k in self._with_extent("elements")]
         wanted += [
-            (f"in{k} + level_of(p, 0)[{1 + k}]", dtype, 0)
+            (f"in{k} + at->rows * level_of(p, 0)[{1 + k}]", dtype, 0)
             for k, (dtype, access) in enumerate(self.inputs)
             if access == "full"
         ]
@@ -224,13 +271,15 @@ class _Printer:
             lines, terms = self._terms(name, node.args[0], identity)
             step += lines
             accumulations.append(ACCUMULATIONS[node.op](name, terms))
-        self.lines += [line for each in accumulations for line in each.start]
         step += [line for each in accumulations for line in each.step]
         step += self._fetching_ahead() if group is self.reductions[-1] else []
         close = [line for each in accumulations for line in each.close]
-        self._loop([node.args[0] for node in group], "SUMMED_AT_ONCE", [], step, close)
-        for node, each in zip(group, accumulations, strict=True):
-            self.lines.append(f"vf {self._name(node, 0)} = {each.value};")
+        self.lines += [f"vf {self._in_lanes(node)} = splat(1.0f);" for node in group]
+        with self._each_row(roots := [node.args[0] for node in group]):
+            self.lines += [line for each in accumulations for line in each.start]
+            self._loop(roots, "SUMMED_AT_ONCE", [], step, close)
+            for node, each in zip(group, accumulations, strict=True):
+                self.lines.append(f"{self._in_lanes(node)}[row] = ({each.value})[0];")
 
     def _packed(self, result: Node, dtype: str) -> dict[int, str]:
         """By the first of the copies that each holds."""
@@ -241,11 +290,12 @@ class _Printer:
             return {copy: f"{pack}_pair({values[copy]}, {values[copy + 1]})" for copy in pairs}
         return {copy: f"{pack}_{dtype}({value})" for copy, value in enumerate(values)}
 
-    def _store_row_value(self) -> None:
-        target = f"({_element(self.dtypes[0])} *)slots[0].pointer + at->row"
+    def _store_row_values(self) -> None:
+        element = _element(self.dtypes[0])
+        target, size = f"({element} *)slots[0].pointer + at->row", f"at->rows * sizeof({element})"
         self.lines += [
-            f"__auto_type packed = pack_{self.dtypes[0]}({self._name(self.results[0], 0)});",
-            f"__builtin_memcpy({target}, &packed, sizeof *out0);",
+            f"__auto_type packed = pack_{self.dtypes[0]}({self._in_lanes(self.results[0])});",
+            f"__builtin_memcpy({target}, &packed, {size});",
         ]
 
     def _adding(self, k: int) -> Accumulation:
@@ -261,7 +311,7 @@ class _Printer:
         lines, terms = self._terms(f"sum{k}", self.results[k], 0.0)
         total = ACCUMULATIONS["sum"](f"sum{k}", terms)
         is_by_row = self.extents[k] == "row sums"
-        target = f"((float *)slots[{k}].pointer)[at->row] =" if is_by_row else f"*({sums}) +="
+        target = f"((float *)slots[{k}].pointer)[at->row + row] =" if is_by_row else f"*({sums}) +="
         return total._replace(step=[*lines, *total.step], value=f"{target} {total.value}[0];")
 
     def _packing(self, outputs: Sequence[int]) -> tuple[list[str], list[str]]:
@@ -317,7 +367,7 @@ def kernel_template(program: Program) -> str:
         *printer.body(),
         "}",
         "int NAME(const plan *p, const slot *slots) {",
-        f"return p->launch(p, slots, NAME_span, {len(printer.kept)});",
+        f"return p->launch(p, slots, NAME_span, {len(printer.kept)}, {int(bool(printer.reductions))});",
         "}",
     ]
     return "\n".join(lines) + "\n"

@@ -39,23 +39,30 @@ INLINE vi choose_int(vi mask, vi a, vi b) { return (mask & a) | (~mask & b); }
 INLINE vf v_abs(vf x) { return (vf)((vu)x & ~SIGN_BIT); }
 INLINE vf with_sign_of(vf magnitude, vf x) { return (vf)((vu)magnitude | ((vu)x & SIGN_BIT)); }
 
+#if LANES == 16
+INLINE int any_lane(vi mask) {
+    unsigned short bits;
+    __asm__("vptestmd %1, %1, %0" : "=k"(bits) : "v"(mask));
+    return bits != 0;
+}
+#elif LANES == 8
+INLINE int any_lane(vi mask) {
+    int bits;
+    __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+    return bits != 0;
+}
+#else
 INLINE int any_lane(vi mask) {
     typedef long pair __attribute__((vector_size(16)));
-    union { vi whole; pair quarters[LANES / 4]; } parts = {mask};
-    for (int k = 1; k < LANES / 4; k++) parts.quarters[0] |= parts.quarters[k];
-    return (parts.quarters[0][0] | parts.quarters[0][1]) != 0;
+    return (((pair)mask)[0] | ((pair)mask)[1]) != 0;
 }
+#endif
 
 #ifdef AVX2
 INLINE vf choose(vi mask, vf a, vf b) {
     vf r;
     __asm__("vblendvps %3, %2, %1, %0" : "=x"(r) : "x"(b), "x"(a), "x"(mask));
     return r;
-}
-INLINE int lane_bits(vi mask) {
-    int bits;
-    __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
-    return bits;
 }
 #else
 INLINE vf choose(vi mask, vf a, vf b) { return (vf)choose_int(mask, (vi)a, (vi)b); }
@@ -144,7 +151,7 @@ INLINE vu pack_pair(vf even, vf odd) {
 #ifdef AVX2
     vi either_is_nan;
     __asm__("vcmpunordps %2, %1, %0" : "=x"(either_is_nan) : "x"(even), "x"(odd));
-    if (__builtin_expect(!lane_bits(either_is_nan), 1)) {
+    if (__builtin_expect(!any_lane(either_is_nan), 1)) {
         vu low = bfloat16_bits_of_number(even) >> 16, high = bfloat16_bits_of_number(odd);
         __asm__("vpblendw $0xaa, %2, %1, %0" : "=x"(low) : "x"(low), "x"(high));
         return low;

@@ -161,7 +161,7 @@ def sinh(x: Term) -> Term:
 
 @composite(lambda g, y, x: [g * sinh(x)], torch.cosh)
 def cosh(x: Term) -> Term:
-    return _half_of_exponentials(abs(x), 1)
+    return _larger(_half_of_exponentials(abs(x), 1), 1)  # `acosh` of one place less is NaN.
 
 
 def _log_of_twice_or(size: Term, less_one: Term) -> Term:
