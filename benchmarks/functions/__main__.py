@@ -24,6 +24,7 @@ COMPILERS = {"ours": autoselect, "compile": torch.compile}
 AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "CC": f"{os.environ.get('CC', 'cc')} -mno-avx512f",
+    "TORCHINDUCTOR_CPP_MARCH": "native -mno-avx512f",
 }
 
 

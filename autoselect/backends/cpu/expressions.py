@@ -1,7 +1,7 @@
 """Single tree nodes as C over the vector types of vectors.h."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -96,3 +96,19 @@ def expression(node: Node, args: list[str]) -> str:
     value = IN_C[node.op](node, *args) if node.op in IN_C else f"v_{node.op}({', '.join(args)})"
     rounds = node.dtype in HALVES and node.op not in primitives.PASSING_ON
     return f"round_{node.dtype}({value})" if rounds else value
+
+
+def of_several(node: Node, names: Sequence[str], args: Sequence[list[str]]) -> list[str]:
+    """The lines that define one node for several vectors, each with its arguments."""
+    if node.op not in ("sin", "cos") or node.dtype != "float32":
+        pairs = zip(names, args, strict=True)
+        return [f"{vector_type(node)} {name} = {expression(node, own)};" for name, own in pairs]
+    # A branch after each would keep the processor from working on them together.
+    given = {name: x for name, [x] in zip(names, args, strict=True)}
+    is_far = " | ".join(f"is_far({x})" for x in given.values())
+    return [
+        *(f"vf {name} = near_{node.op}({x});" for name, x in given.items()),
+        f"if (__builtin_expect(any_lane({is_far}), 0)) {{",
+        *(f"{name} = far_{node.op}({x}, {name});" for name, x in given.items()),
+        "}",
+    ]

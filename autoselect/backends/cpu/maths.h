@@ -184,14 +184,18 @@ INLINE vf sine(vf x, float offset) {
     return (vf)((vi)y ^ ((vi)shifted << 31));
 }
 
+/* A loop takes `near_` of several vectors, and then asks once whether any needs `far_`. */
+INLINE vi is_far(vf x) { return v_abs(x) > 8192.0f; }
+
 #define TRIGONOMETRIC(name, offset) \
     static __attribute__((noinline, unused)) vf far_##name(vf x, vf y) { \
-        EACH_LANE if (__builtin_fabsf(x[lane]) > 8192.0f) y[lane] = __builtin_##name##f(x[lane]); \
+        EACH_LANE if (is_far(x)[lane]) y[lane] = __builtin_##name##f(x[lane]); \
         return y; \
     } \
+    INLINE vf near_##name(vf x) { return sine(x, offset); } \
     INLINE vf v_##name(vf x) { \
-        vf y = sine(x, offset); \
-        return __builtin_expect(any_lane(v_abs(x) > 8192.0f), 0) ? far_##name(x, y) : y; \
+        vf y = near_##name(x); \
+        return __builtin_expect(any_lane(is_far(x)), 0) ? far_##name(x, y) : y; \
     }
 TRIGONOMETRIC(sin, 0.0f) TRIGONOMETRIC(cos, 0.5f)
 

@@ -22,10 +22,14 @@ INLINE vf sum_of_lanes(vf x) {
 
 #define ADD_TO_COLUMNS(sums, x) (*(loose_vd *)(sums) += __builtin_convertvector(x, vd))
 
+#ifdef X86
 INLINE quarter larger(quarter a, quarter b) {
-    typedef int mask __attribute__((vector_size(16)));
-    return (quarter)(((a > b) & (mask)a) | (~(a > b) & (mask)b));
+    __asm__("vmaxps %2, %1, %0" : "=x"(a) : "x"(a), "x"(b));
+    return a;
 }
+#else
+#define larger greater
+#endif
 
 /* No lane is NaN. */
 INLINE vf max_of_lanes(vf x) {
@@ -34,7 +38,7 @@ INLINE vf max_of_lanes(vf x) {
         parts.quarters[0] = larger(parts.quarters[0], parts.quarters[k]);
     quarter q = parts.quarters[0];
     q = larger(q, (quarter){q[2], q[3], q[0], q[1]});
-    return splat(q[0] > q[1] ? q[0] : q[1]);
+    return splat(larger(q, (quarter){q[1], q[0], q[3], q[2]})[0]);
 }
 
 /* The sum of e^(x - top), kept right while `top` rises. It starts at the lowest finite number,

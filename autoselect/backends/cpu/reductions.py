@@ -13,12 +13,19 @@ class Accumulation(NamedTuple):
     value: str
 
 
+def _in_pairs(terms: Sequence[str], joined: str) -> str:
+    """Then one register holds the total, and each step waits for it only once."""
+    half = len(terms) // 2
+    if not half:
+        return terms[0]
+    return joined.format(_in_pairs(terms[:half], joined), _in_pairs(terms[half:], joined))
+
+
 def _sum(name: str, terms: Sequence[str]) -> Accumulation:
-    parts = [f"{name}_{copy}" for copy in range(len(terms))]
     return Accumulation(
-        [f"vf {part} = {{0}};" for part in (*parts, f"{name}_closed")],
-        [f"{part} += {term};" for part, term in zip(parts, terms, strict=True)],
-        [f"{name}_closed += {' + '.join(parts)};", f"{' = '.join(parts)} = (vf){{0}};"],
+        [f"vf {name}_open = {{0}}, {name}_closed = {{0}};"],
+        [f"{name}_open += {_in_pairs(terms, '({} + {})')};"],
+        [f"{name}_closed += {name}_open;", f"{name}_open = (vf){{0}};"],
         f"sum_of_lanes({name}_closed)",
     )
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from autoselect.backends.cpu.expressions import expression, vector_type
+from autoselect.backends.cpu.expressions import expression, of_several, vector_type
 from autoselect.backends.cpu.reductions import ACCUMULATIONS, Accumulation
 from autoselect.core.dtypes import HALVES
 from autoselect.formula import passes, primitives, tree
@@ -187,19 +187,26 @@ class _Printer:
     def _kept_at(self, node: Node, copy: int) -> str:
         return f"kept{self.kept.index(node)} + done + i + {copy} * LANES"
 
-    def _define(self, node: Node, copy: int) -> None:
-        name = self._name(node, copy)
-        if node in self.written_down:
-            value = f"load_float32({self._kept_at(node, copy)})"
-        elif node.op == "input":
-            value = self._load(node.value, copy)
-        elif node.op == "column":
-            value = f"to_float({self._column(copy)} + (int)(done + i))"
+    def _define(self, node: Node) -> None:
+        """For each of a step's vectors."""
+        copies = range(UNROLL)
+        names = [self._name(node, copy) for copy in copies]
+        if node.args and node not in self.written_down:
+            args = [[self._name(arg, copy) for arg in node.args] for copy in copies]
+            self.lines += of_several(node, names, args)
         else:
-            value = expression(node, [self._name(arg, copy) for arg in node.args])
-        self.lines.append(f"{vector_type(node)} {name} = {value};")
+            self.lines += [
+                f"{vector_type(node)} {names[k]} = {self._given(node, k)};" for k in copies
+            ]
         if node in self.kept and node not in self.written_down:
-            self.lines.append(f"*(loose_vf *)({self._kept_at(node, copy)}) = {name};")
+            self.lines += [f"*(loose_vf *)({self._kept_at(node, k)}) = {names[k]};" for k in copies]
+
+    def _given(self, node: Node, copy: int) -> str:
+        if node in self.written_down:
+            return f"load_float32({self._kept_at(node, copy)})"
+        if node.op == "column":
+            return f"to_float({self._column(copy)} + (int)(done + i))"
+        return self._load(node.value, copy)
 
     def _load(self, position: int, copy: int) -> str:
         dtype = self.inputs[position].dtype
@@ -225,8 +232,7 @@ class _Printer:
             self.lines.append(f"const {element} *at{k} = tail ? {pad} : in{k} + done;")
         self.lines += [*before, f"for (long i = 0; i < n; i += {_STEP}) {{"]
         for node in nodes:
-            for copy in range(UNROLL):
-                self._define(node, copy)
+            self._define(node)
         self.lines += [*step, "}", *after, "}"]
         self.written_down.update(node for node in nodes if node in self.kept)
 
