@@ -213,3 +213,22 @@ def test_values_that_lie_apart_are_blamed_on_the_step_that_spread_them(advise):
 
 def test_integer_that_only_multiplies_a_range_is_guessed_to_be_a_stride_of_1(advise):
     assert advise("tl.store(O + c * s, tl.where(c < n, tl.load(X + c), 0.0), mask=c < n)") == []
+
+
+def test_loop_that_has_one_pass_or_follows_a_serial_one_is_left_alone(advise):
+    shared = [
+        "for i in range(n // tl.minimum(n, 65535)):",
+        "    " + "tl.store(O + i * 1024 + c, tl.load(X + c) * i)",
+    ]
+    counted = ["last = 0", "for j in range(n):", "    last += tl.load(X + j).to(tl.int32)"]
+    counted += ["for i in range(last):", "    tl.store(O + i, tl.load(X + i))"]
+    assert advise(*shared) == advise(*counted) == []
+
+
+def test_tile_of_a_flat_run_is_no_small_row(advise):
+    lines = [
+        "o = tl.program_id(0) * 64 + tl.arange(0, 64)",
+        "tl.store(O + o, tl.load(X + o, o < n), o < n)",
+    ]
+    assert advise(*lines, grid="(triton.cdiv(x.numel(), 64),)") == []
+    assert told(advise(*lines, grid="(16384,)"))[0][0] == "structure"

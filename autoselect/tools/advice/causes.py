@@ -27,45 +27,47 @@ def follows_data(access: Access) -> bool:
     return any(loads)
 
 
-def flat_index(visits: Sequence[Visit], access: Access) -> Term | None:
-    """A regular range that its address takes apart into rows and columns, by `//` and `%`."""
-
-    def dividends(terms: set[Term], *ops: str) -> set[Term]:
-        steps = (term for term in terms if term.op in ops)
-        return {s.args[0] for s in steps if s.args[0].is_tile and s.args[0].is_regular}
-
-    everything = {term for visit in visits for term in visit.of.values()}
-    own = dividends(parts([access.address], opaque=("load",)), "div", "mod")
-    return next(iter(own & dividends(everything, "div") & dividends(everything, "mod")), None)
-
-
-def _steps_along_a_row(term: Term) -> Iterator[list[Term]]:
-    """For each range that runs along an address's last axis, the scalars that multiply it."""
+def _along_a_row(term: Term, op: str) -> Iterator[tuple[Term, list[Term]]]:
+    """Each such step that runs along an address's last axis, with the scalars that multiply it."""
     tiles = [arg for arg in term.args if arg.is_tile]
-    if term.op == "lanes":
-        yield []
+    if term.op == op:
+        yield term, []
     elif term.op == "mul" and len(tiles) == 1:
         scalars = [arg for arg in term.args if not arg.is_tile]
-        yield from ([*factors, *scalars] for factors in _steps_along_a_row(tiles[0]))
+        yield from ((step, [*factors, *scalars]) for step, factors in _along_a_row(tiles[0], op))
     elif term.op in _PASSING_ON or (term.op == "shaped" and str(term.value).endswith(":")):
-        yield from (factors for tile in tiles for factors in _steps_along_a_row(tile))
+        yield from (found for tile in tiles for found in _along_a_row(tile, op))
+
+
+def _is_one(factor: Term, constants: Mapping[str, object], unknown_strides: int = 0) -> bool:
+    if factor.op in ("named", "argument", "cast"):
+        return _is_one(factor.args[0], constants, unknown_strides)
+    if factor.op != "parameter":
+        return factor.literal == 1
+    name = str(factor.value)
+    return constants.get(name, unknown_strides * ("stride" in name.lower())) == 1
+
+
+def flat_index(
+    visits: Sequence[Visit], access: Access, constants: Mapping[str, object]
+) -> Term | None:
+    """A regular range that `//` and `%` take apart into rows, and columns that lie together."""
+    terms = (term for visit in visits for term in visit.of.values())
+    divided = {term.args[0] for term in terms if term.op == "div" and term.args[0].is_regular}
+    for remainder, factors in _along_a_row(access.address, "mod"):
+        if remainder.args[0] in divided and all(_is_one(each, constants) for each in factors):
+            return remainder.args[0]
+    return None
 
 
 def strided(
     visits: Sequence[Visit], constants: Mapping[str, object]
 ) -> Iterator[tuple[Visit, Access]]:
-    """The loads and stores whose elements lie apart along their last axis."""
-
-    def is_one(factor: Term) -> bool:
-        if factor.op in ("named", "argument", "cast"):
-            return is_one(factor.args[0])
-        return (
-            constants.get(str(factor.value)) if factor.op == "parameter" else factor.literal
-        ) == 1
-
+    """The loads and stores whose elements lie apart. A stride that nobody states may well be 1."""
     for visit in visits:
         for access in visit.accesses:
-            if not all(all(map(is_one, each)) for each in _steps_along_a_row(access.address)):
+            factors = (f for _, each in _along_a_row(access.address, "lanes") for f in each)
+            if not all(_is_one(factor, constants, unknown_strides=1) for factor in factors):
                 yield visit, access
 
 

@@ -23,13 +23,18 @@ from autoselect.tools.advice.uses import find_uses, ordinary_arguments, typings
 # A smaller part of a kernel's work is listed only with `--all`. The A3's count leaves out its
 # loads and stores, which hide a small gain.
 _LEAST_SHARE_ON_A_GPU, _LEAST_SHARE_ON_THE_A3 = 0.02, 0.1
-_LEAST_STEPS_FOR_VECTOR_WORK = 0.02
+_FEW_STEPS, _SLIGHT_SHARE = 64, 0.02
 
 Picks = Mapping[Spot, Substitution]
 
 
 def addressed(picks: Picks) -> dict[Address, Substitution]:
     return {Address.of(site): pick for site, pick in picks.items()}
+
+
+def are_few(scalar_steps: int, vector_work: int) -> bool:
+    """Whether they are too few to be worth a change, beside the rest of a program's work."""
+    return scalar_steps <= max(min(_FEW_STEPS, vector_work / 2), _SLIGHT_SHARE * vector_work)
 
 
 class Effect(NamedTuple):
@@ -62,7 +67,7 @@ class Effect(NamedTuple):
     @property
     def saves_few_steps(self) -> bool:
         (old_steps, vector), (new_steps, _) = self._largest
-        return old_steps - new_steps < _LEAST_STEPS_FOR_VECTOR_WORK * vector
+        return are_few(old_steps - new_steps, vector)
 
     @property
     def _largest(self) -> tuple[tuple[int, int], ...]:

@@ -16,7 +16,7 @@ from autoselect.kernel.magnitudes import Source
 from autoselect.kernel.term_reading import Access
 from autoselect.kernel.terms import Term
 from autoselect.tools.advice import causes
-from autoselect.tools.advice.changes import Changes, Picks, addressed
+from autoselect.tools.advice.changes import Changes, Picks, addressed, are_few
 from autoselect.tools.advice.findings import Finding
 from autoselect.tools.advice.launches import Launch, programs_run
 
@@ -83,6 +83,7 @@ def _finding(changes: Changes, covered: Sequence[ScalarLine]) -> Finding:
     *others, last = dict.fromkeys(loop.operation for loop in loops)
     operations = " and ".join(filter(None, [", ".join(others), last]))
     elements = max(loop.elements for loop in loops)
+    is_slight = are_few(_steps(loops), min(trial.work.vector for trial in changes.trials))
     return Finding(
         "scalar",
         covered[0].file,
@@ -90,7 +91,7 @@ def _finding(changes: Changes, covered: Sequence[ScalarLine]) -> Finding:
         f"{operations}, one element at a time over {elements:,}{changes.if_sizes_are_guessed}",
         size=_steps(loops),
         work=sum(line.work for line in covered),
-        is_minor=elements < _LEAST_ELEMENTS or _is_kept(changes, covered[0]),
+        is_minor=elements < _LEAST_ELEMENTS or is_slight or _is_kept(changes, covered[0]),
         fails_check=True,
     )
 
@@ -141,21 +142,25 @@ def _accesses(changes: Changes, line: ScalarLine) -> list[Access]:
     ]
 
 
+def _of_a_window(finding: Finding) -> Finding:
+    message = f"{finding.message}. {_CLOSE}"
+    return replace(finding, kind="structure", message=message, sketch=_WINDOW)
+
+
 def _with_a_remedy(changes: Changes, line: ScalarLine) -> Finding:
     finding, operations = _finding(changes, [line]), [loop.operation for loop in line.loops]
     accesses = _accesses(changes, line)
-    if LOAD in operations and any(map(windows.would_serve, accesses)):
-        message = f"{finding.message}. {_CLOSE}"
-        return replace(finding, kind="structure", message=message, sketch=_WINDOW)
     if any(map(causes.follows_data, accesses)):
         return replace(finding, message=f"{finding.message}. {_BY_DATA}", is_minor=True)
+    if LOAD in operations and any(map(windows.would_serve, accesses)):
+        return _of_a_window(finding)
     remedies = dict.fromkeys(_REMEDIES[each] for each in operations if each in _REMEDIES)
     # int64 can be narrowed by hand, and `%` be multiplied out. A scan or a shift has no other form.
-    is_hopeless = not remedies and not any(
-        re.search("int64|remainder", each) for each in operations
-    )
+    has_other_form = any(re.search("int64|remainder", each) for each in operations)
+    # Only a long row is worth reordering, and a guess does not show that it is one.
+    is_worth_it = has_other_form or (remedies and not changes.if_sizes_are_guessed)
     message = ". ".join([finding.message, *remedies])
-    return replace(finding, message=message, is_minor=finding.is_minor or is_hopeless)
+    return replace(finding, message=message, is_minor=finding.is_minor or not is_worth_it)
 
 
 def _on_lines(numbers: Iterable[int]) -> str:
@@ -185,15 +190,16 @@ def _of_flat_indices(changes: Changes, scalar_lines: Sequence[ScalarLine]) -> It
     """Each of these loads has a finding of its own, and one change would end them all."""
     by_index = defaultdict(list)
     for line in (line for line in scalar_lines if not _is_kept(changes, line)):
-        indices = (causes.flat_index(changes.visits, each) for each in _accesses(changes, line))
+        pairs = itertools.product(_accesses(changes, line), changes.trials)
+        indices = (causes.flat_index(changes.visits, a, t.arguments.constants) for a, t in pairs)
         if index := next(filter(None, indices), None):
             by_index[index].append(line)
     for covered in by_index.values():
         finding = _finding(changes, covered)
         message = (
             f"a flat index, whose `//` and `%` give the addresses "
-            f"{_on_lines(line.number for line in covered)}, so that they go one element at a time, "
-            f"in {finding.size:,.0f} scalar steps. Index by row and column"
+            f"{_on_lines(line.number for line in covered)}, so that they go one element at a time. "
+            "Index by row and column"
         )
         # It comes before the others that have this cause.
         size, work = _steps([x for line in scalar_lines for x in line.loops]) + 1, finding.work
@@ -234,7 +240,11 @@ def findings(changes: Changes, scalar_lines: list[ScalarLine]) -> Iterator[Findi
         if not covered:
             unseen += [] if is_a_load or form.promise else [form]
             continue
-        told = _with_a_remedy(changes, covered[0]) if is_a_load else _finding(changes, covered)
+        told = (
+            _of_a_window(_finding(changes, covered[:1]))
+            if is_a_load
+            else _finding(changes, covered)
+        )
         finding = _rewritten(changes, [form], told)
         # The compiler may have moved the arithmetic of the indices into the load's own loop.
         before = [

@@ -9,7 +9,7 @@ from autoselect.backends.npu import UNIFIED_BUFFER_KIB
 from autoselect.backends.targets.work import Instruction
 from autoselect.kernel.functions import assigned
 from autoselect.kernel.term_reading import Access, Visit, is_unrolled
-from autoselect.kernel.terms import bases, parts
+from autoselect.kernel.terms import CHOICES, Term, bases, parts
 from autoselect.tools.advice.changes import Changes
 from autoselect.tools.advice.findings import Finding
 from autoselect.tools.advice.launches import CORES, Launch, Programs, programs_in, programs_run
@@ -56,6 +56,21 @@ def _only_advances(name: str, visit: Visit, loop: ast.For) -> bool:
 def _as_cause(loop: ast.For) -> str:
     """Two branches often hold the same loop."""
     return f"for {ast.unparse(loop.target)} in {ast.unparse(loop.iter)}"
+
+
+def _is_part_of_a_flat_run(move: _Move) -> bool:
+    """As with `offsets < n`, where the offsets go on from one program to the next."""
+    masks = parts([move.access.mask]) if move.access.mask else set()
+    sides = (parts([side], ("load",)) for t in masks if t.op == "compare" for side in t.args)
+    is_flat = any({"program_id", "lanes"} <= {term.op for term in side} for side in sides)
+    is_matrix = any(term.op == "shaped" for term in parts([move.access.address]))
+    return not move.access.address.is_tile or (is_flat and not is_matrix)
+
+
+def _bounds(visit: Visit, loop: ast.stmt) -> set[Term]:
+    """What its number of passes is made from."""
+    given = getattr(getattr(loop, "iter", None), "args", ())
+    return parts(visit.of[each] for each in given if each in visit.of)
 
 
 def _has_many_programs(launch: Launch) -> bool:
@@ -124,6 +139,9 @@ class _Examiner:
             return
         if not any(map(_has_many_programs, self._launches)):
             return
+        is_stated = any(Programs.BY_SHAPE not in launch.grid for launch in self._launches)
+        if all(map(_is_part_of_a_flat_run, self._moves)) and not is_stated:
+            return  # A tile of a vector, such as one value for each token, is no row.
         if evidence := self._small_tiles(self._moves):
             visit = self._visits[0]
             message = (
@@ -171,6 +189,11 @@ class _Examiner:
             compiled = [each for each in self._compiled(moves, self._trials) if each.depth]
             if max((each.passes for each in compiled), default=0) <= _FEW_PASSES:
                 continue
+            if any(
+                t.op == "carried" and t.value not in moves[0].access.loops
+                for t in _bounds(visit, loop)
+            ):
+                continue  # An earlier loop has counted its passes, one at a time too.
             if all(each.elements == 1 for each in compiled):
                 count = max(len(self._compiled(moves, [trial])) for trial in self._trials)
                 message = (
@@ -192,6 +215,17 @@ class _Examiner:
         tests = [move.visit.of[b.test] for b in branches if move.access.call in ast.walk(b)]
         return any(loop in test.loops for test in tests) or loop not in move.visit.before
 
+    def _has_one_pass(self, visit: Visit, loop: ast.stmt) -> bool:
+        """As with `n // min(n, C)` passes, where C is the most programs that a grid may have."""
+        divisors = (term.args[1] for term in _bounds(visit, loop) if term.op == "div")
+        caps = (arg for term in divisors if term.op in CHOICES for arg in term.args)
+        values = (
+            t.arguments.constants.get(str(cap.value), cap.literal)
+            for cap in caps
+            for t in self._trials
+        )
+        return any(isinstance(value, int) and value >= _MANY_PROGRAMS for value in values)
+
     def repeated_loads(self) -> Iterator[Finding]:
         for move in self._moves:
             access, loops = move.access, _real_loops(move.access)
@@ -199,6 +233,8 @@ class _Examiner:
                 continue
             if isinstance(loops[-1], ast.While) or "volatile" in ast.unparse(access.call):
                 continue  # It may be waiting for another program's store.
+            if self._has_one_pass(move.visit, loops[-1]):
+                continue
             sources, inner = bases(access.address), access.loops[access.loops.index(loops[-1]) :]
             if move.visit.of[access.call].loops.intersection(inner):
                 continue
