@@ -232,3 +232,8 @@ def test_tile_of_a_flat_run_is_no_small_row(advise):
     ]
     assert advise(*lines, grid="(triton.cdiv(x.numel(), 64),)") == []
     assert told(advise(*lines, grid="(16384,)"))[0][0] == "structure"
+
+
+def test_last_stride_of_a_row_is_guessed_to_be_1_beside_a_matrix(advise):
+    row = "x = tl.load(X + tl.program_id(0) * 4096 + tl.arange(0, 4096) * s)"
+    assert advise(row, "tl.store(O + c, tl.sum(tl.reshape(x, (4, 1024)), 0))") == []

@@ -50,6 +50,7 @@ def _by_compiling(changes: Changes, site: Site, dtypes: Dtypes) -> Finding | Non
         is_exact=found.is_exact,
         is_proven=True,
         is_minor=is_minor,
+        cause=f"{site.name} as {found.pick.variant}",
     )
 
 

@@ -225,10 +225,10 @@ class Usage:
     def _runs_along_a_row(self, index: ast.expr, product: ast.expr) -> bool:
         if not self.has_matrices:
             return self._is_a_range(index)
-        # Beside matrices there may be a vector, such as a bias at `pointer + columns * stride`.
+        # Beside matrices there may be a vector, such as a row at `start + columns * stride`.
         named = (v for each in self._addresses for v in self._values[getattr(each, "id", "")])
         is_whole_offset = any(
-            isinstance(a, ast.BinOp) and a.right is product and ast.unparse(a.left) in self.pointers
+            isinstance(a, ast.BinOp) and a.right is product and not self._is_a_range(a.left)
             for a in (*self._addresses, *named)
         )
         is_a_vector = is_whole_offset and isinstance(index, ast.Name) and self._is_a_range(index)
