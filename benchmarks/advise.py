@@ -55,10 +55,11 @@ def main() -> None:
     start = time.perf_counter()
     report = json.loads(advise(arguments.root, arguments.folder, "--format", "json", *flags))
     kernels, findings = report["kernels"], report["findings"]
+    related = [each for finding in findings for each in finding["related"]]
     compiled = sum(kernel["compiled"] for kernel in kernels)
     print(f"{compiled} of {len(kernels)} kernels compile; {time.perf_counter() - start:.0f} s")
     print(f"findings: {dict(Counter(finding['kind'] for finding in findings))}. Patched:")
-    check_patches(arguments.root, arguments.folder, flags, findings)
+    check_patches(arguments.root, arguments.folder, flags, [*findings, *related])
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ class Program:
 
     @property
     def output_extents(self) -> tuple[Extent, ...]:
-        return self.extents or ("elements",) * len(self.output_dtypes)
+        return self.extents or tuple("elements" for _ in self.output_dtypes)
 
     @property
     def output_dtypes(self) -> list[str]:

@@ -109,7 +109,7 @@ class Partition:
             return endings.FITTED
         if self._steps[node].op == "total":
             return endings.TOTAL
-        if len(wanted_at) > 1 or not self._fits(node, *wanted_at, frame):
+        if len(wanted_at) > 1 or not self._fits(node, min(wanted_at), frame):
             return endings.OTHER_SHAPE
         is_inner = set(node.users) <= set(members)
         return None if is_inner or self._may_be_a_result(node, members, frame) else endings.SHARED

@@ -48,7 +48,7 @@ def _as_function(node: fx.Node) -> Callable[..., Tensor]:
 
     def function(*operands: Tensor) -> Tensor:
         given = dict(zip(node.all_input_nodes, operands, strict=True))
-        args, keywords = fx.map_arg((node.args, node.kwargs), given.__getitem__)  # type: ignore[misc]
+        args, keywords = fx.map_arg((node.args, node.kwargs), given.__getitem__)
         return target(*args, **keywords)  # type: ignore[no-any-return]
 
     return function

@@ -70,6 +70,9 @@ def test_c_translation_and_generated_kernel_match_the_variant_as_written(interpr
         as_written[(1,)](expected, x, y, variant, arity, definition.constants[1:], 512)
         generated = run(interpreted, op, name, operands).flatten()
         torch.testing.assert_close(generated, expected, rtol=1e-6, atol=0, equal_nan=True, msg=name)
+        if name.endswith("_of_any_size"):  # It branches, so it has no C translation.
+            torch.testing.assert_close(generated, CATALOGUE[op][0](x), equal_nan=True)
+            continue
         # The interpreter's maximum keeps NaN even by default, unlike compiled Triton's.
         comparable = ~(x.isnan() | y.isnan()) if op in ("relu", "minimum", "maximum") else x == x
         translated = run(backend_for(torch.device("cpu")), op, name, operands).flatten()

@@ -60,7 +60,7 @@ SPELLINGS = [
     (lambda x, y: F.rms_norm(x, (70,), y[0], 1e-6), "rms_norm"),
     (
         lambda x, y: F.normalize(x),
-        "t0 = sum(x0 * x0); normalise(x0, maximum(sqrt(where(t0 == 0.0, 0.0, t0)), 1e-12))",
+        "normalise(x0, maximum(sqrt(flat_at_zero(sum(x0 * x0))), 1e-12))",
     ),
     (lambda x, y: y.exp() * (x > 0), "exp(x0) * fp32(x1 > 0.0)"),
     (lambda x, y: (e := x.exp()) / e.sum(-1)[:, None], "t0 = exp(x0); normalise(t0, sum(t0))"),

@@ -107,10 +107,12 @@ def _binary(function: Callable[[Value, Value], Term]) -> Callable[..., Term]:
 
 
 _INVERSES = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-FUNCTIONS: dict[str, Callable[..., Term]] = {
+_ELEMENTARY = {
     **{n: _unary(getattr(elementary, n)) for n in ("sign", "tan", "sinh", "cosh", "erfc")},
     **{p + n: _unary(getattr(elementary, f"a{n}")) for n in _INVERSES for p in ("a", "arc")},
     **{n: _binary(getattr(elementary, n)) for n in ("atan2", "hypot", "logaddexp")},
+}
+FUNCTIONS: dict[str, Any] = {
     "arctan2": _binary(elementary.atan2),
     "xlogy": _binary(_xlogy),
     "ndtr": lambda input: (1 + (input * math.sqrt(0.5)).site(built_in.erf)) * 0.5,
@@ -128,6 +130,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
         input, _number(min_val), _number(max_val)
     ),
 }
+FUNCTIONS |= _ELEMENTARY
 #: Each gives the terms, before the `reduction`.
 LOSSES: dict[str, Callable[..., Term]] = {
     "l1_loss": lambda input, target: abs(input - target),

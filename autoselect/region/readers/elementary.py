@@ -7,6 +7,7 @@ scripts/derive_polynomials.py gives the coefficients.
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -106,7 +107,8 @@ def _atan2_is_flat_at_the_origin() -> bool:
     """Older releases of torch give it the gradient NaN."""
     with torch.inference_mode(False), torch.enable_grad():
         origin = torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True)
-        return bool(torch.atan2(origin, origin).grad_fn(torch.ones_like(origin))[0] == 0)
+        backward: Any = torch.atan2(origin, origin).grad_fn
+        return bool(backward(torch.ones_like(origin))[0] == 0)
 
 
 def _atan2_derivative(g: Term, y: Term, up: Term, across: Term) -> list[Term]:
