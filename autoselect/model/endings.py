@@ -19,7 +19,10 @@ SHARED = (
     "other code reads the region's result too, and a region has one result in training, or if it "
     f"reduces, and otherwise {MAX_RESULTS}. Read it later, or compute it twice"
 )
-OTHER_SHAPE = "it works on another shape, so the region's steps would be repeated or misaligned"
+OTHER_SHAPE = (
+    "it works on another shape. If that is the smaller, it costs little; if it is the larger, the "
+    "region's steps would be repeated"
+)
 WRITTEN_BETWEEN = "a write or a call with effects comes between. Move that out of the maths"
 TOO_LONG = f"a region has at most {MAX_STEPS} steps and {MAX_OPERANDS} operands"
 UNSAFE_WRITE = "it writes into memory that other code may read meanwhile. Write it out of place"

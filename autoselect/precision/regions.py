@@ -34,6 +34,7 @@ from autoselect.precision.verdict import IN_GRADIENT, Verdict, not_exact, worst_
 
 # Sums of whole numbers up to this are exact in any order.
 _SMALL_WHOLE = 64
+_TIMES_THE_USUAL_ERROR = 8
 
 
 class RegionRule:
@@ -174,6 +175,17 @@ class RegionOracle:
                 total += np.where(np.isnan(moved), 0, moved)
         return totals
 
+    def _noise_of_sums(self, index: int) -> Array:
+        """From the original's own error in each row of a gradient.
+
+        A nudge moves a whole row one way, so it cancels where the row's mean is subtracted.
+        """
+        operand: Any = self.operands[self._rule.wanted[index - 1]]
+        own = np.nan_to_num(self.original[index] - self._truth[index], nan=0, posinf=0, neginf=0)
+        rows = own.reshape(-1, operand.shape[-1])
+        usual: Array = np.median(np.abs(rows), axis=1).repeat(rows.shape[1])
+        return _TIMES_THE_USUAL_ERROR * usual
+
     @functools.cached_property
     def _has_infinite_operand(self) -> Mask:
         tensors = [x for x in self.operands if isinstance(x, Tensor)]
@@ -244,7 +256,10 @@ class RegionOracle:
             return np.where(self._is_finite(index, dtype), nearer, 0.0)
 
         errors = distances(0.0)
-        return distances(2 * self._rounding_noise[index]) if (errors > 1).any() else errors
+        if not (errors > 1).any():
+            return errors
+        of_sums = self._noise_of_sums(index) if self._rule.reduces and not is_result else 0
+        return distances(2 * self._rounding_noise[index] + of_sums)
 
     def _conclude(self, index: int, got: Array, errors: Array, shape: Sequence[int]) -> Verdict:
         shown = {} if errors.max() <= 1 else dict(enumerate(map(torch.as_tensor, self.operands)))

@@ -197,7 +197,7 @@ def by_kernel(
             given = list(map(_with_strides, given, strides))
             found = [torch.empty_strided(*f, dtype=d, device=grad.device) for *f, d in outputs]
             launch(*found, *given)
-        elif backward.reads_result:  # The original's operands were not saved.
+        elif backward.reads_result and any(x is None for x in saved):  # The original cannot run.
             with without_function_modes():
                 found = _by_torch(backward, given, layout)
         else:

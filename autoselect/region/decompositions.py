@@ -38,8 +38,7 @@ def _may_be_pointwise(node: fx.Node) -> bool:
     if len(inputs) > _MOST_OPERANDS or not all(map(graph.is_float_tensor, [node, *inputs])):
         return False
     shape = graph.shape(node)
-    pairs = (pair for x in inputs for pair in zip(graph.shape(x)[::-1], shape[::-1], strict=False))
-    is_broadcast = all(own in ("1", whole) for own, whole in pairs)
+    is_broadcast = all(graph.broadcasts_to(graph.shape(x), shape) for x in inputs)
     return is_broadcast and shape in map(graph.shape, inputs)
 
 

@@ -32,6 +32,7 @@ ALLOCATING = (
 MAY_BE_VIEWS = (
     *("getitem", "view", "reshape", "transpose", "permute", "t", "expand", "unsqueeze", "squeeze"),
     *("flatten", "contiguous", "chunk", "split", "expand_as", "view_as", "narrow"),
+    "get_data_attr",
 )
 _WITHOUT_EFFECTS = (
     *ALLOCATING,
@@ -100,6 +101,11 @@ def subject_of(node: fx.Node) -> Any:
 def shape(node: fx.Node) -> Shape:
     """As text: comparing symbolic sizes would add guards to the user's graph."""
     return tuple(map(str, value(node).shape))
+
+
+def broadcasts_to(own: Shape, whole: Shape) -> bool:
+    pairs = zip(own[::-1], whole[::-1], strict=False)
+    return len(own) <= len(whole) and all(size in ("1", other) for size, other in pairs)
 
 
 def without_ones(sizes: Shape) -> Shape:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
@@ -38,14 +38,19 @@ def _read(node: fx.Node, terms: dict[fx.Node, Node], op: Definition) -> Node:
 
 
 def _trace_at(
-    shape: tuple[int, ...], op: Definition, function: Callable[..., Any], count: int
+    shapes: Sequence[Sequence[int]],
+    op: Definition,
+    function: Callable[..., Any],
+    mode: Literal["real", "fake"] = "real",
 ) -> list[Node]:
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    count = len(shapes)
     try:
         with torch.inference_mode(False), torch.no_grad():
-            given = [torch.ones(shape, dtype=torch.float32, device="cpu") for _ in range(count)]
-            module = make_fx(lambda operands: function(*operands))(given)
+            one = torch.ones((), dtype=torch.float32, device="cpu")
+            given = [one.clone().expand(shape) for shape in shapes]
+            module = make_fx(lambda operands: function(*operands), tracing_mode=mode)(given)
     except Exception as error:
         raise UnsupportedError(f"its reference cannot be traced: {summary(error)}") from None
     *nodes, output = module.graph.nodes
@@ -59,9 +64,9 @@ def _trace_at(
 
 def _trace(op: Definition, function: Callable[..., Any], count: int) -> list[Node]:
     if not op.reduces:
-        return _trace_at((3,), op, function, count)
+        return _trace_at([(3,)] * count, op, function)
     # No two sizes are equal, so a row's value can only be broadcast along its own row.
-    first, second = (_trace_at(shape, op, function, count) for shape in [(2, 3), (2, 3, 5)])
+    first, second = (_trace_at([shape] * count, op, function) for shape in [(2, 3), (2, 3, 5)])
     if first != second:
         raise UnsupportedError("its reference depends on the shape; use `mean` for a row's length")
     return first
@@ -86,6 +91,14 @@ def _or_raise(found: list[Node] | UnsupportedError) -> list[Node]:
 def formula(op: Definition) -> Node:
     """The reference in float32, over built-in ops. Raises UnsupportedError with the obstacle."""
     return _or_raise(_traced(op, False))[0]
+
+
+def is_the_same_at(op: Definition, shapes: Sequence[Sequence[int]]) -> bool:
+    """Whether its formula is what the reference computes on operands of these shapes."""
+    try:
+        return [formula(op)] == _trace_at(shapes, op, lambda *xs: [op.reference(*xs)], "fake")
+    except UnsupportedError:
+        return False
 
 
 class _HookWatch(TorchFunctionMode):

@@ -34,6 +34,7 @@ MOVING = _names("""
     pixel_unshuffle gather take_along_dim index_select masked_select index_put index_copy
     index_add index_fill scatter scatter_add masked_scatter embedding view_as_real
     view_as_complex complex all_reduce all_gather_into_tensor reduce_scatter_tensor wait_tensor
+    broadcast_tensors atleast_1d atleast_2d atleast_3d conj real imag
 """)
 _COMPUTING = _names("""
     scaled_dot_product_attention multi_head_attention_forward native_multi_head_attention

@@ -9,7 +9,7 @@ from torch import fx
 from autoselect.catalogue import tracing
 from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.parameters import is_number, merged
-from autoselect.catalogue.recording import depends_on_dtype
+from autoselect.catalogue.recording import asks_the_shape, depends_on_dtype
 from autoselect.catalogue.registry import BUILT_IN, ops_with_alias
 from autoselect.core.dtypes import dtype_name
 from autoselect.formula import tree
@@ -44,6 +44,7 @@ def _users_site(op: Definition, arguments: Sequence[Value], result: Term) -> Ter
     require(op.argument_count in (None, len(arguments)) and op.reach != "other rows")
     constants = tuple(None if isinstance(x, Term) else x for x in arguments)
     require(not depends_on_dtype(op.reference, constants, getattr(torch, result.dtype)))
+    require(not asks_the_shape(op.reference, constants))
     return _site(op, arguments, result)
 
 

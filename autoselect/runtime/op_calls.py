@@ -6,10 +6,11 @@ from typing import Any
 
 from autoselect.backends.layout import Layout
 from autoselect.catalogue.definition import Definition
-from autoselect.catalogue.recording import depends_on_dtype
+from autoselect.catalogue.recording import asks_the_shape, depends_on_dtype
 from autoselect.core import settings
 from autoselect.core.errors import Declined
 from autoselect.core.tolerance import Tolerance
+from autoselect.region import references
 from autoselect.region.dry_run import OutputSpec
 from autoselect.region.op_subject import OpSubject
 from autoselect.region.region import region_of
@@ -33,6 +34,9 @@ def _output_spec(op: Definition, operands: Sequence[Any], layout: Layout) -> Out
     tensors = (None,) * len(operands)
     if not op.built_in and depends_on_dtype(op.reference, tensors, operands[0].dtype):
         raise Declined("its reference computes something else in float64, as with `finfo`")
+    may_depend_on_shape = not op.built_in and asks_the_shape(op.reference, tensors)
+    if may_depend_on_shape and not references.is_the_same_at(op, [x.shape for x in operands]):
+        raise Declined("its reference reads the shape, and may compute something else for this one")
     spec = region_of(op, operands[0].dtype).output_spec(operands, layout.shape)
     if not spec or spec.dtype != operands[0].dtype:
         raise Declined("torch gives it another dtype or shape, as under autocast, or raises")

@@ -46,6 +46,27 @@ def snake(x: Tensor) -> Tensor:
     return x + torch.sin(x) ** 2
 
 
+def variational_bound(mean: Tensor, log_variance: Tensor, noise: Tensor, prior: Tensor) -> Tensor:
+    """A one-sample estimate of the divergence from a Cauchy prior."""
+    sample = mean + torch.exp(0.5 * log_variance) * noise
+    of_posterior = -0.5 * (log_variance + noise**2)
+    return (of_posterior + torch.log1p((sample - prior) ** 2)).mean()
+
+
+def haversine(latitude: Tensor, longitude: Tensor, to_latitude: Tensor, east: Tensor) -> Tensor:
+    along = torch.cos(latitude) * torch.cos(to_latitude) * torch.sin((east - longitude) / 2) ** 2
+    return 2 * 6371 * torch.asin(torch.sqrt(torch.sin((to_latitude - latitude) / 2) ** 2 + along))
+
+
+def preference_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    margin = 0.1 * (chosen - rejected)
+    return (-0.9 * F.logsigmoid(margin) - 0.1 * F.logsigmoid(-margin)).mean()
+
+
+def gabor(x: Tensor, frequency: Tensor, width: Tensor) -> Tensor:
+    return torch.exp(-((width * x) ** 2)) * torch.cos(frequency * x)
+
+
 #: The work was tuned on these.
 TUNED_ON = {
     black_scholes: lambda: [torch.rand(2**20) + 0.5 for _ in range(4)],
@@ -64,4 +85,13 @@ TUNED_ON = {
     snake: lambda: [torch.randn(1024, 1024)],
 }
 #: These were written afterwards.
-HELD_OUT = {}
+HELD_OUT = {
+    variational_bound: lambda: [
+        *(torch.randn(4096, 256, requires_grad=True) for _ in range(2)),
+        torch.randn(4096, 256),
+        torch.randn(256),
+    ],
+    haversine: lambda: [torch.rand(2**20) * 2 - 1 for _ in range(4)],
+    preference_loss: lambda: [torch.randn(1024, 1024, requires_grad=True), torch.randn(1024, 1024)],
+    gabor: lambda: [torch.randn(4096, 256), torch.rand(256) * 30, torch.rand(256)],
+}

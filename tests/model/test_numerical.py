@@ -291,6 +291,69 @@ def test_users_op_that_depends_on_the_shape_runs_as_written(reference):
     assert torch.equal(result, reference(x)) and seen.skipped and not seen.regions
 
 
+@pytest.mark.parametrize(
+    ("reference", "usual", "other"),
+    [
+        (lambda x: x / x.norm(dim=1 if x.dim() == 4 else -1, keepdim=True), (9, 70), (2, 3, 4, 70)),
+        (lambda x: x / x.norm(dim=-1, keepdim=True) * max(1, x.shape[-1] // 64), (9, 70), (9, 128)),
+        (lambda x: x.exp() * (2 if x.dim() == 4 else 1), (9, 70), (2, 3, 4, 70)),
+    ],
+)
+def test_reference_that_reads_the_shape_gets_a_kernel_only_where_it_is_the_same(
+    reference, usual, other
+):
+    op = Op("by_shape", reference)
+    for shape in (usual, other):
+        result, seen = explained(op, x := noise(*shape))
+        assert_close(result, reference(x))
+        assert bool(seen.regions) == (shape == usual)
+        assert_close(autoselect(lambda x: op(x.tanh()) * 2)(x), reference(x.tanh()) * 2)
+
+
+def test_users_op_that_clips_by_norm_is_seen_to_reduce():
+    def clip(x):
+        return x * (5 / x.norm(dim=-1, keepdim=True)).clamp(max=1)
+
+    result, seen = explained(Op("clip", clip), x := noise(9, 70))
+    assert_close(result, clip(x))
+    assert seen.regions
+
+
+def test_logit_of_a_saturated_half_is_infinite_as_in_eager():
+    x = torch.ones(9, 70, dtype=torch.bfloat16)
+    assert torch.equal(autoselect(lambda x: x.logit(1e-6) * 2)(x), x.logit(1e-6))
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x, y: F.selu(x - y), lambda x, y: F.huber_loss(x + 1, y, reduction="none")]
+)
+def test_second_derivative_at_a_kink_is_eagers(step):
+    def second(result):
+        [first] = torch.autograd.grad(result.sum(), x, create_graph=True)
+        return torch.autograd.grad(first.sum(), x)
+
+    x, y = torch.zeros(70, 9, requires_grad=True), torch.zeros(70, 9)
+    result, seen = explained(autoselect(lambda x, y: step(x, y).sigmoid()), x, y)
+    assert_close(second(result), second(step(x, y).sigmoid()))
+    assert seen.regions
+
+
+def test_weight_larger_than_the_input_is_left_to_torch():
+    loss, given = F.binary_cross_entropy_with_logits, (noise(70, 1), noise(70, 1), noise(70))
+    with pytest.raises(RuntimeError):
+        loss(*given)
+    with pytest.raises(RuntimeError):
+        autoselect(lambda *given: loss(*given))(*given)
+
+
+def test_normal_distribution_keeps_its_tail():
+    check(lambda x: torch.special.ndtr(x), noise(9, 99).requires_grad_())
+
+
+def test_gradient_that_cancels_along_a_row_need_be_no_better_than_eagers():
+    check(lambda x: (x + 1).std(-1).sigmoid(), noise(70, 9).requires_grad_())
+
+
 def test_explain_names_the_step_that_ended_a_region_with_its_line():
     def function(x):
         gate = torch.sigmoid(x * 2)

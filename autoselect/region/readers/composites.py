@@ -98,6 +98,14 @@ def _with_logits(
     return loss if weight is None else loss * weight
 
 
+def _addcmul(input: Term, tensor1: Term, tensor2: Term, *, value: Value = 1) -> Term:
+    return input + value * tensor1 * tensor2
+
+
+def _addcdiv(input: Term, tensor1: Term, tensor2: Term, *, value: Value = 1) -> Term:
+    return input + value * tensor1 / tensor2
+
+
 def _unary(function: Callable[[Term], Term]) -> Callable[..., Term]:
     return lambda input: function(input)
 
@@ -115,11 +123,11 @@ _ELEMENTARY = {
 FUNCTIONS: dict[str, Any] = {
     "arctan2": _binary(elementary.atan2),
     "xlogy": _binary(_xlogy),
-    "ndtr": lambda input: (1 + (input * math.sqrt(0.5)).site(built_in.erf)) * 0.5,
+    "ndtr": lambda input: elementary.erfc(input * -math.sqrt(0.5)) * 0.5,
     "logit": lambda input, eps=None: _logit(input if eps is None else input.clamp(eps, 1 - eps)),
     "lerp": lambda input, end, weight: _lerp(input, end, weight),
-    "addcmul": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2,
-    "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
+    "addcmul": _addcmul,
+    "addcdiv": _addcdiv,
     "log_sigmoid": lambda input: -_softplus(-input),
     "softsign": lambda input: input / (abs(input) + 1),
     "selu": lambda input: _SELU_SCALE * _elu(input, _SELU_ALPHA),
@@ -132,7 +140,7 @@ FUNCTIONS: dict[str, Any] = {
 }
 FUNCTIONS |= _ELEMENTARY
 #: Each gives the terms, before the `reduction`.
-LOSSES: dict[str, Callable[..., Term]] = {
+LOSSES: dict[str, Any] = {
     "l1_loss": lambda input, target: abs(input - target),
     "mse_loss": lambda input, target: (input - target) * (input - target),
     "huber_loss": lambda input, target, delta=1: _huber(input - target, _number(delta)),
@@ -168,12 +176,16 @@ def loss_arguments(node: fx.Node, args: Any, keywords: Any) -> dict[str, Any]:
 
 def read(call: Call, *args: Any, **keywords: Any) -> Term:
     name = graph.name(call.node)
+    if name == "logit" and any(x is not None for x in (*args[1:], keywords.get("eps"))):
+        require(call.result.dtype == "float32")  # Some devices round 1 - eps to 16 bits.
     if name in FUNCTIONS:
         return call.rounding(_as_one_step(call, FUNCTIONS[name], args, keywords))
     given = loss_arguments(call.node, args, keywords)
     reduction = given.pop("reduction", "mean")
-    # torch warns of a target that is broadcast, or refuses it.
+    # torch warns of a target that is broadcast, and refuses a weight that is the larger.
+    tensors = filter(graph.is_plain_tensor, call.node.all_input_nodes)
     target = loss_arguments(call.node, call.node.args, call.node.kwargs)["target"]
     require(graph.shape(target) == call.input_shape and reduction in ("none", "sum", "mean"))
+    require(all(graph.broadcasts_to(graph.shape(x), call.input_shape) for x in tensors))
     terms = call.rounding(_as_one_step(call, LOSSES[name], (), given))
     return terms if reduction == "none" else reductions.total(terms, reduction)
