@@ -25,6 +25,13 @@ def test_speed_prints_ratios_with_their_spread_and_the_hardware(tmp_path):
     assert all(0 < low <= mid <= high for low, mid, high in (r["eager"] for r in figures["rows"]))
 
 
+@pytest.mark.slow
+def test_functions_are_checked_against_eager_and_timed_beside_torch_compile():
+    stdout = benchmark("functions/__main__", "snake", "--rounds", "3")
+    [row] = (line for line in stdout.splitlines() if line.startswith("| snake"))
+    assert row.endswith("| 1 |") and "tuned on: geometric mean" in stdout
+
+
 def test_a3_table_has_every_published_row_with_its_verdict():
     lines = benchmark("a3_table", "--power", "10").splitlines()
     rows = {line.split()[0]: line for line in lines if line[:1].isdigit()}
