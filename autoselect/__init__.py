@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from autoselect.core.settings import configure as configure
     from autoselect.core.tolerance import Tolerance as Tolerance
     from autoselect.decorator import autoselect as autoselect
+    from autoselect.model.restoring import restore as restore
     from autoselect.model.verification import verify as verify
     from autoselect.runtime.op import Op as Op
     from autoselect.selection.resolution import decisions as decisions
     from autoselect.selection.store.decision import Decision as Decision
+    from autoselect.tools.comparing import compare as compare
     from autoselect.tools.explaining import explain as explain
     from autoselect.tools.report import export_report as export_report
     from autoselect.tools.warming import warm as warm
@@ -29,10 +31,12 @@ _HOMES = {
     "Op": "runtime.op",
     "Tolerance": "core.tolerance",
     "autoselect": "decorator",
+    "compare": "tools.comparing",
     "configure": "core.settings",
     "decisions": "selection.resolution",
     "explain": "tools.explaining",
     "export_report": "tools.report",
+    "restore": "model.restoring",
     "verify": "model.verification",
     "warm": "tools.warming",
 }

@@ -6,7 +6,7 @@ Those that only tracing needs are in model/dynamo_internals.py.
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
@@ -115,6 +115,16 @@ def set_unscripted(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
     """TorchScript would otherwise try to give each a type, and raise."""
     ignored = {*getattr(module, "__jit_ignored_attributes__", ()), *attributes}
     vars(module).update(attributes, __jit_ignored_attributes__=sorted(ignored))
+
+
+def unset_unscripted(module: torch.nn.Module, names: Collection[str]) -> None:
+    own = vars(module)
+    for name in names:
+        own.pop(name, None)
+    ignored = set(own.get("__jit_ignored_attributes__", ())) - set(names)
+    own.pop("__jit_ignored_attributes__", None)
+    if ignored - set(getattr(module, "__jit_ignored_attributes__", ())):
+        own["__jit_ignored_attributes__"] = sorted(ignored)
 
 
 def redirect_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
@@ -291,11 +301,11 @@ def value_when_traced(number: Any) -> Any:
 def run_backend(
     backend: str | Callable[..., Any], module: Any, inputs: Any, options: dict[str, Any]
 ) -> Callable[..., Any]:
+    if backend == "inductor":  # torch_npu loads its code generator in a patch of this wrapper.
+        wrapper = torch._TorchCompileInductorWrapper(None, options, None)
+        return wrapper(module, list(inputs))  # type: ignore[no-any-return]
     function = pkgutil.resolve_name("torch._dynamo:lookup_backend")(backend)
-    keyword = "config_patches" if backend == "inductor" else "options"
-    if backend == "inductor":
-        options = {name.replace("-", "_"): value for name, value in options.items()}
-    return function(module, list(inputs), **({keyword: options} if options else {}))  # type: ignore[no-any-return]
+    return function(module, list(inputs), **({"options": options} if options else {}))  # type: ignore[no-any-return]
 
 
 @contextmanager

@@ -287,4 +287,5 @@ def capture_class(kind: type[torch.nn.Module], options: Options) -> None:
         build(self, *args, **kwargs)
         capture_module(self, options)
 
+    vars(build_and_capture).update(_autoselect=Captured(build, options, compiles=False))
     kind.__init__ = build_and_capture  # type: ignore[method-assign,assignment]

@@ -95,6 +95,14 @@ def watch(module: nn.Module) -> None:
     torch_internals.set_unscripted(module, {REPLICATE: functools.partial(_replica, module)})
 
 
+def unwatch(module: nn.Module) -> None:
+    """Also drops the redirection of its call, unless `Module.compile` made that."""
+    ours = [REPLICATE] if _owner(module) is not None else []
+    if isinstance(torch_internals.redirected_call(module), Bound | None):
+        ours.append(REDIRECTION)
+    torch_internals.unset_unscripted(module, ours)
+
+
 def unnoticed_twin(module: nn.Module) -> nn.Module | None:
     """The module that torch is calling, if it is a copy that was made from `vars(module)`."""
     called = torch_internals.module_calling(sys._getframe(2))

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from autoselect.backends import DEVICE_TYPES
 from autoselect.core import modes
@@ -15,9 +17,16 @@ from autoselect.core.errors import AutoselectWarning, InputError
 from autoselect.core.torch_internals import is_autocast_on, leaves_of, state_tables
 from autoselect.model import capture, pins
 from autoselect.model.options import Options
+from autoselect.model.outputs import (
+    gradients_of,
+    leaves_behind,
+    on_host,
+    require_gradients_as,
+    tensors_in,
+)
 from autoselect.model.pins import RegionLabel
 from autoselect.model.snapshot import Snapshot, fresh_copy, widened
-from autoselect.precision.models import FLOAT32_LIMIT, relative_error, target_in_half
+from autoselect.precision.models import FLOAT32_LIMIT, Target, gradient_targets, target_in_half
 from autoselect.runtime.dispatcher import forget_all_plans
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -30,7 +39,7 @@ _NOTHING_SELECTED = (
 
 @dataclasses.dataclass(frozen=True)
 class Verification:
-    """`max_error` is the worst relative L2 error of an output, and `limit` is that output's.
+    """`max_error` is the worst relative L2 error of an output or gradient, and `limit` is its own.
 
     `culprits` are the regions that must go back to the original for the model to pass, each with
     a `formula` and a `location`. After a fix, `ok` and `max_error` describe the fixed model.
@@ -45,65 +54,75 @@ class Verification:
         return self.ok
 
 
-def _tensors(output: Any) -> list[torch.Tensor]:
-    found = []
-    for leaf in leaves_of(output):
-        if isinstance(leaf, torch.Tensor | float):
-            tensor = torch.as_tensor(leaf, dtype=torch.float64) if isinstance(leaf, float) else leaf
-            found.append(tensor.detach().to("cpu", copy=True))
-        elif dataclasses.is_dataclass(leaf):
-            found += _tensors(vars(leaf))
-    return found
-
-
 class _Trial:
     def __init__(
-        self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        model: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        with_gradients: bool,
     ) -> None:
         owner = getattr(model, "__self__", model)
         self.module = owner if isinstance(owner, torch.nn.Module) else None
-        self.model, self.inputs = model, (args, kwargs)
+        self.model, self.inputs, self.with_gradients = model, (args, kwargs), with_gradients
         self.snapshot = Snapshot(self.module)
         with modes.originals_only():
-            self.original = self._run()
-            if not self.original:
-                raise InputError("verify needs a model that returns at least one tensor")
-            self.targets = self._targets()
+            self.weights = self._weights() if with_gradients else []
+            self.targets = self._targets(*self._run())
 
-    def _run(self, widen: bool = False) -> list[torch.Tensor]:
-        args, kwargs = fresh_copy(self.inputs, self.snapshot.tensors, widen)
-        with self.snapshot.restored_afterwards(self.inputs), torch.no_grad(), ExitStack() as stack:
+    @contextmanager
+    def _running(self, widen: bool = False) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Gives the outputs, and the inputs that need a gradient."""
+        with self.snapshot.restored_afterwards(self.inputs), ExitStack() as stack:
+            if self.with_gradients:
+                stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(self.with_gradients))
+            args, kwargs = given = fresh_copy(self.inputs, self.snapshot.tensors, widen)
+            leaves = require_gradients_as(self.inputs, given) if self.with_gradients else []
             for part in self.module.modules() if widen and self.module is not None else ():
                 for table in state_tables(part):
                     table.update({n: widened(x) for n, x in table.items() if x is not None})
             for kind in DEVICE_TYPES if widen else ():
                 if hasattr(torch, kind) and torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
-            return _tensors(self.model(*args, **kwargs))
+            if not (outputs := tensors_in(self.model(*args, **kwargs))):
+                raise InputError("verify needs a model that returns at least one tensor")
+            yield outputs, leaves
 
-    def _targets(self) -> list[tuple[torch.Tensor, float]]:
-        """What each output is compared with, and how far off it may be."""
-        involved = [*self.original, *self.snapshot.tensors, *leaves_of(self.inputs)]
-        halves = [x.dtype for x in involved if isinstance(x, torch.Tensor) and x.dtype in _HALVES]
-        if not halves and not is_autocast_on():
-            return [(output, FLOAT32_LIMIT) for output in self.original]
+    def _weights(self) -> list[Tensor]:
+        """The leaves that last from one run to the next. A function may close over them."""
+        with self._running() as (outputs, _):
+            first = leaves_behind(outputs)
+        with self._running() as (outputs, _):
+            return [x for identity, x in leaves_behind(outputs).items() if identity in first]
+
+    def _run(self, widen: bool = False) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs and the gradients."""
+        with self._running(widen) as (outputs, leaves):
+            wanted = [*leaves, *self.weights]
+            found = gradients_of(outputs, wanted) if self.with_gradients else []
+            return on_host(outputs), on_host(found)
+
+    def _targets(self, outputs: list[Tensor], gradients: list[Tensor]) -> list[Target]:
+        involved = [*outputs, *self.snapshot.tensors, *leaves_of(self.inputs)]
+        halves = [x.dtype for x in involved if isinstance(x, Tensor) and x.dtype in _HALVES]
+        halves = halves or (list(_HALVES) if is_autocast_on() else [])
+        usual = [*(Target(x, FLOAT32_LIMIT) for x in outputs), *gradient_targets(gradients, halves)]
+        if not halves:
+            return usual
         try:
-            precise = self._run(widen=True)
+            precise = [*chain(*self._run(widen=True))]
         except RuntimeError:  # A function that closes over half weights cannot be widened.
             precise = []
-        wide = precise if len(precise) == len(self.original) else [None] * len(self.original)
-        pairs = zip(self.original, wide, strict=True)
-        return [target_in_half(*pair, halves or _HALVES) for pair in pairs]
+        wide = precise if len(precise) == len(usual) else [None] * len(usual)
+        return [target_in_half(*pair, halves) for pair in zip(usual, wide, strict=True)]
 
     def measure(self, pinned: frozenset[RegionLabel]) -> tuple[Verification, list[RegionLabel]]:
         with pins.pinning(pinned) as in_force, modes.verifying():
-            outputs = self._run()
-        if len(outputs) != len(self.targets):
+            found = [*chain(*self._run())]
+        if len(found) != len(self.targets):
             return Verification(False, math.inf, FLOAT32_LIMIT), list(in_force.seen)
-        pairs = [
-            (relative_error(x, t), limit)
-            for x, (t, limit) in zip(outputs, self.targets, strict=True)
-        ]
+        pairs = [(t.error_of(x), t.limit) for x, t in zip(found, self.targets, strict=True)]
         error, limit = max(pairs, key=lambda pair: (pair[0] > pair[1], pair[0]))
         return Verification(error <= limit, error, limit), list(in_force.seen)
 
@@ -139,9 +158,16 @@ def _holder_of_pins(model: Any) -> capture.Captured:
 
 
 def verify(
-    model: Callable[..., Any], /, *inputs: Any, fix: bool = False, **keyword_inputs: Any
+    model: Callable[..., Any],
+    /,
+    *inputs: Any,
+    fix: bool = False,
+    gradients: bool = False,
+    **keyword_inputs: Any,
 ) -> Verification:
     """Run the original and the selected model from the same state, and compare their outputs.
+
+    With `gradients`, the kernels of training run, and the gradients are compared too.
 
     With `fix`, this model alone goes back to the original in the regions responsible. Weights,
     buffers, inputs, random state and stored decisions are left as they were.
@@ -151,7 +177,7 @@ def verify(
     >>> verify(model, torch.randn(4, 8)).ok
     True
     """
-    trial = _Trial(model, inputs, keyword_inputs)
+    trial = _Trial(model, inputs, keyword_inputs, gradients)
     forget_all_plans()  # So that each kernel is chosen again, and counted.
     kernels_before = modes.kernels_chosen
     result, regions = trial.measure(frozenset())

@@ -185,3 +185,18 @@ def test_inductors_cache_serves_no_stale_and_no_foreign_region(tmp_path):
 def test_bad_option_is_named_at_once(options, error, message):
     with pytest.raises(error, match=message):
         autoselect(between_products, **options)
+
+
+def test_inductor_is_reached_through_the_wrapper_that_torch_npu_patches(monkeypatch):
+    """As in torch_npu's `utils/_dynamo.py`, the patch takes a graph and its inputs, and no more."""
+    settings = []
+
+    def patched(wrapper, graph, inputs):
+        settings.append(wrapper.config)
+        return graph.forward
+
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", patched)
+    options, given = {"compiler": "inductor", "max-fusion-size": 32}, operands()
+    selected = torch.compile(between_products, backend="autoselect", options=options)
+    assert_close(selected(*given), between_products(*given))
+    assert settings and all(each == {"max_fusion_size": 32} for each in settings)

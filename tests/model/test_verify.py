@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from autoselect import AutoselectWarning, autoselect, configure, ops, verify
+from autoselect.region.differentiable import Differentiable
 from autoselect.selection.store.cache import DiskCache
 from autoselect.selection.store.decision import Decision
 from tests.model.layers import graphs_of
@@ -166,3 +167,52 @@ def test_inputs_stay_aliases_of_a_buffer_and_of_each_other_across_dtypes():
     assert verify(model, model.cache[:4], x, x.view(torch.int32))
     assert set(seen) == {0.0}
     assert model.cache.all() and x.all()
+
+
+def trainable():
+    """The first bias has a gradient of rounding noise alone."""
+    layers = nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Linear(32, 32), nn.SiLU(), nn.LayerNorm(32)
+    return nn.Sequential(*layers)
+
+
+class Gated(nn.Linear):
+    def forward(self, x):
+        return (y := super().forward(x)) * y.tanh()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_right_gradients_pass_and_none_is_left_behind(dtype):
+    model = autoselect(trainable()).to(dtype)
+    x = torch.randn(16, 32, dtype=dtype, requires_grad=True)
+    with torch.no_grad():
+        result = verify(model, x, gradients=True)
+    assert result.ok and result.max_error > 0
+    assert all(leaf.grad is None for leaf in (x, *model.parameters()))
+
+
+@pytest.mark.parametrize("is_closed_over", [False, True])
+def test_wrong_gradient_is_found_and_fixed(monkeypatch, is_closed_over):
+    module, x = Gated(32, 32), torch.randn(16, 32)
+    model = autoselect((lambda x: module(x)) if is_closed_over else module)
+    assert verify(model, x, gradients=True).ok
+    right = Differentiable.backward
+
+    def wrong(self, grad, *others):
+        return right(self, grad * (1.01 if len(grad) == 16 else 1), *others)
+
+    monkeypatch.setattr(Differentiable, "backward", wrong)
+    assert verify(model, x).ok
+    result = verify(model, x, gradients=True)
+    assert not result.ok and result.max_error == pytest.approx(0.01, rel=0.01)
+    assert ["tanh" in culprit.formula for culprit in result.culprits] == [True]
+    assert verify(model, x, gradients=True, fix=True).ok
+
+
+def test_input_that_is_no_leaf_may_be_written_into():
+    x = torch.randn(16, 32, requires_grad=True) * 1
+    assert verify(autoselect(lambda x: x.mul_(2).sigmoid() * 3), x, gradients=True).ok
+
+
+def test_gradients_of_nothing_are_refused():
+    with pytest.raises(ValueError, match="requires_grad"):
+        verify(autoselect(nn.Tanh()), torch.ones(1), gradients=True)
