@@ -12,6 +12,7 @@ from autoselect.model.normalising import normalise
 from autoselect.region.call import Call
 from autoselect.region.subject import RegionSubject
 from autoselect.region.training import TrainingSubject
+from autoselect.selection.recipe import AS_WRITTEN
 from tests.candidates import build
 from tests.processes import ROOT
 
@@ -96,7 +97,7 @@ def safe_formulation(subject):
         "round": "by_addition",
     }
     name = ", ".join(f"{op}={picks.get(op, 'builtin')}" for op in subject.region.axes.values())
-    [built] = build(subject, [name])
+    [built] = build(subject, [name or AS_WRITTEN])
     return subject.function(
         built, default_settings(subject.launch_space), subject.operands, subject.layout
     )

@@ -83,7 +83,10 @@ def _trained(*shapes):
 
 ON_A_DEVICE = {
     "likelihood": (likelihood, lambda: _trained((70, 1), (40,), (40,), (1,))),
-    "chosen token": (chosen_token, lambda: [*_trained((9, 300)), torch.arange(9) * 33]),
+    "chosen token": (
+        lambda logits, tokens: (logits / 0.7).log_softmax(-1).gather(-1, tokens),
+        lambda: [*_trained((9, 300)), torch.arange(9)[:, None] * 33],
+    ),
     "loss": (function_of("F.huber_loss(t.round() + t, y)"), lambda: _trained((9, 77), (9, 77))),
     "extrema": (function_of(STEPS["extrema"]), lambda: _trained((9, 77), (9, 77))),
 }

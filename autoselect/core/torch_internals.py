@@ -111,6 +111,12 @@ def redirected_call(module: torch.nn.Module) -> object:
     return vars(module).get(REDIRECTION)
 
 
+def is_compiled(target: object) -> bool:
+    """Whether `torch.compile` gave it."""
+    is_wrapped = hasattr(target, "_torchdynamo_orig_callable") or hasattr(target, "_orig_mod")
+    return is_wrapped and not getattr(target, "_torchdynamo_disable", False)
+
+
 def set_unscripted(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
     """TorchScript would otherwise try to give each a type, and raise."""
     ignored = {*getattr(module, "__jit_ignored_attributes__", ()), *attributes}

@@ -27,19 +27,6 @@ def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach().to("cpu", copy=True) for x in tensors]
 
 
-def require_gradients_as(inputs: Any, copies: Any) -> list[Tensor]:
-    """Makes each copy need a gradient if its input does, and gives the leaves that receive them."""
-    leaves: dict[int, Tensor] = {}
-    for given, own in zip(leaves_of(inputs), leaves_of(copies), strict=True):
-        if isinstance(given, Tensor) and given.requires_grad and id(own) not in leaves:
-            # A model may write into an input that is no leaf.
-            is_writable = not given.is_leaf and 0 not in own.stride()
-            leaves[id(own)] = (own.clone() if is_writable else own).requires_grad_()
-            if is_writable:
-                own.copy_(leaves[id(own)])
-    return list(leaves.values())
-
-
 def leaves_behind(outputs: Sequence[Tensor]) -> dict[int, Tensor]:
     """The tensors that `backward` would give a gradient to, by identity."""
     pending: list[Any] = [x.grad_fn for x in outputs]

@@ -1,6 +1,8 @@
 """Undoes the decorator."""
 
+import functools
 import types
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
@@ -36,6 +38,25 @@ def _is_marked(function: object) -> bool:
     return _is_decorated_function(getattr(function, "__func__", function))
 
 
+def _layers(target: Any) -> Iterator[Any]:
+    """It, and whatever it is seen to wrap."""
+    while target is not None:
+        yield target
+        is_partial = isinstance(target, functools.partial)
+        target = target.func if is_partial else getattr(target, "__wrapped__", None)
+
+
+def module_of(target: Any) -> nn.Module | None:
+    """The module that it is, or is a method of, under any decorators."""
+    owners = (getattr(layer, "__self__", layer) for layer in _layers(target))
+    return next((owner for owner in owners if isinstance(owner, nn.Module)), None)
+
+
+def _require_outermost(function: Any) -> None:
+    if any(map(_is_ours, _layers(without_decorator(function)))):
+        raise TypeError(f"another decorator lies over @autoselect on {function!r}; remove it first")
+
+
 def is_decorated(target: Any) -> bool:
     """For a module, whether any part of it is, by itself or by its class."""
     if not isinstance(target, nn.Module):
@@ -69,6 +90,8 @@ def restore(target: Target) -> Target:
     """
     if isinstance(target, nn.Module):
         for part in target.modules():
+            _require_outermost(vars(part).get("forward"))
+        for part in target.modules():
             _restore_part(part)
         return target
     if isinstance(target, type) and issubclass(target, nn.Module):
@@ -78,6 +101,5 @@ def restore(target: Target) -> Target:
         return target
     if isinstance(target, type) or is_launchable(target) or not callable(target):
         raise TypeError(f"restore takes an nn.Module, its class or a function, not {target!r}")
-    if is_decorated(original := without_decorator(target)):
-        raise TypeError(f"another decorator lies over @autoselect on {target!r}; remove it first")
-    return original  # type: ignore[no-any-return]
+    _require_outermost(target)
+    return without_decorator(target)  # type: ignore[no-any-return]

@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -57,17 +58,40 @@ def _widened_views(views: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
     }
 
 
-def fresh_copy(inputs: Any, restored: Sequence[torch.Tensor], widen: bool = False) -> Any:
+def tensors_within(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    """In containers, and in the attributes of objects, such as a dataclass or a cache."""
+    for leaf in leaves_of(value):
+        if id(leaf) in seen:
+            continue
+        seen.add(id(leaf))
+        is_code = isinstance(leaf, ModuleType) or callable(leaf)
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif isinstance(leaf, torch.nn.Module) or not is_code:
+            yield from tensors_within(getattr(leaf, "__dict__", {}), seen)
+
+
+def _as_leaf(given: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+    """What receives the gradient of a copy. A model may write into an input that is no leaf."""
+    if given.is_leaf or 0 in own.stride():
+        return own.requires_grad_()
+    own.copy_(leaf := own.clone().requires_grad_())
+    return leaf
+
+
+def fresh_copy(
+    inputs: Any, restored: Sequence[torch.Tensor], widen: bool = False
+) -> tuple[Any, list[torch.Tensor]]:
     """Models write into their inputs and their caches. Copies keep their strides and aliasing.
 
-    A view of one of the `restored` tensors is not copied, so that it goes on being one.
+    A view of one of the `restored` tensors is not copied, so that it goes on being one. With
+    gradients on, it also gives the leaves that receive the inputs' gradients.
     """
     copies: dict[int, Any] = {}
     by_storage: dict[tuple[object, ...], dict[int, torch.Tensor]] = {}
     shared = [x for x in map(torch.Tensor.detach, restored) if _is_plain(x) and not widen]
-    for leaf in leaves_of(inputs):
-        if not isinstance(leaf, torch.Tensor):
-            continue
+    tensors = list(tensors_within(inputs, set()))
+    for leaf in tensors:
         if not _is_plain(x := leaf.detach()):
             copies[id(leaf)] = widened(x.clone()) if widen else x.clone()
         elif any(_lies_within(x, whole) for whole in shared):
@@ -76,7 +100,11 @@ def fresh_copy(inputs: Any, restored: Sequence[torch.Tensor], widen: bool = Fals
             by_storage.setdefault(_storage(x), {})[id(leaf)] = x
     for views in map(_copies_of_views, by_storage.values()):
         copies |= _widened_views(views) if widen else views
-    return copy.deepcopy(inputs, copies)
+    for weight in (x for x in tensors if type(x) is torch.nn.Parameter):
+        copies[id(weight)] = torch.nn.Parameter(copies[id(weight)], weight.requires_grad)
+    wanted = (x for x in tensors if x.requires_grad and torch.is_grad_enabled())
+    leaves = [_as_leaf(x, copies[id(x)]) for x in wanted]
+    return copy.deepcopy(inputs, copies), leaves
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -89,7 +117,7 @@ class Snapshot:
     def __init__(self, module: torch.nn.Module | None) -> None:
         parts = list(module.modules()) if module is not None else []
         tables: list[dict[str, Any]] = [t for m in parts for t in (vars(m), *state_tables(m))]
-        self._tables = [(table, dict(table)) for table in tables]
+        self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
         tensors = {id(x): x for t in tables for x in t.values() if isinstance(x, torch.Tensor)}
         self.tensors = list(tensors.values())
         # On the host, since a model may fill its device.
@@ -103,6 +131,8 @@ class Snapshot:
         for tensor, value in zip(self.tensors, self._values, strict=True):
             if not torch.equal(tensor.detach().cpu(), value):
                 with torch.inference_mode(tensor.is_inference()):
+                    if tensor.shape != value.shape:
+                        tensor.data = tensor.new_empty(value.shape)
                     tensor.data.copy_(value)
         random.setstate(self._python)
         np.random.set_state(self._numpy)

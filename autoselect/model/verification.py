@@ -21,10 +21,10 @@ from autoselect.model.outputs import (
     gradients_of,
     leaves_behind,
     on_host,
-    require_gradients_as,
     tensors_in,
 )
 from autoselect.model.pins import RegionLabel
+from autoselect.model.restoring import module_of
 from autoselect.model.snapshot import Snapshot, fresh_copy, widened
 from autoselect.precision.models import FLOAT32_LIMIT, Target, gradient_targets, target_in_half
 from autoselect.runtime.dispatcher import forget_all_plans
@@ -62,8 +62,7 @@ class _Trial:
         kwargs: dict[str, Any],
         with_gradients: bool,
     ) -> None:
-        owner = getattr(model, "__self__", model)
-        self.module = owner if isinstance(owner, torch.nn.Module) else None
+        self.module = module_of(model)
         self.model, self.inputs, self.with_gradients = model, (args, kwargs), with_gradients
         self.snapshot = Snapshot(self.module)
         with modes.originals_only():
@@ -77,8 +76,7 @@ class _Trial:
             if self.with_gradients:
                 stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self.with_gradients))
-            args, kwargs = given = fresh_copy(self.inputs, self.snapshot.tensors, widen)
-            leaves = require_gradients_as(self.inputs, given) if self.with_gradients else []
+            (args, kwargs), leaves = fresh_copy(self.inputs, self.snapshot.tensors, widen)
             for part in self.module.modules() if widen and self.module is not None else ():
                 for table in state_tables(part):
                     table.update({n: widened(x) for n, x in table.items() if x is not None})
@@ -104,7 +102,7 @@ class _Trial:
             return on_host(outputs), on_host(found)
 
     def _targets(self, outputs: list[Tensor], gradients: list[Tensor]) -> list[Target]:
-        involved = [*outputs, *self.snapshot.tensors, *leaves_of(self.inputs)]
+        involved = [*outputs, *gradients, *self.snapshot.tensors, *leaves_of(self.inputs)]
         halves = [x.dtype for x in involved if isinstance(x, Tensor) and x.dtype in _HALVES]
         halves = halves or (list(_HALVES) if is_autocast_on() else [])
         usual = [*(Target(x, FLOAT32_LIMIT) for x in outputs), *gradient_targets(gradients, halves)]

@@ -16,41 +16,54 @@ from torch import Tensor, nn
 from autoselect.backends import ACCELERATOR_TYPES
 from autoselect.core import modes
 from autoselect.core.errors import InputError, unknown
-from autoselect.core.torch_internals import leaves_of
+from autoselect.core.torch_internals import is_compiled, leaves_of
 from autoselect.core.triton_internals import is_launchable
 from autoselect.decorator import autoselect
-from autoselect.model import restoring
-from autoselect.model.outputs import on_host, require_gradients_as, tensors_in
-from autoselect.model.snapshot import Snapshot, fresh_copy
+from autoselect.model import places, restoring
+from autoselect.model.outputs import on_host, tensors_in
+from autoselect.model.snapshot import Snapshot, fresh_copy, tensors_within
 from autoselect.precision.models import relative_error
 from autoselect.runtime.op import Op
 from autoselect.tools.comparison import EAGER, OURS, Comparison, Ratio, Timing
 from autoselect.tools.explaining import explain
+from autoselect.tools.report.explanation import Explanation
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _BUDGET_S = 11, 41, 10.0
 _BATCH_S = 5e-3
 _PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None))
 
 
-def _owner_of(target: Any) -> nn.Module | None:
-    owner = getattr(target, "__self__", target)
-    return owner if isinstance(owner, nn.Module) else None
+def _twin(module: nn.Module, shared: Sequence[Tensor]) -> nn.Module:
+    # torch refuses to copy a tensor that autograd has made, such as a kept activation.
+    made = {id(x): x.detach().clone() for x in tensors_within(module, set()) if not x.is_leaf}
+    return copy.deepcopy(module, made | {id(x): x for x in shared})
 
 
-def _version(target: Any, shared: Sequence[Tensor], is_ours: bool) -> Callable[..., Any]:
+def _version(target: Any, shared: Sequence[Tensor], is_ours: bool) -> Any:
     """With or without the decorator. A module is copied, apart from its tensors."""
     if isinstance(target, Op):
         return target if is_ours else target._definition.incumbent
-    if (owner := _owner_of(target)) is None:
-        if is_ours:
-            return target if restoring.is_decorated(target) else autoselect(target)  # type: ignore[no-any-return]
-        return restoring.without_decorator(target)  # type: ignore[no-any-return]
-    twin = copy.deepcopy(owner, {id(x): x for x in shared})
+    if is_ours and not isinstance(target, nn.Module) and restoring.is_decorated(target):
+        return target
+    plain = restoring.without_decorator(target)
+    if not isinstance(owner := getattr(plain, "__self__", plain), nn.Module):
+        return autoselect(plain) if is_ours else plain
+    twin = _twin(owner, shared)
     if not is_ours:
         restoring.restore(twin)
-    elif not (restoring.is_decorated(twin) or restoring.is_decorated(target)):
+    elif not restoring.is_decorated(twin):
         autoselect(twin)
-    return twin if target is owner else getattr(twin, target.__name__)
+    return twin if plain is owner else getattr(twin, plain.__name__)
+
+
+def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    """Through code of its own, since Dynamo compiles any one code only a few times."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=places.unique_name())
+    return torch.compile(call, backend=backend)
 
 
 @dataclass
@@ -70,9 +83,7 @@ class _Bench:
         self._shared: tuple[Any, Any] | None = None
 
     def _copy(self) -> Any:
-        given = fresh_copy(self._inputs, self._snapshot.tensors)
-        require_gradients_as(self._inputs, given)
-        return given
+        return fresh_copy(self._inputs, self._snapshot.tensors)[0]
 
     def _clock(self) -> float:
         for device in (d for d in self._devices if d.type in ACCELERATOR_TYPES):
@@ -121,10 +132,10 @@ class _Bench:
                 times[name].append(self.seconds_per_call(contestants[name]))
         return times
 
-    def runs_a_kernel(self, contestant: _Contestant) -> bool:
+    def explained(self, contestant: _Contestant) -> Explanation:
         with explain() as seen:
             self.seconds_per_call(replace(contestant, calls_per_batch=1))
-        return bool(seen.regions)
+        return seen
 
 
 def _is_unchanged(before: Tensor, after: Tensor) -> bool:
@@ -145,7 +156,7 @@ def _gradients_set_aside(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _rivals(against: str | Sequence[str]) -> list[str]:
-    names = [against] if isinstance(against, str) else list(against)
+    names = [against] if isinstance(against, str) else list(against or ())
     known = sorted({*torch.compiler.list_backends(exclude_tags=())} - {OURS})
     for name in names:
         if name not in known:
@@ -179,10 +190,13 @@ def compare(
             "compare takes an nn.Module, one of its methods or a function, such as one that "
             f"launches a kernel, not {target!r}"
         )
-    rivals, snapshot = _rivals(against), Snapshot(_owner_of(target))
+    module = restoring.module_of(target)
+    if any(map(is_compiled, [target, *(module.modules() if module is not None else ())])):
+        raise InputError("compare takes what is not compiled; name the compiler in `against`")
+    rivals, snapshot = _rivals(against), Snapshot(module)
     bench = _Bench((inputs, keyword_inputs), snapshot)
 
-    def version(is_ours: bool) -> Callable[..., Any]:
+    def version(is_ours: bool) -> Any:
         return _version(target, snapshot.tensors, is_ours)
 
     contestants = {
@@ -190,17 +204,19 @@ def compare(
         OURS: _Contestant(version(True), True),
     }
     for name in rivals:
-        contestants[name] = _Contestant(torch.compile(version(False), backend=name), False)
+        contestants[name] = _Contestant(_compiled(version(False), name), False)
     with _gradients_set_aside(snapshot.tensors):
         first = {EAGER: bench.first_call(contestants[EAGER])}
         if not (eagers := first[EAGER][1]):
             raise InputError("compare needs a target that returns at least one tensor")
         first |= {name: bench.first_call(contestants[name]) for name in (OURS, *rivals)}
         with snapshot.restored_afterwards((inputs, keyword_inputs)):
-            times, has_kernels = bench.rounds(contestants), bench.runs_a_kernel(contestants[OURS])
+            times = bench.rounds(contestants)
+            has_kernels = bool(bench.explained(contestants[OURS]).regions)
+            is_eager_wrapped = bool(bench.explained(contestants[EAGER]).skipped)
     timings = {
         name: Timing(statistics.median(times[name]), seconds, _largest_error(outputs, eagers))
         for name, (seconds, outputs) in first.items()
     }
     speedups = {name: Ratio.of(times[name], times[OURS]) for name in (EAGER, *rivals)}
-    return Comparison(speedups, timings, len(times[OURS]), has_kernels)
+    return Comparison(speedups, timings, len(times[OURS]), has_kernels, is_eager_wrapped)

@@ -53,6 +53,7 @@ class Comparison:
     timings: dict[str, Timing]
     rounds: int
     has_kernels: bool
+    is_eager_wrapped: bool = False
 
     @property
     def speedup(self) -> float:
@@ -66,6 +67,11 @@ class Comparison:
         lines = [_verdict(*pair) for pair in self.speedups.items()]
         if not self.has_kernels:
             lines.append("No kernel of ours ran. `explain()` says why.")
+        if self.is_eager_wrapped:
+            lines.append(
+                "Eager ran through decorators or ops that could only be switched off. Each costs "
+                "it microseconds, so a small gain is overstated."
+            )
         rows = [("", "a call", "first call", "error")]
         rows += [
             (name, _duration(call_s), _duration(first_s), "" if name == EAGER else f"{error:.1e}")

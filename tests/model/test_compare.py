@@ -8,6 +8,7 @@ from autoselect import autoselect, compare, configure, ops
 from autoselect.core import modes
 from autoselect.tools import comparing
 from autoselect.tools.comparison import Comparison, Ratio, Timing
+from tests.model.layers import graphs_of
 from tests.model.test_verify import Stateful
 
 
@@ -90,3 +91,35 @@ def test_bad_arguments_are_named():
         compare(lambda x: None, torch.ones(1))
     with pytest.raises(TypeError, match="compare takes"):
         compare(nn.Tanh, torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda model: autoselect(model).forward,
+        lambda model: autoselect(model.forward),
+        lambda model: model.append(torch.jit.script(nn.Linear(8, 8))),
+    ],
+)
+def test_statistics_are_left_as_they_were_however_the_module_is_given(reach):
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.GELU())
+    compare(reach(model), torch.randn(4, 8))
+    assert model[0].num_batches_tracked == 0 and not model[0].running_mean.any()
+
+
+def test_rival_does_not_use_up_the_traces_of_the_users_code():
+    def function(x):
+        return x + 1
+
+    compare(function, torch.ones(3), against="aot_eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert graphs_of(function, torch.ones(3)) == 1
+
+
+def test_compiled_target_is_refused_and_a_wrapped_eager_is_said_to_be():
+    model, x = autoselect(nn.Tanh()), torch.ones(3)
+    for compiled in (nn.Sequential(torch.compile(nn.Tanh())), torch.compile(lambda x: x + 1)):
+        with pytest.raises(ValueError, match="not compiled"):
+            compare(compiled, x)
+    assert not compare(model, x).is_eager_wrapped
+    assert "overstated" in str(compare(lambda x: model(x), x))

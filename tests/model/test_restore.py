@@ -100,3 +100,11 @@ def test_function_is_given_back_unless_another_decorator_lies_over_ours():
         restore(torch.no_grad()(autoselect(function)))
     with pytest.raises(TypeError, match="restore takes"):
         restore(torch)
+
+
+@pytest.mark.parametrize("wrap", [torch.no_grad(), functools.partial])
+def test_module_is_refused_if_another_decorator_lies_over_its_forward(wrap):
+    model = autoselect(network())
+    model.forward = wrap(model.forward)
+    with pytest.raises(TypeError, match="another decorator"):
+        restore(model)

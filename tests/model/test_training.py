@@ -41,7 +41,7 @@ def test_gradient_of_each_op_in_a_region_matches_eager(name):
     op = CATALOGUE[name][0]
 
     def function(x, *others):
-        return op(x if name in ("sqrt", "rsqrt", "log", "log2") else x - 1.5, *others) * x
+        return op(x if name in ("sqrt", "rsqrt", "log", "log2", "log10") else x - 1.5, *others) * x
 
     operands = [x.requires_grad_() for x in operands_for(name, (9, 40))]
     assert_close(gradients(autoselect(function), operands), gradients(function, operands))

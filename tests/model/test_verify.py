@@ -1,6 +1,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -216,3 +217,12 @@ def test_input_that_is_no_leaf_may_be_written_into():
 def test_gradients_of_nothing_are_refused():
     with pytest.raises(ValueError, match="requires_grad"):
         verify(autoselect(nn.Tanh()), torch.ones(1), gradients=True)
+
+
+def test_gradients_reach_tensors_inside_objects_and_are_judged_in_their_own_dtype():
+    batch = SimpleNamespace(x=torch.randn(16, 32, requires_grad=True) * 1)
+    assert verify(autoselect(lambda batch: batch.x.sigmoid() * 3), batch, gradients=True).ok
+    module, x = Gated(32, 32).bfloat16(), torch.randn(16, 32)
+    result = verify(autoselect(lambda x: module(x.bfloat16()).float()), x, gradients=True)
+    assert result.limit > 1e-3
+    assert verify(autoselect(lambda module, x: module(x)), Gated(32, 32), x, gradients=True).ok
