@@ -11,6 +11,8 @@ from autoselect.formula import tree
 from autoselect.formula.primitives import HARDWARE, PRIMITIVES
 from autoselect.formula.program import Input, Program
 from autoselect.formula.tree import apply
+from autoselect.region import training
+from autoselect.selection.recipe import Pick
 from tests import launches, numerical
 from tests.candidates import build, offered
 from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
@@ -100,7 +102,9 @@ def test_elementary_function_compiles(cuda, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", numerical.ON_A_DEVICE)
-def test_reductions_and_their_gradients_compile_and_launch(cuda, name):
+def test_reductions_and_their_gradients_compile_and_launch(cuda, name, monkeypatch):
+    # The stand-in computes nothing, so no gate can admit the softmax of a backward pass.
+    monkeypatch.setattr(training, "admitted_variants", lambda *_: ([Pick("online")], []))
     function, make = numerical.ON_A_DEVICE[name]
     assert launches.launch_with_gradients(cuda, function, make()) >= 2
 
