@@ -17,6 +17,7 @@ from autoselect.backends.triton_backend import TritonBackend
 from autoselect.core import triton_internals
 from autoselect.core.errors import CompileError, ToolchainError, UnsupportedError, summary
 from autoselect.formula.program import Program
+from autoselect.formula.tree import Node
 
 UNIFIED_BUFFER_KIB = 192
 OVERFLOW = "the block overflows the Unified Buffer"
@@ -49,9 +50,15 @@ def explain_ascend_failure(error: Exception) -> str:
     return summary(error if causes == str(error) else CompileError(causes))
 
 
+def _needs_float32(node: Node) -> bool:
+    if node.op == "library":  # It lacks bfloat16, and has log10 in float32 alone.
+        return node.dtype == "bfloat16" or (node.dtype == "float16" and node.value == "log10")
+    # These would compile to a narrowing that rounds to a float16, not to a whole number.
+    return node.op in ("floor", "ceil") and node.dtype == "float16"
+
+
 def runs_in_half_on_ascend(program: Program) -> bool:
-    """triton-ascend's own functions take half types, but its library lacks bfloat16."""
-    return not any(node.op == "library" and node.dtype == "bfloat16" for node in program.nodes)
+    return not any(map(_needs_float32, program.nodes))
 
 
 class NpuBackend(TritonBackend):
