@@ -1,6 +1,6 @@
 """Running trial graphs of our own without disturbing the caller's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -21,6 +21,17 @@ def own_autograd(pack: Callable[[Tensor], Any] | None = None) -> Iterator[None]:
     hooks = torch.autograd.graph.saved_tensors_hooks(pack or _detached, lambda x: x)
     with torch.enable_grad(), hooks if pack or may_be_checkpointed() else nullcontext():
         yield
+
+
+def steps_behind(outputs: Iterable[Tensor]) -> list[Any]:
+    """Each node of their autograd graph, once."""
+    pending: list[Any] = [x.grad_fn for x in outputs]
+    seen: dict[Any, None] = {}
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen[step] = None
+            pending += [earlier for earlier, _ in step.next_functions]
+    return list(seen)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

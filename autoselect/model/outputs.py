@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoselect.core.autograd import steps_behind
 from autoselect.core.errors import InputError
 from autoselect.core.torch_internals import leaves_of
 
@@ -29,13 +30,8 @@ def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def leaves_behind(outputs: Sequence[Tensor]) -> dict[int, Tensor]:
     """The tensors that `backward` would give a gradient to, by identity."""
-    pending: list[Any] = [x.grad_fn for x in outputs]
-    seen: dict[Any, None] = {}
-    while pending:
-        if (step := pending.pop()) is not None and step not in seen:
-            seen[step] = None
-            pending += [earlier for earlier, _ in step.next_functions]
-    return {id(step.variable): step.variable for step in seen if hasattr(step, "variable")}
+    leaves = (step.variable for step in steps_behind(outputs) if hasattr(step, "variable"))
+    return {id(leaf): leaf for leaf in leaves}
 
 
 def gradients_of(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:

@@ -30,12 +30,9 @@ def without_decorator(function: Any) -> Any:
 
 
 def _is_ours(attribute: object) -> bool:
-    is_function = isinstance(attribute, types.FunctionType | types.MethodType)
-    return isinstance(attribute, CapturedForward) or (is_function and _is_marked(attribute))
-
-
-def _is_marked(function: object) -> bool:
-    return _is_decorated_function(getattr(function, "__func__", function))
+    function = attribute.__func__ if isinstance(attribute, types.MethodType) else attribute
+    is_marked = isinstance(function, types.FunctionType) and _is_decorated_function(function)
+    return is_marked or isinstance(attribute, CapturedForward)
 
 
 def _layers(target: Any) -> Iterator[Any]:

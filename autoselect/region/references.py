@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from autoselect.catalogue.definition import Definition
-from autoselect.core.autograd import own_autograd
+from autoselect.core.autograd import own_autograd, steps_behind
 from autoselect.core.errors import UnsupportedError, summary
 from autoselect.core.torch_internals import with_function_modes
 from autoselect.formula import tree
@@ -118,12 +118,8 @@ def has_backward_of_its_own(op: Definition) -> bool:
         leaves = [x.requires_grad_().clone() for x in given]
         with watch:
             result = op.reference(*leaves)
-    pending, seen = [result.grad_fn], set()
-    while pending:
-        if (step := pending.pop()) is not None and step not in seen:
-            seen.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-    return watch.has_seen_one or any(isinstance(step, BackwardCFunction) for step in seen)
+    steps = steps_behind([result])
+    return watch.has_seen_one or any(isinstance(step, BackwardCFunction) for step in steps)
 
 
 def given_gradients(op: Definition, grad: Node, operands: Sequence[Node]) -> list[Node]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from autoselect.tools.report.explanation import duration
+
 EAGER, OURS = "eager", "autoselect"
 
 
@@ -31,11 +33,6 @@ class Timing(NamedTuple):
     call_s: float
     first_call_s: float
     max_error: float
-
-
-def _duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
-    return f"{seconds * scale:.4g} {unit}"
 
 
 def _verdict(rival: str, speedup: Ratio) -> str:
@@ -74,7 +71,12 @@ class Comparison:
             )
         rows = [("", "a call", "first call", "error")]
         rows += [
-            (name, _duration(call_s), _duration(first_s), "" if name == EAGER else f"{error:.1e}")
+            (
+                name,
+                duration(call_s * 1e6),
+                duration(first_s * 1e6),
+                "" if name == EAGER else f"{error:.1e}",
+            )
             for name, (call_s, first_s, error) in self.timings.items()
         ]
         width = max(map(len, self.timings))
