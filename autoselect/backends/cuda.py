@@ -45,6 +45,7 @@ def runs_in_half_on_nvidia(program: Program) -> bool:
 
 
 class CudaBackend(TritonBackend):
+    kind = "cuda"
     instructions = NVIDIA
     unfused: ClassVar[dict[str, Any]] = {"enable_fp_fusion": False}
 

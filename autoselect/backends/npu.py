@@ -62,6 +62,7 @@ def runs_in_half_on_ascend(program: Program) -> bool:
 
 
 class NpuBackend(TritonBackend):
+    kind = "npu"
     instructions = A3
 
     def __init__(self, device: torch.device) -> None:

@@ -83,6 +83,8 @@ class Device(ABC):
 
 class Backend(Device):
     device: torch.device
+    #: torch's name for its type of device.
+    kind = "cpu"
     #: Larger tensors are timed on a part of this many elements.
     timed_elements: int
     #: Whether 16-bit inputs may be looked up in a table of results.

@@ -7,8 +7,8 @@ import torch
 
 # More than the L2 cache of an A3 (192 MB) or of any NVIDIA GPU.
 FLUSH_BYTES = 2**28
-# Each attempt holds the device back with this many flushes, twice over.
-_FLUSHES = (1, 4, 16)
+# Each attempt holds the device back with this many flushes.
+_FLUSHES = (2, 8, 32)
 
 
 class EventStopwatch:
@@ -34,14 +34,15 @@ class EventStopwatch:
     def _attempt(
         self, run: Callable[[], object], scratch: torch.Tensor, flushes: int
     ) -> tuple[float, bool]:
-        halfway, start, end = (self._api.Event(enable_timing=True) for _ in range(3))
-        for event in (halfway, start):
-            for _ in range(flushes):
-                scratch.zero_()
-            event.record()
+        start, end = (self._api.Event(enable_timing=True) for _ in range(2))
+        for _ in range(flushes):
+            scratch.zero_()
+        start.record()
         run()
         end.record()
-        # The second half is left for torch_npu's task queue, which passes launches on later.
-        was_queued_in_time = not halfway.query()
+        # torch_npu's task queue passes launches on later, and an event that waits there also
+        # reads as not reached. Asking for the raw stream waits for that queue, but not the device.
+        getattr(self._api.current_stream(self._device), "npu_stream", None)
+        was_queued_in_time = not start.query()
         self._api.synchronize(self._device)
         return start.elapsed_time(end) / 1e3, was_queued_in_time

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from autoselect.catalogue import published
+from autoselect.catalogue.implementation import Implementation
 from autoselect.catalogue.parameters import Constants, Parameters, key_for, merged
 from autoselect.catalogue.recording import Reach, reach_of
 from autoselect.catalogue.variant import Variant
@@ -68,6 +69,9 @@ class Definition(Specification):
     #: From a user's `derivative`, which is torch code.
     backward: GivenBackward | None = None
     registered: dict[str, Variant] = field(default_factory=dict)
+    implementations: dict[str, Implementation] = field(default_factory=dict)
+    #: Those that a call may leave out. A variant then gets a number, and an implementation None.
+    optional_operands: tuple[str, ...] = ()
     #: Set by `with_constants`, with the record that this one was made from.
     constants: Constants = ()
     general: "Definition | None" = None

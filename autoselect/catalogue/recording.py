@@ -12,7 +12,7 @@ from autoselect.catalogue.parameters import Constants
 from autoselect.core.modes import originals_only
 from autoselect.core.torch_internals import with_function_modes
 
-Reach = Literal["its own", "its row", "its row's one", "other rows"]
+Reach = Literal["its own", "its row", "its row's one", "other rows", "several results"]
 
 _LARGEST_OUTSIDE_TENSOR = 256
 
@@ -88,6 +88,8 @@ def reach_of(reference: Callable[..., Any], arity: int) -> Reach:
             )
             with suppress(Exception):  # It shows a clip by norm, but may be outside the domain.
                 others.append(reference(*(huge.clone() for _ in range(arity))))
+        if isinstance(first, tuple | list):
+            return "several results"
         if first.shape not in (usual.shape, (2, 3, 1), (2, 3)):
             return "other rows"
         changes = [~torch.isclose(first, other, 1e-12, 0, equal_nan=True) for other in others]

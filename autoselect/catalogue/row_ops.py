@@ -100,6 +100,7 @@ layer_norm = built_in_op(
     _layer_norm_derivative,
     reference=_layer_norm,
     signature=_layer_norm_signature,
+    optional_operands=("weight", "bias"),
     of_rows=True,
     row_slack=1e-5,  # A value near the mean cancels, and so does one near minus the bias.
 )
@@ -144,5 +145,6 @@ rms_norm = built_in_op(
     _rms_norm_derivative,
     reference=_rms_norm,
     signature=_rms_norm_signature,
+    optional_operands=("weight",),
     of_rows=True,
 )

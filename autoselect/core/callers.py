@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+OUR_FOLDER = f"{Path(__file__).parents[1]}/"
+LIBRARIES = (f"{Path(torch.__file__).parent}/", OUR_FOLDER)
 
 
 def users_line() -> str | None:

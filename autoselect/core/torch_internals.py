@@ -66,6 +66,7 @@ is_autocast_on: Callable[[], bool] = find(
 is_deterministic: Callable[[], bool] = find(
     "torch:_C._get_deterministic_algorithms", otherwise=torch.are_deterministic_algorithms_enabled
 )
+is_profiling: Callable[[], bool] = find("torch:_C._autograd._profiler_enabled", otherwise=bool)
 without_function_modes: Callable[[], AbstractContextManager[object]] = find(
     "torch:_C.DisableTorchFunction", otherwise=nullcontext
 )
@@ -81,6 +82,8 @@ leaves_of: Callable[[Any], list[Any]] = find(
     "torch.utils._pytree:tree_leaves",
     otherwise=lambda tree: pkgutil.resolve_name("torch.utils.pytree:tree_leaves")(tree),
 )
+#: A checkpoint raises it from inside an op, once all that it needs has been saved again.
+StopRecomputation: Any = find("torch.utils.checkpoint:_StopRecomputationError", otherwise=())
 _top_hooks = find("torch:_C._autograd._top_saved_tensors_default_hooks", otherwise=lambda _: True)
 #: The hooks that pack and unpack saved tensors here, or None. Torch 2.7 cannot say.
 saved_tensor_hooks: Callable[[], Any] = functools.partial(

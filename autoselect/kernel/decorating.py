@@ -1,8 +1,11 @@
 """`autoselect` on a Triton kernel, and on a package of them."""
 
 import copy
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
+
+from triton.runtime import Autotuner
 
 from autoselect.core.errors import warn_once
 from autoselect.core.tolerance import Tolerance
@@ -38,6 +41,9 @@ def select_kernel(kernel: Any, tolerance: str | Tolerance | None) -> Any:
     else:
         wrapper = copy.copy(kernel)
         vars(wrapper).update({k: dict(v) for k, v in vars(kernel).items() if isinstance(v, dict)})
+    if isinstance(kernel, Autotuner):
+        # It times only the original, so its findings hold for both. `libtuner` saves this dict.
+        wrapper.cache = kernel.cache
     wrapper.fn = select_kernel(kernel.fn, tolerance)
     return wrapper
 
@@ -55,3 +61,10 @@ def select_package(package: ModuleType, tolerance: str | Tolerance | None) -> Mo
             "defines the kernels, or for torch code, the model or function",
         )
     return package
+
+
+def select_packages_named(names: Iterable[str]) -> None:
+    """They need not be imported yet. One that the program has decorated keeps its tolerance."""
+    libentry.intercept_launches()
+    for name in names:
+        packages.add_if_new(name)

@@ -119,7 +119,7 @@ def _intercept(kind: Any) -> None:
         selected = _selection_under(entry)
         if selected is None:
             return librarys_run(entry, *args, **keywords)
-        if not steps_aside(selected.fn, keywords.get("warmup", False)):
+        if not (keywords.get("warmup") or steps_aside(selected.fn)):
             if has_known_cache(entry):
                 copies = vars(entry).get("_autoselect")
                 if copies is None or copies.selected is not selected:

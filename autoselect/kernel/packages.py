@@ -25,6 +25,12 @@ def add(package: str, tolerance: str | Tolerance | None) -> None:
     _nearest_package.cache_clear()
 
 
+def add_if_new(package: str) -> None:
+    add(package, _tolerances.get(package))
+    if package == "__main__":  # Its name in a process that `multiprocessing` has spawned.
+        add_if_new("__mp_main__")
+
+
 @functools.cache
 def _nearest_package(module: str) -> str | None:
     holders = [package for package in _tolerances if f"{module}.".startswith(f"{package}.")]

@@ -26,6 +26,13 @@ from autoselect.runtime.dispatcher import Dispatcher, NotNow
 from autoselect.runtime.plan import Plan
 from autoselect.selection.subject import Choice
 
+# Any other option that is an integer may follow the grid, as triton-ascend's `grid_num_tiles` does.
+_COUNTING_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_NEEDS_A_CHECK = (
+    "its winner needs a check at each launch, which what `warmup` returns would not get; "
+    "launch it as kernel[grid](...)"
+)
+
 
 class _ThisThread(threading.local):
     #: The jit function whose launches are not selected just now.
@@ -50,25 +57,23 @@ class AsWritten:
         this_thread.as_written = self._outer
 
 
-def _is_timed_by_autotuner(frame: FrameType | None) -> bool:
-    while frame and frame.f_code.co_name == "run":  # One for each wrapper.
-        frame = frame.f_back
-    code = frame and frame.f_code
-    return code is not None and code.co_name == "kernel_call" and "autotuner" in code.co_filename
+def _is_tried_by_autotuner(frame: FrameType | None) -> bool:
+    while frame:
+        name, file = frame.f_code.co_name, frame.f_code.co_filename
+        if name in ("kernel_call", "warmup") and "autotuner" in file:
+            return True
+        frame = frame.f_back if name in ("run", "warmup") else None  # One for each wrapper.
+    return False
 
 
-def steps_aside(jit: Any, warmup: bool) -> bool:
-    """Whether the `run` that asks must launch the original.
+def steps_aside(jit: Any) -> bool:
+    """Whether the `run` or `warmup` that asks must use the original.
 
     An autotuner always times the original: only the config that it settles on is worth a search,
     and `libtuner` stores its findings for processes that run without us.
     """
-    return (
-        warmup
-        or this_thread.as_written is jit
-        or modes.is_off()
-        or _is_timed_by_autotuner(sys._getframe(1))
-    )
+    is_off = this_thread.as_written is jit or modes.is_off()
+    return is_off or _is_tried_by_autotuner(sys._getframe(1))
 
 
 def size_trait(tensor: torch.Tensor, exact: bool) -> object:
@@ -92,6 +97,10 @@ def _specialisation(value: object) -> object:
     return repr(value) if kind in ("str", "dtype", "constexpr") or is_jit(value) else kind
 
 
+def _is_a_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
 def _winning_kernel(subject: KernelSubject, choice: Choice) -> Any:
     built = choice.built
     return LaunchGuard(built.kernel, built.limits) if built.limits else built.kernel
@@ -110,7 +119,7 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         location = f"{jit.fn.__code__.co_filename}:{jit.fn.__code__.co_firstlineno}"
         self.place = Place(self.__name__, location=location)
         parameters = inspect.signature(jit.fn).parameters
-        self._names = list(parameters)
+        self._names, self._known_names = list(parameters), {*parameters, *_COUNTING_OPTIONS}
         self._at_run_time = {
             n for n, p in parameters.items() if "constexpr" not in str(p.annotation)
         }
@@ -144,15 +153,20 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
                 trait = (value.dtype, size_trait(value, exact))
             elif name in self._at_run_time:
                 trait = _specialisation(value)
+            elif name not in self._known_names and _is_a_count(value):
+                trait = "int"
             elif type(value) not in (int, str):
                 trait = repr(value)
             traits[name] = trait
         return traits
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **keywords: Any) -> Any:
-        is_original = steps_aside(self.fn, warmup)
+        kernel, is_original = self.fn, steps_aside(self.fn)
         with AsWritten(self.fn):
-            kernel, grid = (self.fn, grid) if is_original else self._serve(args, keywords, grid)
+            if warmup and not is_original:
+                kernel = self._kernel_to_keep(args, keywords, grid)
+            elif not is_original:
+                kernel, grid = self._serve(args, keywords, grid)
             return kernel.run(*args, grid=grid, warmup=warmup, **keywords)
 
     def _serve(self, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> tuple[Any, Any]:
@@ -168,7 +182,7 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         return kernel, grid
 
     def _plan_for(self, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> Plan:
-        given = dict(zip(self._names, args, strict=False), **keywords)
+        given = self._by_name(args, keywords)
         tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
         traits = self._traits(given)
         device = tensors[0].device if tensors else None
@@ -182,8 +196,28 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
                 plan = self._dispatcher.new_plan(launch, given, tensors, traits, grid)
         return plan
 
-    def warmup(self, *args: Any, **keywords: Any) -> Any:
-        return self.fn.warmup(*args, **keywords)
+    def warmup(self, /, *args: Any, grid: Any, **keywords: Any) -> Any:
+        is_original = steps_aside(self.fn)
+        with AsWritten(self.fn):
+            kernel = self.fn if is_original else self._kernel_to_keep(args, keywords, grid)
+            return kernel.warmup(*args, grid=grid, **keywords)
+
+    def _kernel_to_keep(self, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> Any:
+        """Libraries keep what `warmup` compiles, and launch it with other arguments, past us."""
+        plan, given = self._plan_for(args, keywords, grid), self._by_name(args, keywords)
+        recipe = plan.decision and plan.decision.replacement_recipe
+        has_floats = any(isinstance(given.get(name), float) for name in self._at_run_time)
+        trusts_floats = (
+            has_floats and recipe and any(p.form and p.form.ordinary for p in recipe.picks)
+        )
+        if trusts_floats or isinstance(plan.run, LaunchGuard):
+            plan = Plan(self.fn, _NEEDS_A_CHECK)
+        if call_counts.active:
+            call_counts.record(self.place._replace(name=f"{self.__name__}.warmup"), plan)
+        return plan.run
+
+    def _by_name(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._names, args, strict=False), **keywords)
 
     def _reason_to_wait(self, tensors: list[torch.Tensor]) -> str | None:
         """It is asked at each such launch, so it comes before the cost of making a subject."""

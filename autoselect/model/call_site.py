@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch.profiler import record_function
+
 from autoselect.core.calls import Function
 from autoselect.core.tolerance import Tolerance
+from autoselect.core.torch_internals import is_profiling
 from autoselect.model import pins, places
 from autoselect.region.region import Region
 from autoselect.runtime import call_counts
@@ -46,6 +49,11 @@ def region_function(
             return original(*operands)
         is_counted = call_counts.active and call_counts.is_listening()
         run = find_and_count(operands) if is_counted else find(operands)
-        return (otherwise if run is no_kernel else run)(*operands)
+        if run is no_kernel:
+            return otherwise(*operands)
+        if is_profiling():
+            with record_function(region.label):
+                return run(*operands)
+        return run(*operands)
 
     return selected_region

@@ -27,7 +27,7 @@ WRITTEN_BETWEEN = "a write or a call with effects comes between. Move that out o
 TOO_LONG = f"a region has at most {MAX_STEPS} steps and {MAX_OPERANDS} operands"
 UNSAFE_WRITE = "it writes into memory that other code may read meanwhile. Write it out of place"
 NO_GRADIENT = "it passes no gradient on to an operand that needs one"
-FITTED = "an op that is only fitted runs alone, since it must see its operand's range"
+ALONE = "an op that cannot be traced, and has only fits or implementations, runs alone"
 ONE_STEP = "one step of plain arithmetic is already one pass through memory"
 _LIBRARY = (*graph.CONTRACTIONS, "conv3d", "scaled_dot_product_attention")
 

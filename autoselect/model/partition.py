@@ -40,7 +40,7 @@ class Partition:
         self._free = {node for node in self._steps if node not in self.feeding or is_exact(node)}
         self._reducing = {node for node, step in self._steps.items() if reduces(step)}
         self._costly = {node for node, step in self._steps.items() if steps.is_costly(step)}
-        self._unfused = {node for node, x in self._steps.items() if steps.can_only_be_fitted(x)}
+        self._unfused = {node for node, x in self._steps.items() if steps.runs_alone(x)}
         self._aliasing = Aliasing(self.nodes, {n for n in self._steps if not graph.is_alias(n)})
         #: Why a step could not join the region of one that reads it.
         self._obstacles: dict[fx.Node, str] = {}
@@ -106,7 +106,7 @@ class Partition:
         self, node: fx.Node, wanted_at: set[Shape], members: list[fx.Node], frame: Frame
     ) -> str | None:
         if self._unfused.intersection([node, members[0]]):
-            return endings.FITTED
+            return endings.ALONE
         if self._steps[node].op == "total":
             return endings.TOTAL
         if len(wanted_at) > 1 or not self._fits(node, min(wanted_at), frame):

@@ -23,7 +23,7 @@ from autoselect.runtime.call_counts import Place
 
 # What a traced frame calls its module: a trampoline of ours, a method, or the root's trampoline.
 _OWNERS = ("module", "self", "function")
-_NOT_PATH = ("__self__", "__wrapped__", "_module", "_modules", "_orig_mod")
+_NOT_PATH = ("__self__", "__wrapped__", "__dict__", "_module", "_modules", "_orig_mod")
 _TRAMPOLINE = "selected_"
 
 _serial_numbers = itertools.count()

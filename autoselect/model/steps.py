@@ -41,8 +41,8 @@ def is_costly(formula: Node) -> bool:
     return any(not terms.is_identity(node) for node in named)
 
 
-def can_only_be_fitted(step: Node) -> bool:
-    return any(references.can_only_be_fitted(site.value) for site in terms.sites(step))
+def runs_alone(step: Node) -> bool:
+    return any(references.runs_alone(site.value) for site in terms.sites(step))
 
 
 def does_work(node: fx.Node) -> bool:

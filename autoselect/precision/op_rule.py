@@ -61,6 +61,8 @@ class OpRule:
     tolerance: str | Tolerance
     #: Those of the op's parameters that are not at their defaults, in words.
     parameters: Sequence[str] = ()
+    #: Such code may share torch's own overflows, and may take only the caller's length of row.
+    is_for_implementation: bool = False
     table_source: ClassVar[str] = "the reference in float64"
 
     @property
@@ -78,15 +80,17 @@ class OpRule:
         theirs = op.incumbent(*(operand.clone() for operand in operands))
         basis = (operands, op.reference, theirs, dtype, op.bound(self.tolerance, dtype))
         # A user's reference is what we replace, so its own overflow is no fault of a variant.
+        may_share_faults = not op.built_in or self.is_for_implementation
         if op.reduces:
             slack = op.row_slack if op.built_in else _USERS_ROW_SLACK
-            return RowOracle(*basis, slack, kinds, may_share_faults=not op.built_in)
-        return ValueOracle(*basis, op.is_exempt, op.domain, may_share_faults=not op.built_in)
+            return RowOracle(*basis, slack, kinds, may_share_faults=may_share_faults)
+        return ValueOracle(*basis, op.is_exempt, op.domain, may_share_faults=may_share_faults)
 
     def on_probes(self, operands: Sequence[Any], layout: Layout) -> Iterator[ValueOracle]:
         dtype, device, accesses = dtype_name(operands[0].dtype), operands[0].device, layout.accesses
         if self.op.reduces:
-            for rows, kinds in probe_rows(dtype, layout.columns, weights=len(operands) - 1):
+            weights, is_exact = len(operands) - 1, self.is_for_implementation
+            for rows, kinds in probe_rows(dtype, layout.columns, weights, is_exact):
                 yield self.oracle([x.to(device) for x in rows], kinds)
             return
         for seed in range(len(probes.scalar_values(dtype)) if "scalar" in accesses else 1):

@@ -68,11 +68,11 @@ def _kinds(dtype: str, columns: int) -> Iterator[tuple[str, Array]]:
 
 
 def probe_rows(
-    dtype: str, columns: int, weights: int
+    dtype: str, columns: int, weights: int, is_exact: bool = False
 ) -> Iterator[tuple[list[torch.Tensor], list[str]]]:
     """Sets of rows with `weights` operands of one value for each column; and each row's kind."""
     # A verdict holds for all lengths up to a power of two, and dividing by that one is exact.
-    columns = max(power_of_two(columns) - 1, 2)
+    columns = max(columns if is_exact else power_of_two(columns) - 1, 2)
     sets = [_kinds(dtype, min(columns, LONGEST_WITH_EVERY_KIND))]
     sets += [_accumulating_kinds(columns)] if columns > LONGEST_WITH_EVERY_KIND else []
     for each in sets:

@@ -1,5 +1,6 @@
 """A kernel in the autograd graph, saving what the original would save."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from autoselect.core.autograd import autocast_dtype
 from autoselect.core.calls import Function
 from autoselect.core.torch_internals import may_be_checkpointed
 from autoselect.region.dry_run import OutputSpec
+from autoselect.region.region import Region
 
 # Called with the incoming gradient, the operands and the result, of which the unsaved are None.
 # It gives one gradient for each operand, or None to leave them to the original.
@@ -36,8 +38,10 @@ class Differentiable:
         original: Function,
         spec: OutputSpec,
         operands: Sequence[Any],
+        name: str,
         private: Collection[int] = (),
     ) -> None:
+        self._apply = _autograd_function(name)
         self.forward, self._gradients, self._original = forward, gradients, original
         tensors = {k: x for k, x in enumerate(operands) if isinstance(x, Tensor)}
         self.saved = [k for k in tensors if k in reads or k in spec.saved]
@@ -51,7 +55,7 @@ class Differentiable:
         held = list(operands)
         for k in self._copied:
             held[k] = held[k].clone()
-        return _apply(self, operands, *held)
+        return self._apply(self, operands, *held)
 
     def backward(self, grad: Tensor, numbers: list[Any], saved: Sequence[Tensor]) -> Sequence[Any]:
         operands = list(numbers)
@@ -100,4 +104,37 @@ class WithGradient(torch.autograd.Function):
         return (None, None, *ctx.call.backward(grad, ctx.numbers, ctx.saved_tensors[1:]))
 
 
-_apply: Callable[..., Tensor] = WithGradient.apply
+@functools.cache
+def _autograd_function(name: str) -> Callable[..., Tensor]:
+    """A profile and a `grad_fn` show the name of its class."""
+    kind: Any = type(name, (WithGradient,), {})
+    return kind.apply  # type: ignore[no-any-return]
+
+
+def with_second_derivative(
+    run: Function, region: Region, spec: OutputSpec, operands: Sequence[Any]
+) -> Function:
+    """For a function with its own gradient. One that is differentiated again is the original's."""
+    tensors = [k for k, x in enumerate(operands) if isinstance(x, Tensor)]
+    copied = [k for k in tensors if k not in spec.saved and k not in region.private]
+
+    def to_its_result(grad: Tensor, given: list[Any], _: object) -> list[Tensor | None] | None:
+        # A backward kernel often takes it for granted that the gradient is dense.
+        return None if torch.is_grad_enabled() else [*[None] * len(given[1:]), grad.contiguous()]
+
+    passed_on = Differentiable(
+        lambda *given: given[-1].detach(),
+        to_its_result,
+        tensors,
+        lambda *given: region.original(*given[:-1]),
+        spec,
+        (*operands, operands[tensors[0]].detach()),
+        region.label,
+        private=tensors,
+    )
+
+    def differentiable(*given: Any) -> Tensor:
+        held = [x.clone() if k in copied else x for k, x in enumerate(given)]
+        return passed_on(*held, run(*held))
+
+    return differentiable

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from autoselect.catalogue import tracing
-from autoselect.core.callers import LIBRARIES
+from autoselect.core.callers import LIBRARIES, OUR_FOLDER
 from autoselect.core.dtypes import FLOATS, dtype_name
 
 _AUGMENTED = {
@@ -209,7 +209,8 @@ def is_float_cast(node: fx.Node) -> bool:
 
 
 def location(node: fx.Node) -> str | None:
-    """The innermost line that is the user's."""
+    """The innermost line that is the user's, or else torch's."""
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(OUR_FOLDER)]
     own = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames
     return ":".join(own[-1]) if own else None

@@ -127,16 +127,17 @@ def given_gradients(op: Definition, grad: Node, operands: Sequence[Node]) -> lis
     return [tree.substitute(part, [grad, *operands]) for part in _or_raise(_traced(op, True))]
 
 
-def can_only_be_fitted(op: Definition) -> bool:
-    """Such an op is fused with nothing, since its kernel must see its operand's range first."""
-    return bool(op.domain) and not op.variants and isinstance(_traced(op, False), UnsupportedError)
+def runs_alone(op: Definition) -> bool:
+    """It has no formula to fuse: only implementations, or a fit that checks its operand first."""
+    has_others = bool(op.domain or op.implementations) and not op.variants
+    return has_others and isinstance(_traced(op, False), UnsupportedError)
 
 
 def expanded(root: Node) -> Node:
-    """With each op that has no variants replaced by its reference, unless it is to be fitted."""
+    """With each op that has no variants replaced by its reference, unless it runs alone."""
 
     def expand(node: Node) -> Node:
-        if node.op != "site" or node.value.variants or can_only_be_fitted(node.value):
+        if node.op != "site" or node.value.variants or runs_alone(node.value):
             return node
         return tree.convert(tree.substitute(formula(node.value), node.args), node.dtype)
 

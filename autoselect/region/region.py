@@ -19,6 +19,7 @@ from autoselect.formula.tree import Node
 from autoselect.precision.steps import Original
 from autoselect.region import lowering, references, written_out
 from autoselect.region.dry_run import DryRuns, OutputSpec
+from autoselect.region.names import common_name
 from autoselect.region.original import OpCode
 
 
@@ -94,6 +95,11 @@ class Region:
         total = {"sum": ", summed", "mean": ", averaged"}.get(self.extent, "")
         formula = lowering.describe(self.recognised, self.operands)
         return formula + total + (written and f", into {written}")
+
+    @functools.cached_property
+    def label(self) -> str:
+        """For `torch.profiler`."""
+        return f"autoselect::{common_name(self.recognised)}"
 
     @functools.cached_property
     def lone_op(self) -> Definition | None:

@@ -115,6 +115,10 @@ class TensorSubject(Subject[BuiltKernel]):
     def formula(self, candidate: Candidate) -> Node:
         """Raises UnsupportedError for a recipe that does not fit."""
 
+    def leaves(self, operands: Sequence[Any]) -> list[Any]:
+        wanted = self.wanted
+        return [x.detach().requires_grad_() if k in wanted else x for k, x in enumerate(operands)]
+
     def as_served(self, run: Function) -> Function:
         return self.call.as_served(run, self.incumbent, self.backend)
 
@@ -236,7 +240,7 @@ class TensorSubject(Subject[BuiltKernel]):
         )
         return worst_of([verdict, without_values(theirs)])
 
-    def _judge_sample(
+    def judge_sample(
         self, operands: Sequence[Argument], layout: Layout, results: Sequence[Tensor] | None
     ) -> Verdict:
         if results is None:
@@ -249,7 +253,7 @@ class TensorSubject(Subject[BuiltKernel]):
 
     def confirm(self, built: BuiltKernel, settings: LaunchSettings) -> Verdict:
         trial = self.trial_operands, self.trial_layout
-        if not (verdict := self._judge_sample(*trial, built.run(*trial, settings))).passed:
+        if not (verdict := self.judge_sample(*trial, built.run(*trial, settings))).passed:
             return verdict
         # A served output may be memory that a rival has just filled with the right values.
         if (written := built.run(self.operands, self.layout, settings)) is None:
@@ -259,11 +263,11 @@ class TensorSubject(Subject[BuiltKernel]):
         given = self._with_copied_destinations(self.operands)
         served = self.as_served(self.function(built, settings, given, self.layout))(*given)
         if terms is None:
-            return self._judge_sample(self.operands, self.layout, as_results(served))
+            return self.judge_sample(self.operands, self.layout, as_results(served))
         divisor = self.layout.elements if self.region.extent == "mean" else 1
         if not is_sum_of(served.reshape(()), terms, divisor):
             return Verdict(None, "its total is not the sum of its terms")
-        return self._judge_sample(self.operands, self.layout, [terms])
+        return self.judge_sample(self.operands, self.layout, [terms])
 
     def _with_copied_destinations(self, operands: Sequence[Any]) -> list[Any]:
         written = self.region.destinations.values()

@@ -50,15 +50,12 @@ class TrainingSubject(RegionSubject):
         broadcast, spec = counts.keys() - (whole - shared), self.output_spec(operands, layout)
         self.backward = backward_of(region, self.inputs, self.wanted, broadcast, spec)
 
-    def leaves(self, operands: Sequence[Any]) -> list[Any]:
-        wanted = self.wanted
-        return [x.detach().requires_grad_() if k in wanted else x for k, x in enumerate(operands)]
-
     def _as_autograd_gives(self, grad: Tensor) -> Tensor:
         spec = self.output_spec(self.leaves(self.trial_operands), self.trial_layout)
         return grad.reshape(spec.form(self.trial_layout)[0]).to(spec.dtype)
 
-    def round_trip(self, function: Function) -> Runner:
+    def on_trial_operands(self, function: Function) -> Runner:
+        """Forward and backward."""
         leaves = self.leaves(self.trial_operands)
         wanted = [leaves[k] for k in self.wanted]
         grad = self._as_autograd_gives(self.rule.incoming_gradient(self.trial_layout))
@@ -69,12 +66,9 @@ class TrainingSubject(RegionSubject):
 
         return run
 
-    def incumbent_runner(self) -> Runner:
-        return self.round_trip(self.region.original)
-
     def runner(self, built: BuiltKernel, settings: LaunchSettings) -> Runner:
         run = self.function(built, settings, self.leaves(self.trial_operands), self.trial_layout)
-        return self.round_trip(self.as_served(run))
+        return self.on_trial_operands(self.as_served(run))
 
     def build(self, candidates: Sequence[Candidate]) -> Sequence[BuiltKernel | Exception]:
         return self.with_gradients(super().build(candidates))
@@ -164,5 +158,6 @@ class TrainingSubject(RegionSubject):
             self.region.original,
             spec,
             operands,
+            self.region.label,
             self.region.private,
         )

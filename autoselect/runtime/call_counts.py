@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from autoselect.core.context import holding
 from autoselect.runtime.plan import Plan
 
@@ -79,7 +77,7 @@ def record(place: Place, plan: Plan, operands: Sequence[Any] = ()) -> None:
     if plan.reason is not None:
         skip(place, plan.reason)
         return
-    shapes = [x.shape[::-1] for x in operands if isinstance(x, Tensor)]
+    shapes = [x.shape[::-1] for x in operands if hasattr(x, "shape")]
     elements = math.prod(map(max, zip_longest(*shapes, fillvalue=1))) if shapes else 0
     timed = math.prod(plan.decision.shape) if plan.decision else 0
     with lock:

@@ -39,6 +39,8 @@ RETRY_AFTER_S = 30.0
 
 # Everything with a `forget_plans` method, for when settings or variants change.
 plan_holders: "weakref.WeakSet[Any]" = weakref.WeakSet()
+#: Each says why nothing may be tuned or loaded just now, or gives None.
+reasons_to_wait: list[Callable[[], str | None]] = []
 
 
 def forget_all_plans() -> None:
@@ -153,6 +155,8 @@ class Dispatcher:
             return Plan(self.incumbent, reasons.OFF)
         if forks.is_stranded():
             return Plan(self.incumbent, reasons.STRANDED)
+        if held := next(filter(None, (ask() for ask in reasons_to_wait)), None):
+            return Plan(self.incumbent, held, is_final=must_repeat)
         subject = None
         try:
             with undisturbed(), forks.preparing():

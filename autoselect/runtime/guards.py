@@ -8,6 +8,7 @@ import torch
 from autoselect.backends.protocol import Backend
 from autoselect.core import modes
 from autoselect.core.calls import Function
+from autoselect.core.torch_internals import StopRecomputation
 
 
 def guarded(
@@ -21,8 +22,25 @@ def guarded(
         if all(backend.can_read(x) for x in operands if isinstance(x, torch.Tensor)):
             try:
                 return run(*operands)
+            except StopRecomputation:
+                raise
             except Exception as error:
                 on_failure(error)
+        return incumbent(*operands)
+
+    return checked
+
+
+def unless_it_raises(
+    run: Function, incumbent: Function, on_failure: Callable[[Exception], object]
+) -> Function:
+    def checked(*operands: Any) -> torch.Tensor:
+        try:
+            return run(*operands)
+        except StopRecomputation:
+            raise
+        except Exception as error:
+            on_failure(error)
         return incumbent(*operands)
 
     return checked

@@ -1,21 +1,24 @@
 """The object that users call and register variants on."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from autoselect import saved
+from autoselect.backends import DEVICE_TYPES
 from autoselect.backends.native.extension import intercepted
-from autoselect.catalogue import registry, tracing
+from autoselect.catalogue import registry, tracing, vendor
 from autoselect.catalogue.definition import Definition
+from autoselect.catalogue.implementation import Implementation
 from autoselect.catalogue.parameters import Constants, is_number, key_for
 from autoselect.core.callers import users_line
 from autoselect.core.calls import Function, is_intercepted
-from autoselect.core.errors import InputError
-from autoselect.core.triton_internals import is_jit
+from autoselect.core.errors import InputError, unknown
+from autoselect.core.triton_internals import is_jit, is_launchable
 from autoselect.runtime import call_counts
 from autoselect.runtime.call_counts import Place
 from autoselect.runtime.dispatcher import Dispatcher, forget_all_plans
@@ -25,6 +28,8 @@ from autoselect.runtime.shortcuts import Shortcuts
 from autoselect.selection.recipe import LOOKUP
 
 Jit = TypeVar("Jit")
+Torch = TypeVar("Torch", bound=Callable[..., Any])
+When = Callable[..., object]
 
 _RESERVED = ("torch", "original", LOOKUP.name)
 # A parameter that changes with every call must not start a race with every call.
@@ -109,6 +114,61 @@ class Op:
         self._dispatcher = op_dispatcher(self._plainest)
         self._shortcuts = self._dispatcher.shortcuts
 
+    def _check_name(self, name: str, function: object, earlier: object, what: str) -> None:
+        """A function may replace an `earlier` one of its own module, as in a notebook."""
+        definition = self._definition
+        taken = [*_RESERVED, *definition.variants, *definition.implementations]
+        taken += [each.name for each in vendor.BY_NAME.values()]
+        is_again = earlier and earlier.__module__ == function.__module__
+        if name in taken and not is_again:
+            raise InputError(
+                f"{self.name} already has a candidate named {name!r}; rename the {what}"
+            )
+
+    @overload
+    def implementation(
+        self, function: Torch, /, *, device: str | None = None, when: When | None = None
+    ) -> Torch: ...
+    @overload
+    def implementation(
+        self, /, *, device: str | None = None, when: When | None = None
+    ) -> Callable[[Torch], Torch]: ...
+    def implementation(
+        self, function: Any = None, /, *, device: str | None = None, when: When | None = None
+    ) -> Any:
+        """Put a torch function through the gate and the race. Returns it unchanged.
+
+        It takes the op's own arguments. `device` is "npu", "cuda" or "cpu". `when` takes the same
+        arguments, and says whether the function suits their shapes, strides and dtypes.
+
+        >>> import torch
+        >>> cube = Op("cube", lambda x: x**3)
+        >>> @cube.implementation(device="cpu")
+        ... def by_products(x):
+        ...     return x * x * x
+        >>> cube(torch.tensor([2.0, 3.0]))
+        tensor([ 8., 27.])
+        """
+        if device not in (None, *DEVICE_TYPES):
+            raise unknown("device", str(device), DEVICE_TYPES)
+        if not (when is None or callable(when)):
+            raise TypeError(f"when must be a function of {self.name}'s arguments, not {when!r}")
+        if function is None:
+            return functools.partial(self.implementation, device=device, when=when)
+        if is_launchable(function) or not callable(function):
+            raise TypeError(
+                f"@{self.name}.implementation takes a torch function, not {function!r}; "
+                "a jit function of values is a variant"
+            )
+        name = getattr(function, "__name__", "")
+        if not name.isidentifier():
+            raise InputError(f"an implementation of {self.name} needs a name; write it with def")
+        known = self._definition.implementations
+        self._check_name(name, function, name in known and known[name].function, "implementation")
+        known[name] = Implementation(name, function, device, when)
+        forget_all_plans()
+        return function
+
     def variant(self, jit: Jit) -> Jit:
         """Register a `@triton.jit` function of values under its own name. Returns it unchanged."""
         if not is_jit(jit):
@@ -118,12 +178,7 @@ class Op:
         function = jit.fn  # type: ignore[attr-defined]
         definition, name = self._definition, function.__name__
         known = definition.variants
-        if name in _RESERVED or (
-            name in known and known[name].jit.fn.__module__ != function.__module__
-        ):
-            raise InputError(
-                f"{self.name} already has a candidate named {name!r}; rename the variant"
-            )
+        self._check_name(name, function, name in known and known[name].jit.fn, "variant")
         count = function.__code__.co_argcount
         if known and count != definition.argument_count:
             raise InputError(

@@ -54,7 +54,8 @@ def _by_users_derivative(subject: OpSubject, run: Function) -> Function | None:
         # Only the derivative's values were checked, not its own derivative.
         return None if torch.is_grad_enabled() else backward(grad, *given)
 
-    return Differentiable(run, gradients, range(len(operands)), op.incumbent, spec, operands)
+    reads, label = range(len(operands)), subject.region.label
+    return Differentiable(run, gradients, reads, op.incumbent, spec, operands, label)
 
 
 def _differentiable(

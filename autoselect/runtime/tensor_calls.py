@@ -18,6 +18,7 @@ from autoselect.region.call import Call
 from autoselect.region.dry_run import OutputSpec
 from autoselect.region.op_subject import OpSubject
 from autoselect.region.tensor_subject import TensorSubject
+from autoselect.region.with_implementations import WithImplementations, with_implementations
 from autoselect.runtime import guards, reasons
 from autoselect.runtime.dispatcher import Dispatcher, NotNow, report_fallback
 from autoselect.runtime.op_gradient import with_gradient
@@ -68,27 +69,36 @@ def tensor_dispatcher(
 ) -> Dispatcher:
     """`subject_for` takes the operands, and whether they need a gradient."""
 
-    def serve(subject: TensorSubject, choice: Choice) -> Function:
+    def serve(subject: TensorSubject | WithImplementations, choice: Choice) -> Function:
         extension.load()
-        decision, backend = choice.decision, subject.backend
-        run = _function(subject, choice)
-        run = guards.guarded(run, incumbent, backend, partial(report_fallback, name))
+        kernels = subject.kernels if isinstance(subject, WithImplementations) else subject
+        decision, backend = choice.decision, kernels.backend
+        on_failure = partial(report_fallback, name)
+        try:
+            if (
+                isinstance(subject, WithImplementations)
+                and choice.built.candidate.is_implementation
+            ):
+                run = guards.unless_it_raises(subject.function(choice.built), incumbent, on_failure)
+            else:
+                run = guards.guarded(_function(kernels, choice), incumbent, backend, on_failure)
+        except UnsupportedError as error:
+            raise Declined(str(error)) from None
         if decision.captured_winner is None:
             return run
         limited = guards.only_if_captured if decision.keeps_incumbent else guards.unless_captured
         return limited(run, incumbent, backend)
 
-    return Dispatcher(name, incumbent, subject_for, serve)
+    return Dispatcher(
+        name, incumbent, lambda *call: with_implementations(subject_for(*call)), serve
+    )
 
 
 def _function(subject: TensorSubject, choice: Choice) -> Function:
     if isinstance(subject, OpSubject) and subject.call.training:
         return with_gradient(subject, choice)
     call = subject.operands, subject.layout
-    try:
-        return subject.function(choice.built, choice.decision.settings, *call)
-    except UnsupportedError as error:
-        raise Declined(str(error)) from None
+    return subject.function(choice.built, choice.decision.settings, *call)
 
 
 @extension.intercepted

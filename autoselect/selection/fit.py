@@ -1,8 +1,9 @@
 """Why a stored decision does not apply here."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
@@ -10,18 +11,19 @@ from autoselect.backends import DEVICE_TYPES, backend_for, is_present
 from autoselect.backends.protocol import Backend
 from autoselect.core import settings
 from autoselect.core.errors import ToolchainError, warn_once
-from autoselect.core.keys import BUILD_FIELDS, Key
+from autoselect.core.keys import BUILD_FIELDS, Key, size_in_words
 from autoselect.selection import storage
 from autoselect.selection.store import bundle
 from autoselect.selection.store.decision import Decision
+from autoselect.selection.store.privacy import relative_path
 
 _INSTRUCTIONS = "tuned on a processor with other instructions"
 
 
-def backends_here() -> dict[str, Backend]:
+def backends_here(kinds: Collection[str | None] = DEVICE_TYPES) -> dict[str, Backend]:
     """By their model of device."""
     found = {}
-    for kind in filter(is_present, DEVICE_TYPES):
+    for kind in (kind for kind in DEVICE_TYPES if kind in kinds and is_present(kind)):
         with suppress(ToolchainError):
             backend = backend_for(torch.device(kind))
             found[backend.model()] = backend
@@ -60,7 +62,7 @@ def _differences(decision: Decision, key: Key) -> list[str]:
     if decision.dtype != key.dtype:
         found += [f"tuned for {decision.dtype}, and this is {key.dtype}"]
     if decision.size != key.size:
-        found += [f"tuned for the size {decision.size}, and this is {key.size}"]
+        found += [f"tuned for {size_in_words(decision.size)}; this is {size_in_words(key.size)}"]
     if decision.compiler != key.compiler:
         found += [f"raced against {decision.compiler or 'eager torch'}"]
     return list(filter(None, found)) or ["stale: its winner has changed, or fails today's gate"]
@@ -92,3 +94,27 @@ def warn_of_foreign_bundles(key: Key) -> None:
     if None not in differences:
         names, [(difference, _)] = ", ".join(map(str, bundles)), differences.most_common(1)
         warn_once(f"foreign {names}", f"no decision in {names} fits this machine: {difference}")
+
+
+def warn_of_stale_bundles(key: Key, location: str | None) -> None:
+    """Once, if one holds this decision as it was before an upgrade or an edit."""
+    bundles = settings.current().bundles
+    if not bundles or key.id in bundle.index(bundles):
+        return
+    for decision in bundled():
+        # Regions and kernels of one name may be different code, and a kernel has a key for each
+        # of its constexprs.
+        is_same_place = key.kind == "region" and decision.location == relative_path(location or "")
+        source = key.source if key.kind == "op" or is_same_place else decision.source
+        is_alike = (decision.subject, decision.size) == (key.subject, key.size)
+        if is_alike and replace(decision, source=source).id_across_builds == key.id_across_builds:
+            cause = (
+                "the code or its variants" if source != decision.source else "our checks or kernels"
+            )
+            names = ", ".join(map(str, bundles))
+            warn_once(
+                f"stale {names}",
+                f"a decision for {key.subject} in {names} is stale, since {cause} have changed. "
+                "Run `autoselect warm` and `autoselect export` again",
+            )
+            return

@@ -35,8 +35,9 @@ def _gated_again(subject: AnySubject, decision: Decision) -> Choice | None:
     recipe = decision.replacement_recipe
     if recipe is None:
         return Choice(decision)
-    kept = {n: v for n, v in decision.settings.items() if v in subject.launch_space.get(n, ())}
-    launch = default_settings(subject.launch_space) | kept
+    space = subject.launch_space_of(recipe)
+    kept = {name: v for name, v in decision.settings.items() if v in space.get(name, ())}
+    launch = default_settings(space) | kept
     [built] = subject.build([recipe])
     if isinstance(built, Exception) or recipe.name != decision.replacement:
         return None

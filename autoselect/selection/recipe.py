@@ -8,7 +8,7 @@ from autoselect.core.dtypes import short_name
 IN_HALF, AS_WRITTEN = ":half", "as_written"
 
 
-Origin = Literal["written", "derived", "fitted"]
+Origin = Literal["written", "derived", "fitted", "implementation"]
 #: A stored number that may be negative.
 Signed = NewType("Signed", float)
 
@@ -50,6 +50,8 @@ class Pick:
     dtypes: tuple[str, ...] = ()
     #: For a variant that nobody wrote.
     form: Form | None = field(default=None, repr=False)
+    #: Whether it names a torch function, which stands for the whole subject.
+    is_implementation: bool = field(default=False, repr=False)
 
     @property
     def place(self) -> str:
@@ -79,8 +81,14 @@ class Candidate:
         return [pick for pick in self.picks if pick.form]
 
     @property
+    def is_implementation(self) -> bool:
+        return any(pick.is_implementation for pick in self.picks)
+
+    @property
     def origin(self) -> Origin:
         """That of its pick which is furthest from what anybody wrote."""
+        if self.is_implementation:
+            return "implementation"
         origins = {pick.form.origin for pick in self.picks if pick.form}
         return "fitted" if "fitted" in origins else "derived" if origins else "written"
 

@@ -14,8 +14,9 @@ from autoselect.selection.store import bundle, ranks
 from autoselect.selection.store.decision import Decision
 from autoselect.selection.subject import AnySubject, Choice
 
-# On a machine that is always busy, the last of this many disturbed races stands.
-MAX_RACES = 3
+# A disturbed race is run again at once, and twice by each later process. On a machine that is
+# always busy, the last of this many stands.
+MAX_RACES = 6
 
 _used: dict[str, Decision] = {}
 _in_memory: dict[tuple[object, ...], Decision] = {}
@@ -48,7 +49,8 @@ def _usable(subject: AnySubject, decision: Decision | None) -> Choice | None:
         return None
     if (recipe := decision.replacement_recipe) is None:
         return Choice(decision)
-    if recipe.name != decision.replacement or not fits(decision.settings, subject.launch_space):
+    launch_space = subject.launch_space_of(recipe)
+    if recipe.name != decision.replacement or not fits(decision.settings, launch_space):
         return None
     [built] = subject.build([recipe])
     if isinstance(built, Exception) or built.code != decision.code:
@@ -94,17 +96,26 @@ def is_worth_storing(decision: Decision) -> bool:
     return {outcome.status for outcome in decision.candidates[1:]} - {"duplicate"} != {"failed"}
 
 
+def _race(subject: AnySubject) -> Decision:
+    """A second race costs little, since its candidates are compiled and gated already."""
+    decision = select(subject, settings.current().budget_s)
+    if not decision.disturbed:
+        return decision
+    return replace(select(subject, settings.current().budget_s), races=2)
+
+
 def _tune(subject: AnySubject, earlier: list[Decision]) -> Choice | None:
     """`earlier` are the stored decisions that did not stand."""
     try:
-        decision = select(subject, settings.current().budget_s)
+        decision = _race(subject)
     finally:
         storage.save_verdicts()
     if not is_worth_storing(decision):
         reason = next(c.reason for c in decision.candidates if c.status == "failed")
         warn_once(f"failed {reason}", f"no candidate for {decision.subject} could run: {reason}")
         return Choice(decision)
-    decision = replace(decision, races=1 + sum(d.races for d in earlier[-1:] if d.disturbed))
+    races = decision.races + sum(each.races for each in earlier[-1:] if each.disturbed)
+    decision = replace(decision, races=races)
 
     def outranks(stored: Decision, _: Decision) -> bool:
         return not stored.disturbed and bool(_usable(subject, stored))
@@ -173,6 +184,7 @@ def resolve(subject: AnySubject, warming: bool = False) -> Choice | None:
         return choice
     with exclusion.one_thread:
         fit.warn_of_foreign_bundles(subject.key)
+        fit.warn_of_stale_bundles(subject.key, subject.location)
         if bundles_only:
             choice = _without_tuning(subject, bundles_only)
         else:

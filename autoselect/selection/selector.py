@@ -21,6 +21,7 @@ from autoselect.selection.subject import AnySubject, Built, Runner
 
 # Launch settings are searched for this many of the fastest candidates.
 LEADERS = 2
+BASELINE_ROUNDS = 15
 
 
 class Win(NamedTuple):
@@ -29,6 +30,8 @@ class Win(NamedTuple):
     built: Built
     settings: LaunchSettings
     final: final.Result
+    #: The fastest of the subject's baselines, and the winner's speed over it.
+    baseline: tuple[str, float] | None = None
 
 
 def _now() -> str:
@@ -67,7 +70,7 @@ class _Selection:
             self.errors[name] = run
             return []
         timed = self._timed(name, run)
-        self.runs[timed] = built, settings
+        self.runs[timed] = built, {} if built.candidate.is_implementation else settings
         return [timed]
 
     def _relative_cost(self, ready: list[TimedCandidate], yardstick: TimedCandidate) -> float:
@@ -205,10 +208,33 @@ class _Selection:
         self.candidates.record_time(incumbent)
         self._record_heat(admitted, ready)
         leaders = [timed for timed in ranking if timed is not incumbent]
-        finalists = self._with_best_settings(leaders, deadline)
+        implementations = [t for t in leaders if self.runs[t][0].candidate.is_implementation]
+        kernels = [timed for timed in leaders if timed not in implementations]
+        groups = [implementations, self._with_best_settings(kernels, deadline)]
         if self.subject.device.stopwatch:
             self._record_wall_times(ranking)
-        return self._final(finalists, incumbent)
+        if all(groups) and self._beats_on_every_clock(groups[1][0], implementations[0]):
+            groups.reverse()
+        win = self._final(groups[0], incumbent) or self._final(groups[1], incumbent)
+        return win and self._with_baseline(win, [timed.name for timed in implementations])
+
+    def _beats_on_every_clock(self, kernel: TimedCandidate, other: TimedCandidate) -> bool:
+        if not self.race.beats(kernel.by_wall_clock(), other.by_wall_clock()):
+            return False
+        return not kernel.stopwatch or self.race.beats(kernel.fresh(), other.fresh())
+
+    def _with_baseline(self, win: Win, admitted: list[str]) -> Win:
+        """So that no gain is claimed over torch alone, where people would not have called torch."""
+        ours, baselines = win.final.timed[0].fresh(), self.subject.baselines(admitted)
+        others = [self._timed(*each).by_wall_clock() for each in baselines.items()]
+        others = [timed for timed in others if timed.name != ours.name and win.final.eager]
+        for _ in range(BASELINE_ROUNDS if others else 0):
+            self.race.round([ours, *others])
+        best = min(others, key=lambda timed: timed.median, default=None)
+        if best is None or math.inf in (best.median, ours.median):
+            return win
+        self.disturbed |= ours.is_disturbed or best.is_disturbed
+        return win._replace(baseline=(best.name, significant(best.median / ours.median)))
 
     def _deciding_time(self, name: str) -> float | None:
         outcome = self.candidates.outcomes[name]
@@ -243,6 +269,7 @@ class _Selection:
             candidates.record(self.incumbent, "slower")
             before, after = (self._deciding_time(name) for name in (self.incumbent, winner))
             speedup = significant(before / after) if before and after else None
+        baseline, over_baseline = (win and win.baseline) or (None, None)
         return Decision(
             **vars(subject.key),
             shape=shape,
@@ -263,6 +290,8 @@ class _Selection:
             disturbed=self.disturbed or candidates.failures_left_no_race(),
             examples_are_probes=True,
             recipe=win.built.candidate if win else None,
+            baseline=baseline,
+            speedup_over_baseline=over_baseline,
         )
 
 

@@ -1,7 +1,7 @@
 """What the selector needs from the thing that it selects for: an op, a region or a kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -84,6 +84,13 @@ class Subject(ABC, Generic[SomeBuilt]):
     def dispatched_incumbent(self) -> Runner | None:
         """The incumbent as it runs once it has won, if reaching it is a real part of the cost."""
         return None
+
+    def baselines(self, admitted: Collection[str]) -> dict[str, Runner]:
+        """What people might call instead of the incumbent, without our dispatch."""
+        return {}
+
+    def launch_space_of(self, candidate: Candidate) -> LaunchSpace:
+        return {} if candidate.is_implementation else self.launch_space
 
     def incumbent_error(self) -> float | None:
         return None

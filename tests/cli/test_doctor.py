@@ -80,7 +80,9 @@ def ascend_problems(monkeypatch, cann, torch, torch_npu, triton_ascend):
         ("8.5.1", "2.9.0+cpu", "2.9.0", "3.2.0"),
         ("9.0.0", "2.10.0", "2.10.0", "3.2.1"),
         ("9.1.0", "2.10.0+cpu", "2.10.0.post4", "3.2.2"),
-        ("9.2.0", "2.10.0", "2.10.0.post4", "3.2.2"),
+        ("9.0.1", "2.10.0", "2.10.0.post2", "3.2.1"),
+        ("9.2.1", "2.13.0+cpu", "2.13.0.post1+dev20261216", "3.6.0+dev20261215"),
+        ("9.3.0", "2.10.0", "2.10.0.post4", "3.2.2"),
         ("10.0.0", "2.15.0", "2.15.0", "3.6.0"),
     ],
     ids=" ".join,
@@ -94,6 +96,7 @@ def test_stacks_that_a3_users_run_and_newer_ones_have_no_problem(stack, monkeypa
     [
         (("9.0.0", "2.13.0", "2.10.0", "3.2.1"), "pip install torch==2.10.0"),
         (("9.0.0", "2.10.0", "2.10.0", "3.2.0"), "install CANN 8.5, or triton-ascend 3.2.1"),
+        (("9.2.1", "2.13.0", "2.13.0.post1", "3.2.2"), "install CANN 9.1, or triton-ascend 3.6.0"),
         (("8.5.0", "2.7.1", "2.7.1", "3.2.0"), "install CANN 8.3, or torch-npu 2.7.1.post2"),
         (("8.3.RC1", "2.7.1", "2.7.1", "3.2.0"), "install CANN 8.5, or triton-ascend for CANN 8.3"),
     ],

@@ -109,7 +109,7 @@ def test_fitted_op_runs_in_decorated_code_and_in_training(favour):
     assert torch.equal(autoselect(lambda x: op(x) - 1)(INSIDE), direct - 1)
     for x in (INSIDE.clone().requires_grad_(), (INSIDE - 2.5).requires_grad_()):
         y = op(x)
-        assert "WithGradient" in y.grad_fn.name()
+        assert "autoselect::" in y.grad_fn.name()
         assert_close((y, *torch.autograd.grad(y.sum(), x)), (x.lgamma(), x.digamma()))
 
 

@@ -243,8 +243,8 @@ def test_hook_that_rounds_saved_tensors_gets_eagers_and_not_the_operands_of_a_di
     x = (y + torch.randn(8, 64)).requires_grad_()
     for _ in range(3):
         with save_on_cpu():
-            assert "WithGradient" in selected(x, y).grad_fn.name()
-        assert "WithGradient" in selected(x, y).grad_fn.name()
+            assert "autoselect::" in selected(x, y).grad_fn.name()
+        assert "autoselect::" in selected(x, y).grad_fn.name()
     with saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
         results = selected(x, y), function(x, y)
     assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))

@@ -171,7 +171,7 @@ def test_variance_of_a_constant_row_or_one_far_from_zero_is_eagers():
 def test_spelled_out_sigmoid_keeps_its_slope_where_its_value_has_rounded_to_one():
     x = torch.tensor([-3.0, 20, 35], requires_grad=True)
     result = autoselect(lambda v: 1 / (1 + torch.exp(-v)))(x)
-    assert "WithGradient" in result.grad_fn.name()
+    assert "autoselect::" in result.grad_fn.name()
     slope = torch.sigmoid(x) * torch.sigmoid(-x)
     assert_close(torch.autograd.grad(result.sum(), x)[0], slope, rtol=1e-5, atol=0)
 
@@ -180,7 +180,7 @@ def test_gradient_of_relu_can_be_differentiated_again_though_that_gives_zero():
     x = noise(99).requires_grad_()
     result = autoselect(lambda v: torch.relu(v + 1))(x)
     [first] = torch.autograd.grad(result.sum(), x, create_graph=True)
-    assert "WithGradient" in result.grad_fn.name()
+    assert "autoselect::" in result.grad_fn.name()
     assert not torch.autograd.grad(first.sum(), x)[0].any()
 
 

@@ -136,7 +136,7 @@ def test_first_and_second_derivatives_match_torch(name):
         return result, first, torch.autograd.grad(sum((g**2).sum() for g in first), operands)
 
     result, *ours = derivatives(getattr(ops, name))
-    assert "WithGradient" in result.grad_fn.name()
+    assert "autoselect::" in result.grad_fn.name()
     assert_close(ours, list(derivatives(CATALOGUE[name][0])[1:]), rtol=1e-4, atol=1e-4)
 
 

@@ -95,7 +95,7 @@ def test_op_with_no_variant_searches_those_of_the_ops_in_its_reference():
     op = Op("gated", lambda x, y, scale=2.0: torch.relu(x * scale) / (1 + torch.exp(y)))
     x, y = X.clone().requires_grad_(), X.flip(0).requires_grad_()
     results = op(x, y), torch.relu(x * 2) / (1 + y.exp())
-    assert "WithGradient" in results[0].grad_fn.name()
+    assert "autoselect::" in results[0].grad_fn.name()
     assert_close(*results)
     assert_close(*(torch.autograd.grad(result.sum(), (x, y)) for result in results))
     [decision] = decisions()
@@ -157,7 +157,7 @@ def test_region_trains_through_a_users_derivative_where_the_reference_cannot_be_
     x = X.clone().requires_grad_()
     results = autoselect(lambda v: op(v) + 3)(x), torch.erfc(x) + 3
     assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))
-    assert "WithGradient" in results[0].grad_fn.name()
+    assert "autoselect::" in results[0].grad_fn.name()
 
 
 class Clipped(torch.autograd.Function):

@@ -143,7 +143,7 @@ def test_first_and_second_derivatives_match_torch(name):
         return result, plain, torch.autograd.grad(sum((g**2).sum() for g in first), operands)
 
     result, *ours = derivatives(ops)
-    assert "WithGradient" in result.grad_fn.name()
+    assert "autoselect::" in result.grad_fn.name()
     assert_close(ours, list(derivatives(F)[1:]), rtol=2e-4, atol=1e-3)
 
 

@@ -35,7 +35,7 @@ def test_each_kind_gives_torchs_result_or_error():
 
 def test_each_kind_of_incoming_gradient_gives_torchs():
     x = torch.randn(6, 6, requires_grad=True)
-    assert "WithGradient" in warmed(ops.tanh, x).grad_fn.name()
+    assert "autoselect::" in warmed(ops.tanh, x).grad_fn.name()
 
     def gradient(function, incoming):
         return torch.autograd.grad(function(x), x, incoming)[0]
@@ -50,7 +50,7 @@ def test_each_kind_of_incoming_gradient_gives_torchs():
 
 def test_anomaly_detection_names_torchs_own_step_for_a_warm_op():
     x = torch.full((6, 6), -1.0, requires_grad=True)
-    assert "WithGradient" in warmed(ops.sqrt, x).grad_fn.name()
+    assert "autoselect::" in warmed(ops.sqrt, x).grad_fn.name()
     with torch.autograd.set_detect_anomaly(True):
         assert ops.sqrt(x).grad_fn.name() == "SqrtBackward0"
 

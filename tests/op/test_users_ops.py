@@ -60,7 +60,7 @@ def test_given_derivative_lets_the_kernel_run_in_training(kernels_win):
         "softsign", F.softsign, by_division, derivative=lambda x: (1 + x.abs()) ** -2
     )
     x = torch.randn(1000, requires_grad=True)
-    assert "WithGradient" in softsign(x).grad_fn.name()
+    assert "autoselect::" in softsign(x).grad_fn.name()
     assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (softsign, F.softsign)))
 
 

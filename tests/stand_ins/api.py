@@ -48,6 +48,9 @@ class DeviceApi:
         self.events.append("synchronise")
         self.timeline.synchronise()
 
+    def current_stream(self, device):
+        return self.timeline
+
     def Event(self, enable_timing):
         return Event(self.timeline)
 

@@ -23,6 +23,7 @@ class Event:
         self.at = self._timeline.submit(2e-6, 0.0)
 
     def query(self):
+        """As in torch_npu's NPUEvent.cpp, it is also false while it waits in the task queue."""
         return self.at <= self._timeline.host
 
     def elapsed_time(self, end):
@@ -32,7 +33,7 @@ class Event:
 
 class Timeline:
     def __init__(self):
-        self.host = self.device = 0.0
+        self.host = self.queue = self.device = 0.0
         self.cache_is_warm = False
         self.add_noise(0, 0.0)
 
@@ -46,11 +47,17 @@ class Timeline:
 
         self._noisy = noisy
 
-    def submit(self, host_s, device_s):
+    def submit(self, host_s, device_s, queue_s=0.0):
         """The host goes on at once. Returns when the device will have finished."""
         self.host += self._noisy(host_s)
-        self.device = max(self.device, self.host + QUEUE_DELAY) + self._noisy(device_s)
+        self.queue = max(self.queue, self.host + QUEUE_DELAY) + queue_s
+        self.device = max(self.device, self.queue) + self._noisy(device_s)
         return self.device
+
+    @property
+    def npu_stream(self):
+        """As `NPUStream::stream` in torch_npu, it waits until the task queue is empty."""
+        self.host = max(self.host, self.queue)
 
     def kernel(self, host_s, cold_s):
         self.submit(host_s, cold_s / 2 if self.cache_is_warm else cold_s)

@@ -111,6 +111,8 @@ class _Chooser:
         outcome = Dispatcher(region.name, None, lambda: subject, lambda *_: None).new_plan(None)
         if outcome.reason or outcome.decision is None:
             raise Declined(outcome.reason)
+        if outcome.decision.disturbed:
+            raise Declined("its race met a busy machine; warm it again on a quiet one")
         if outcome.decision.captured_winner:
             raise Declined("it is not clearly faster on the device")
         return outcome.decision

@@ -15,7 +15,7 @@ from autoselect.backends.protocol import LaunchSettings
 from autoselect.core import budget, torch_internals
 from autoselect.core.autograd import own_autograd
 from autoselect.core.calls import as_results
-from autoselect.core.errors import UnsupportedError
+from autoselect.core.errors import Declined, UnsupportedError, warn_once
 from autoselect.core.keys import Key
 from autoselect.model.stacking import opaque
 from autoselect.model.stacking.inner_compiler import InnerCompiler
@@ -27,6 +27,9 @@ from autoselect.selection.recipe import Candidate
 from autoselect.selection.search import SearchSpace
 from autoselect.selection.store.decision import Decision
 from autoselect.selection.subject import Built, Runner, Subject
+
+# What torchair raises in its default mode. A converter can only name an op that CANN has built.
+_NO_CONVERTER = "converter is not implemented"
 
 
 def _on_tensors(
@@ -111,6 +114,15 @@ class StackedSubject(Subject[Built]):
         return self._compiled(body)
 
     def prepare(self) -> tuple[int, ...]:
+        try:
+            self.our_runner  # noqa: B018
+        except Exception as error:
+            if _NO_CONVERTER not in str(error):
+                raise
+            reason = "it turns every op into one of CANN's, so it cannot call a kernel of ours"
+            advice = "Leave out `compiler`, or try one that replays a graph, such as npugraph_ex"
+            warn_once(reason, f"{self._inner.name} keeps every region: {reason}. {advice}")
+            raise Declined(reason) from None
         return tuple(self._tensors[self._form.shaped_like].shape)
 
     def search_space(self) -> SearchSpace:

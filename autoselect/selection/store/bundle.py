@@ -6,6 +6,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -22,6 +23,14 @@ MAX_DIMENSIONS = 64
 #: How a bundle begins, also once a tool has sorted its keys.
 START = r'\s*\{\s*("format":\s*\d+,\s*"decisions":|"decisions":\s*\[[\s\S]*"time_us":)'
 _OF_A_RACE = ("subject", "device", "dtype", "size", "winner", "tuned_at")
+
+
+class NotABundle(InputError):
+    """It is JSON, though."""
+
+    def __init__(self, path: Path, document: object) -> None:
+        super().__init__(f"{path}: not a bundle; `autoselect export` writes one")
+        self.path, self.document = path, document
 
 
 def in_order(decisions: Iterable[Decision]) -> list[Decision]:
@@ -75,7 +84,7 @@ def _decision(record: object) -> Decision:
         raise InputError(f"has two winners, of which just one must be {decision.incumbent}")
     if any(len(c.spread_us or (0, 0)) != 2 for c in decision.candidates):
         raise InputError("has a spread_us that is not two numbers")
-    return decision
+    return replace(decision, stale=None) if decision.stale else decision
 
 
 def _parsed(path: Path) -> object:
@@ -87,13 +96,17 @@ def _parsed(path: Path) -> object:
         raise InputError(f"{path}: not JSON: {error}") from None
 
 
-def _read(path: Path) -> list[Decision]:
-    document = _parsed(path)
-    if not isinstance(document, dict) or not isinstance(document.get("decisions"), list):
-        raise InputError(f"{path}: not a bundle; `autoselect export` writes one")
+def check_format(document: dict[str, object], path: Path) -> None:
     if document.get("format") != FORMAT:
         found = reprlib.repr(document.get("format"))
         raise InputError(f"{path}: its format is {found}, and this release reads format {FORMAT}")
+
+
+def _read(path: Path) -> list[Decision]:
+    document = _parsed(path)
+    if not isinstance(document, dict) or not isinstance(document.get("decisions"), list):
+        raise NotABundle(path, document)
+    check_format(document, path)
     decisions = []
     for number, record in enumerate(document["decisions"], 1):
         try:

@@ -71,6 +71,18 @@ class Decision(Key):
     #: Without it a rejection may quote the caller's tensors, and is not shared as it is.
     examples_are_probes: bool = field(default=False, repr=False)
     recipe: Candidate | None = field(default=None, repr=False)
+    #: The fastest implementation that did not win, and the winner's speed over it.
+    baseline: str | None = field(default=None, repr=False)
+    speedup_over_baseline: float | None = field(default=None, repr=False)
+    #: Why it no longer applies. Only a report says so, of the machine that it is made on.
+    stale: str | None = field(default=None, repr=False)
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        """The winner's over each rival, the strongest first."""
+        found = [(self.baseline, self.speedup_over_baseline), (self.incumbent, self.speedup)]
+        timed = [(rival, speedup) for rival, speedup in found if rival and speedup is not None]
+        return dict(sorted(timed, key=lambda pair: pair[1]))
 
     @property
     def keeps_incumbent(self) -> bool:

@@ -81,8 +81,8 @@ def _reader(hint: Any) -> Reader:
     inner = _reader(args[-1] if origin is Mapping else args[0])
     if origin in (types.UnionType, typing.Union):
         return lambda v: None if v is None else inner(v)
-    if origin is tuple:
-        return _checked(lambda v: type(v) is list, "a list", lambda v: tuple(map(inner, v)))
+    if origin in (tuple, list):
+        return _checked(lambda v: type(v) is list, "a list", lambda v: origin(map(inner, v)))
     return _checked(
         lambda v: type(v) is dict,
         "an object",

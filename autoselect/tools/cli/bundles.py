@@ -16,7 +16,8 @@ from autoselect.selection.store.decision import Decision
 from autoselect.selection.store.privacy import shareable
 from autoselect.tools.cli.console import Dtypes, Imports, Ops, import_modules, tell, write_output
 from autoselect.tools.cli.report import Device, filtered
-from autoselect.tools.report.wording import EMPTY, disturbance_note
+from autoselect.tools.report import with_stale_marked
+from autoselect.tools.report.wording import EMPTY, disturbance_note, stale_note
 
 File = Annotated[Path, typer.Argument(help="The bundle, a JSON file.")]
 
@@ -54,7 +55,9 @@ def export_command(
         raise typer.Exit(1)
     write_output(file, bundle.to_bytes(decisions))
     tell(f"wrote {len(decisions)} decisions to {file}")
-    if note := disturbance_note(decisions):
+    for note in filter(
+        None, [disturbance_note(decisions), stale_note(with_stale_marked(decisions))]
+    ):
         tell(note)
 
 

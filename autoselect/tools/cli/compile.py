@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import track
 
 from autoselect.core.dtypes import FLOATS, parse_dtype, short_name
-from autoselect.tools.cli.console import Dtypes, Format, Imports, Ops, import_modules, items
+from autoselect.tools.cli.console import Dtypes, Format, Imports, Ops, import_modules, items, tell
 from autoselect.tools.report.terminal import table
 from autoselect.tools.report.wording import printable
 
@@ -66,6 +66,12 @@ def _print_invented(rows: list[dict[str, Any]]) -> None:
         print(printable(f"{name}: {formula}"))
 
 
+def _without_a_precise_form(rows: list[dict[str, Any]]) -> list[str]:
+    names = [(f"{row['op']} in {short_name(row['dtype'])}", row.get("precise")) for row in rows]
+    not_rejected = {name for name, is_precise in names if is_precise is not False}
+    return list(dict.fromkeys(name for name, _ in names if name not in not_rejected))
+
+
 def command(
     target: Annotated[Target, typer.Option(case_sensitive=False)],
     ops: Ops = None,
@@ -114,4 +120,6 @@ def command(
         shown_cells = [[[printable(cell)] for cell in line.values()] for line in lines]
         print(table(list(lines[0]), shown_cells).rstrip() if lines else "There is no form to show.")
         _print_invented(rows)
-    raise typer.Exit(0 if all(row.get("compiles", True) for row in rows) else 1)
+    for name in (hopeless := _without_a_precise_form(rows)):
+        tell(f"every form of {name} is rejected, so it would run torch")
+    raise typer.Exit(0 if all(row.get("compiles", True) for row in rows) and not hopeless else 1)

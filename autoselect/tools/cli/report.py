@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from autoselect.core.dtypes import parse_dtype
-from autoselect.core.errors import InputError
+from autoselect.core.errors import InputError, unknown
 from autoselect.selection.store import bundle
 from autoselect.selection.store.decision import Decision, Miss
 from autoselect.tools import report
@@ -16,14 +16,10 @@ from autoselect.tools.report.wording import EMPTY
 
 Device = Annotated[str | None, typer.Option(help="Part of a device's name, or npu, cuda or cpu.")]
 
-_TOOLCHAIN_MARKS = {"cpu": "compiler", "cuda": "cuda", "npu": "cann"}
-
 
 def _is_on(record: Decision | Miss, device: str) -> bool:
-    if isinstance(record, Miss):
+    if isinstance(record, Miss) or device in ("cpu", "cuda", "npu"):
         return device == record.device_type
-    if device in _TOOLCHAIN_MARKS:
-        return _TOOLCHAIN_MARKS[device] in record.toolchain
     return device in record.device.lower()
 
 
@@ -52,9 +48,26 @@ def filtered(
     return kept
 
 
+def _of_decisions(
+    file: Path | None, format: str, is_silent: bool, ops: Ops, dtypes: Dtypes, device: Device
+) -> str:
+    """`is_silent` says that the user would not see from the report that it is empty."""
+    stored = bundle.read(file) if file else report.stored_decisions()
+    missed = [] if file else report.open_misses(stored)
+    misses = list(filter(_filter(ops, dtypes, device), missed))
+    shown = filtered(stored, ops, dtypes, device, bool(misses))
+    text = report.render(shown and report.with_stale_marked(shown), format, misses)
+    if misses and format == "csv":
+        tell(f"frozen mode had {len(misses)} misses, which every format but csv lists")
+    if not stored and is_silent:
+        tell(EMPTY)
+    return text
+
+
 def command(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[BUNDLE]", help="Report on this, not the cache.")
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="A bundle or an explanation in JSON, not the cache."),
     ] = None,
     format: Annotated[
         str | None, typer.Option(help="table, json, csv, md or html; else by the output's suffix.")
@@ -66,16 +79,19 @@ def command(
 ) -> None:
     """Show what was chosen, what it gained, and why the rest lost."""
     chosen = format.lower() if format else report.format_of(output) if output else "table"
+    if chosen not in report.FORMATS:
+        raise unknown("format", chosen, report.FORMATS)
     if output:
         report.check_output(output, chosen, [file] if file else None)
-    stored = bundle.read(file) if file else report.stored_decisions()
-    missed = [] if file else report.open_misses(stored)
-    misses = list(filter(_filter(ops, dtypes, device), missed))
-    text = report.render(filtered(stored, ops, dtypes, device, bool(misses)), chosen, misses)
-    if misses and chosen == "csv":
-        tell(f"frozen mode had {len(misses)} misses, which every format but csv lists")
-    if not stored and (output or chosen in ("json", "csv")):
-        tell(EMPTY)
+    try:
+        is_silent = bool(output) or chosen in ("json", "csv")
+        text = _of_decisions(file, chosen, is_silent, ops, dtypes, device)
+    except bundle.NotABundle as other:
+        from autoselect.tools.report import explained
+
+        text = explained.render(explained.from_document(other.document, other.path), chosen)
+        if ops or dtypes or device:
+            raise InputError(f"{file} is an explanation, which takes no filter") from None
     if output:
         bundle.check_nothing_is_dropped(output, text)
         write_output(output, text.encode())

@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     from autoselect.tools.warming.jobs import Job
 
 
+_NOTHING_NEW = (
+    "its keys were all tuned before, or none of its code goes through autoselect. For an unedited "
+    "program, write `autoselect warm -- autoselect run SCRIPT`"
+)
+
+
 @dataclass(frozen=True)
 class Invocation:
     """The command line before `--`, and the user's program after it."""
@@ -46,6 +52,8 @@ def _warm_program(program: list[str], cache: DiskCache) -> None:
             cache.remove(Miss, miss.key_id)
     print(report.render(new, "table") if new else "", end="")
     tell(f"new decisions: {len(new)}, in {cache.folder}")
+    if not new and not status:
+        tell(_NOTHING_NEW)
     if status:
         tell(f"{program[0]} ended with status {status}")
         raise typer.Exit(1)

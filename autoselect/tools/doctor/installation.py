@@ -7,16 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
-PACKAGES = ("torch", "triton", "triton-ascend", "torch-npu", "ascendnpu-ir", "pybind11", "numpy")
+PACKAGES = (
+    *("torch", "triton", "triton-ascend", "torch-npu", "ascendnpu-ir", "pybind11", "numpy"),
+    *("vllm", "vllm-ascend"),
+)
 # torch_npu and triton-ascend each pair with a CANN release, and not with each other. Sources:
-# torch_npu's COMPATIBILITY.md and vllm-ascend's versioning policy, August 2026.
+# torch_npu's COMPATIBILITY.md, and the pins of vllm-ascend's releases up to 0.35.0rc1.
 BUILT_FOR_CANN = {
-    "triton-ascend": {"8.5": ["3.2.0"], "9.0": ["3.2.1"], "9.1": ["3.2.2"]},
+    "triton-ascend": {"8.5": ["3.2.0"], "9.0": ["3.2.1"], "9.1": ["3.2.2"], "9.2": ["3.6.0"]},
     "torch-npu": {
         "8.3": ["2.7.1", "2.8.0"],
         "8.5": ["2.7.1.post2", "2.8.0.post2", "2.9.0"],
-        "9.0": ["2.7.1.post4", "2.8.0.post4", "2.9.0.post2", "2.10.0"],
+        "9.0": ["2.7.1.post4", "2.8.0.post4", "2.9.0.post2", "2.10.0", "2.10.0.post2"],
         "9.1": ["2.7.1.post8", "2.9.0.post6", "2.10.0.post4", "2.11.0", "2.12.0"],
+        "9.2": ["2.13.0.post1"],
     },
 }
 

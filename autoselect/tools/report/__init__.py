@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autoselect.core import settings
-from autoselect.core.errors import InputError, unknown
+from autoselect.core.errors import InputError, summary, unknown, warn_once
 from autoselect.core.files import check_replaceable, write_atomically
 from autoselect.selection.store import bundle
 from autoselect.selection.store.decision import Decision, Miss
@@ -57,6 +57,16 @@ def render(decisions: Iterable[Decision], format: str, misses: Sequence[Miss] = 
     # A spreadsheet's rows are candidates, and a miss has none.
     missed = [] if format == "csv" else [list(map(shareable, misses))]
     return str(renderer.render(bundle.in_order(map(shareable, decisions)), *missed))
+
+
+def with_stale_marked(decisions: Sequence[Decision]) -> list[Decision]:
+    """A report can still be read where torch does not load."""
+    try:
+        from autoselect.tools.report import staleness
+    except (ImportError, RuntimeError, OSError) as error:
+        warn_once("stale", f"stale decisions are not marked, as torch gave {summary(error)}")
+        return list(decisions)
+    return staleness.marked(decisions)
 
 
 def open_misses(decisions: Iterable[Decision]) -> list[Miss]:
@@ -114,4 +124,4 @@ def export_report(
         stored = storage.with_cache(lambda _: stored_decisions()) or []
         decisions = list({d.id: d for d in (*resolution.decisions(), *stored)}.values())
         misses = storage.with_cache(lambda _: open_misses(stored)) or []
-    _write(Path(path), render(decisions, format, misses))
+    _write(Path(path), render(with_stale_marked(list(decisions)), format, misses))

@@ -3,9 +3,13 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from autoselect.core.errors import InputError
+from autoselect.selection.store import bundle
 from autoselect.selection.store.privacy import relative_path, with_relative_paths
+from autoselect.selection.store.records import from_json
 from autoselect.tools.report import explanation, markdown, page, spreadsheet
 from autoselect.tools.report.explanation import EndedBy, Explanation, duration
 
@@ -25,8 +29,9 @@ class _Slice(NamedTuple):
 def _slices(seen: Explanation) -> list[_Slice]:
     """Where the time goes, apart from tracing and tuning. Regions of one name share a slice."""
     slices = []
-    for k, name in enumerate(dict.fromkeys(region.subject for region in seen.regions)):
-        named = [region for region in seen.regions if region.subject == name]
+    calm = [region for region in seen.regions if not region.disturbed]
+    for k, name in enumerate(dict.fromkeys(region.subject for region in calm)):
+        named = [region for region in calm if region.subject == name]
         now, saved = sum(r.time_us for r in named), sum(r.saved_us for r in named)
         slices.append(_Slice(name, now, now + saved, f"c{min(k, _COLOURS)}"))
     if others := slices[_COLOURS:]:
@@ -55,14 +60,15 @@ def _ending(end: EndedBy | None) -> Sequence[object]:
 
 def _as_spreadsheet(seen: Explanation) -> str:
     header = [*_COLUMNS, "estimated_time_us", "estimated_saved_us", "reason", *_OF_ENDINGS]
+    header.append("disturbed")
     rows: list[Sequence[object]] = [header]
     for r in seen.regions:
         named = [r.subject, r.formula, r.location, " ".join(r.modules), r.calls]
         timed = [r.winner, r.incumbent, r.time_us, r.saved_us]
-        rows.append([*named, *timed, None, *_ending(r.ended_by)])
+        rows.append([*named, *timed, None, *_ending(r.ended_by), r.disturbed])
     for s in seen.skipped:
         named = [s.what, None, s.location, " ".join(s.modules), s.calls]
-        rows.append([*named, *[None] * 4, s.reason, *_ending(s.ended_by)])
+        rows.append([*named, *[None] * 4, s.reason, *_ending(s.ended_by), None])
     return spreadsheet.of_rows(rows)
 
 
@@ -95,3 +101,14 @@ def render(seen: Explanation, format: str) -> str:
         fields = {**dataclasses.asdict(seen), "saved_us": seen.saved_us}
         return json.dumps({"format": 1, **fields, "note": explanation.ESTIMATES}, indent=1) + "\n"
     return f"{seen}\n"
+
+
+def from_document(document: object, path: Path) -> Explanation:
+    """From the JSON that `render` gives."""
+    if not isinstance(document, dict) or "regions" not in document:
+        raise InputError(f"{path}: not a bundle or an explanation; `autoselect export` writes one")
+    bundle.check_format(document, path)
+    try:
+        return from_json(Explanation, document)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

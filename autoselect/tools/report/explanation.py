@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from autoselect.runtime.call_counts import GRAPH_BREAK, CallCounts, Place
 from autoselect.runtime.plan import Plan
+from autoselect.selection.recipe import Signed
 from autoselect.selection.store.decision import Decision
 from autoselect.tools.report import terminal
 from autoselect.tools.report.wording import Table, printable
@@ -39,13 +40,15 @@ class Accelerated:
     modules: tuple[str, ...]
     calls: int
     winner: str
-    saved_us: float
+    saved_us: Signed
     time_us: float
     #: What the saving is over: torch, a kernel's original, or a compiler.
     incumbent: str
     formula: str | None
     location: str | None
     ended_by: EndedBy | None = None
+    #: Whether a race of its met a busy machine. The total saving then leaves it out.
+    disturbed: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,15 +92,16 @@ def _accelerated(counts: CallCounts) -> list[Accelerated]:
                 modules=_modules(place for place, _ in kinds),
                 calls=sum(counts.calls[kind] for kind in kinds),
                 winner="; ".join(dict.fromkeys(decision.winner for decision, _ in decided)),
-                saved_us=before - after,
+                saved_us=Signed(before - after),
                 time_us=after,
                 incumbent=decided[0][0].incumbent,
                 formula=line.formula,
                 location=line.location,
                 ended_by=_ended_by(line),
+                disturbed=any(decision.disturbed for decision, _ in decided),
             )
         )
-    return sorted(found, key=lambda region: -region.saved_us)
+    return sorted(found, key=lambda region: (region.disturbed, -region.saved_us))
 
 
 def _skipped(counts: CallCounts) -> list[Skipped]:
@@ -143,7 +147,7 @@ class Explanation:
     @property
     def saved_us(self) -> float:
         """An estimate."""
-        return sum(region.saved_us for region in self.regions)
+        return sum(region.saved_us for region in self.regions if not region.disturbed)
 
     def __str__(self) -> str:
         return terminal.of_tables(tables(self), summary(self))
@@ -165,7 +169,9 @@ def summary(seen: Explanation) -> list[str]:
         return [f"{took}.", "No kernel of ours ran." if seen.skipped else NOTHING]
     share = seen.saved_us / max(running + seen.saved_us, 1)
     saved = f"Estimated saving: {duration(seen.saved_us)}, or {share:.1%} of the unaccelerated time"
-    return [f"{took}. {saved}.", ESTIMATES]
+    count = sum(region.disturbed for region in seen.regions)
+    left_out = f"That leaves out {count} marked disturbed, whose races met a busy machine."
+    return [f"{took}. {saved}.", *([left_out] if count else []), ESTIMATES]
 
 
 def tables(seen: Explanation) -> list[Table]:
@@ -179,7 +185,7 @@ def tables(seen: Explanation) -> list[Table]:
             [str(r.calls)],
             r.winner.split("; "),
             [duration(r.time_us)],
-            [f"{duration(r.saved_us)} over {r.incumbent}"],
+            [f"{duration(r.saved_us)} over {r.incumbent}{' (disturbed)' * r.disturbed}"],
         )
         for r in seen.regions
     ]

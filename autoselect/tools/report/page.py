@@ -6,15 +6,17 @@ from collections.abc import Sequence
 import jinja2
 
 from autoselect.core.dtypes import short_name
+from autoselect.core.keys import size_in_words
 from autoselect.selection.store.decision import Decision, Miss
 from autoselect.selection.store.records import to_json
 from autoselect.tools.report import wording
 
-_DETAILS = ("formula", "location", "patch", "size", "tolerance", "tuned_at", "candidates")
+_DETAILS = ("formula", "location", "patch", "tolerance", "tuned_at", "candidates")
 
 
 def _details(decision: Decision) -> dict[str, object]:
     return {name: to_json(getattr(decision, name)) for name in _DETAILS} | {
+        "size": size_in_words(decision.size),
         "settings": wording.launch_settings(decision),
         "toolchain": ", ".join(f"{name} {value}" for name, value in decision.toolchain.items()),
     }
@@ -28,11 +30,11 @@ def template(name: str) -> jinja2.Template:
 
 
 def render(decisions: list[Decision], misses: Sequence[Miss]) -> str:
-    calm = [decision for decision in decisions if not decision.disturbed]
-    gains = [decision.speedup for decision in calm if decision.speedup]
+    calm = [decision for decision in decisions if not (decision.disturbed or decision.stale)]
+    gains = list(filter(None, map(wording.headline_speedup, calm)))
     return template("page").render(
         tables=wording.misses_table(misses),
-        decisions=sorted(decisions, key=lambda d: (d.disturbed, -(d.speedup or 0))),
+        decisions=sorted(decisions, key=wording.headline_speedup, reverse=True),
         details=_details,
         wording=wording,
         short_name=short_name,

@@ -8,7 +8,10 @@ from autoselect.selection.store.decision import Decision
 from autoselect.tools.report import wording
 
 _OF_DECISION = ("subject", "kind", "device", "dtype", "shape", "tolerance", "winner", "settings")
-_OF_RACE = ("speedup", "location", "tuned_at", "disturbed", "launch_bound", "captured_winner")
+_OF_RACE = (
+    *("speedup", "incumbent", "baseline", "speedup_over_baseline", "location", "tuned_at"),
+    *("disturbed", "stale", "launch_bound", "captured_winner"),
+)
 _OF_CANDIDATE = (
     *("status", "time_us", "device_time_us", "error", "reason", "published_gain"),
     *("origin", "formula"),
@@ -33,7 +36,7 @@ def render(decisions: list[Decision]) -> str:
     rows: list[Sequence[object]] = [[*_OF_DECISION, *_OF_RACE, "candidate", *_OF_CANDIDATE]]
     for decision in decisions:
         worded = {"shape": wording.shape(decision), "settings": wording.launch_settings(decision)}
-        shared = [(vars(decision) | worded)[name] for name in (*_OF_DECISION, *_OF_RACE)]
+        shared = [worded.get(name, getattr(decision, name)) for name in (*_OF_DECISION, *_OF_RACE)]
         for outcome in decision.candidates:
             rows.append([*shared, outcome.name, *(vars(outcome)[name] for name in _OF_CANDIDATE)])
     return of_rows(rows)

@@ -1,6 +1,7 @@
 """The words that every format of report shares."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,14 +60,36 @@ def winner(decision: Decision) -> list[str]:
 
 
 def speedup(decision: Decision) -> list[str]:
-    figure = "not timed" if decision.speedup is None else f"{decision.speedup:.2f}x"
-    marks = {"launch-bound": decision.launch_bound, "disturbed": decision.disturbed}
-    marked = " ".join([figure, *(f"({mark})" for mark, applies in marks.items() if applies)])
-    return [marked, *_comparisons(decision)]
+    figures = [printable(f"{x:.2f}x over {rival}") for rival, x in decision.speedups.items()]
+    first, *others = figures or ["not timed"]
+    marks = {
+        "launch-bound": decision.launch_bound,
+        "disturbed": decision.disturbed,
+        "stale": decision.stale,
+    }
+    marked = " ".join([first, *(f"({mark})" for mark, applies in marks.items() if applies)])
+    return [marked, *others, *_comparisons(decision)]
+
+
+def headline_speedup(decision: Decision) -> float:
+    """Over its strongest rival. 0 if it was not timed, or its race is not to be trusted."""
+    is_sound = not (decision.disturbed or decision.stale)
+    return next(iter(decision.speedups.values()), 0.0) if is_sound else 0.0
 
 
 def notes(decisions: list[Decision]) -> list[str]:
-    return list(filter(None, [launch_note(decisions), disturbance_note(decisions)]))
+    found = [launch_note(decisions), disturbance_note(decisions), stale_note(decisions)]
+    return list(filter(None, found))
+
+
+def stale_note(decisions: list[Decision]) -> str | None:
+    if not (reasons := Counter(d.stale for d in decisions if d.stale)):
+        return None
+    told = "; ".join(f"{count} {reason}" for reason, count in reasons.most_common(3))
+    return printable(
+        f"Stale: {reasons.total()} of {len(decisions)} decisions would be tuned again here "
+        f"({told}). Warm and export again."
+    )
 
 
 def launch_note(decisions: list[Decision]) -> str | None:

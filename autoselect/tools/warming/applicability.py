@@ -31,20 +31,20 @@ class ThisMachine:
             if decision.subject not in by_name():
                 return f"no op is named {decision.subject}; name its module with --import"
             if (op := _op_of(decision)) is None:
-                return f"the variants of {decision.subject} have changed"
+                return f"stale, since the variants of {decision.subject} have changed"
             toolchain |= gate_of([op])
         elif decision.toolchain.get("gate", "").startswith(toolchain["gate"]):
             toolchain["gate"] = decision.toolchain["gate"]  # The rest is of users' ops inside it.
         if decision.tolerance != (ours := str(settings.current().tolerance)):
             return f"tuned for the tolerance {decision.tolerance}, and here it is {ours}"
         if decision.toolchain != toolchain:
-            return "tuned with another build of the kernels, so only frozen mode uses them here"
+            return "stale, being of another build of the kernels, so only frozen mode uses them"
         return None
 
     def fault(self, decision: Decision) -> str | None:
         """Why a decision whose key does fit could never have been made."""
         recipe, op = decision.replacement_recipe, decision.kind == "op" and _op_of(decision)
-        if not op or recipe is None or self.mismatch(decision):
+        if not op or recipe is None or recipe.is_implementation or self.mismatch(decision):
             return None
         if recipe.name != decision.replacement:
             return f"its recipe builds {recipe.name}, and not {decision.replacement}"

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,11 @@ from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.registry import BUILT_IN, by_name
 from autoselect.core.dtypes import FLOATS, parse_dtype, short_name
 from autoselect.core.errors import InputError, unknown
-from autoselect.region.tensor_subject import TensorSubject
+from autoselect.region.with_implementations import with_implementations
 from autoselect.runtime.op import Op
 from autoselect.runtime.op_calls import op_subject_for
 from autoselect.selection.store.decision import Miss
+from autoselect.selection.subject import AnySubject
 from autoselect.tools.warming.shapes import parse_shapes
 
 HEADLINE_OPS = ("exp2", "relu", "sigmoid", "tanh", "abs", "normalise")
@@ -40,12 +42,12 @@ class Job:
     def __str__(self) -> str:
         return f"{self.op.name} {short_name(self.dtype)} {'x'.join(map(str, self.shape))}"
 
-    def subject(self, device: torch.device) -> TensorSubject:
+    def subject(self, device: torch.device) -> AnySubject:
         op = self.op.usual
         if self.miss:
             constants = parameters.from_text(self.miss.constants)
             op = self.op.with_constants(constants) if constants else self.op
-        return op_subject_for(op, self.operands(device))
+        return with_implementations(op_subject_for(op, self.operands(device)))
 
     def operands(self, device: torch.device) -> list[torch.Tensor]:
         """Uninitialised: tuning makes its own data, and a hit then touches no memory."""
@@ -106,8 +108,8 @@ def combinations(ops: Any, dtypes: Any, shapes: Any, device: torch.device) -> li
 
 
 def from_misses(misses: Iterable[Miss], device: torch.device) -> tuple[list[Job], list[str]]:
-    """The jobs, and a line for each miss that cannot be made again from here."""
-    jobs, skipped = [], []
+    """The jobs, and a line for each reason why misses cannot be made again from here."""
+    jobs, skipped = [], defaultdict[str, list[str]](list)
     for miss in misses:
         if miss.kind != "op":
             why = f"a {miss.kind} is warmed by running its program: autoselect warm -- COMMAND"
@@ -118,5 +120,8 @@ def from_misses(misses: Iterable[Miss], device: torch.device) -> tuple[list[Job]
         else:
             jobs.append(Job(by_name()[miss.subject], miss.dtype, miss.shapes[0], miss))
             continue
-        skipped.append(f"{miss.subject} {short_name(miss.dtype)}: {why}")
-    return jobs, skipped
+        skipped[why].append(f"{miss.subject} {short_name(miss.dtype)}")
+    return jobs, [
+        f"{first}{f' and {len(others)} more' if others else ''}: {why}"
+        for why, (first, *others) in skipped.items()
+    ]
