@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ON_ASCEND := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch_npu') and 'yes' or '')")
 PRINT_SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: run test test-slow test-programs test-histories lint test-ascend test-lowest $(OLDER_TORCH) bench bench-advise
+.PHONY: run test test-slow test-programs test-histories lint test-ascend test-lowest $(OLDER_TORCH) bench bench-advise check-device
 
 run: export AUTOSELECT_CACHE_DIR ?= $(CURDIR)/cache/store
 run: $(VENV)/.installed
@@ -47,6 +47,11 @@ lint: $(VENV)/.test-tools
 bench: $(VENV)/.installed
 	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks.speed $(BENCH_FLAGS)
+
+# For a machine with an NPU or a GPU. It writes device-check.txt.
+check-device: $(VENV)/.installed
+	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e '.[test]'
+	$(BIN)/python -m benchmarks.check_device $(CHECK_FLAGS)
 
 # vllm-ascend is only read.
 bench-advise: $(ASCEND_VENV)/.installed

@@ -14,6 +14,7 @@ from autoselect.backends import best_device
 from autoselect.backends.protocol import default_settings
 from autoselect.catalogue.published import Replacement, replacements
 from autoselect.core.dtypes import short_name
+from autoselect.core.errors import summary
 from autoselect.runtime.op_calls import op_subject_for
 from autoselect.selection.recipe import Candidate, Pick
 from autoselect.tools.report.terminal import table
@@ -32,7 +33,9 @@ HEADINGS = (
 )
 
 
-def measure(row: Replacement, device: torch.device, power: int) -> list[list[str]]:
+def measure(
+    row: Replacement, device: torch.device, power: int, rounds: int = 101
+) -> list[list[str]]:
     given = operands(row.op, getattr(torch, row.dtype), power, device)
     if row.op == "normalise":
         given[1] = given[1][:, None]
@@ -47,7 +50,7 @@ def measure(row: Replacement, device: torch.device, power: int) -> list[list[str
     slower, *faster = subject.build(list(map(as_published, (row.slower[0], *row.faster))))
     runners = {built.candidate.name: subject.runner(built, settings) for built in (slower, *faster)}
     stopwatch = subject.device.stopwatch
-    times = on_device(runners, stopwatch) if stopwatch else interleaved(runners, 41)
+    times = on_device(runners, stopwatch, rounds) if stopwatch else interleaved(runners, rounds)
     gains = []
     for built in faster:
         gain = ratio(times, slower.candidate.name, built.candidate.name)
@@ -69,12 +72,24 @@ def measure(row: Replacement, device: torch.device, power: int) -> list[list[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--power", type=int, help="the size, as 2^n: 20 on a CPU, else 26")
-    device = best_device()
-    power = parser.parse_args().power or (20 if device.type == "cpu" else 26)
+    parser.add_argument("--rounds", type=int, default=101)
+    arguments, device = parser.parse_args(), best_device()
+    power = arguments.power or (20 if device.type == "cpu" else 26)
     clock = "wall time" if device.type == "cpu" else "device time"
     print(f"Measured at 2^{power} elements, by {clock}, on {hardware(device)}\n")
-    with empty_cache():
-        print(table(HEADINGS, [measure(row, device, power) for row in replacements()]), end="")
+    rows, has_failed = [], False
+    try:
+        with empty_cache():
+            for row in replacements():
+                try:
+                    rows.append(measure(row, device, power, arguments.rounds))
+                except Exception as error:
+                    has_failed = True
+                    print(f"row {row.row} failed: {summary(error)}", flush=True)
+    finally:  # An interrupted run shows the rows that it has.
+        print(table(HEADINGS, rows), end="", flush=True)
+    if has_failed:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
 """The benchmarks run. What they measure is not asserted: a test must not depend on speed."""
 
 import json
+import re
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from autoselect.catalogue.published import replacements
-from benchmarks import a3_table
+from benchmarks import a3_table, check_device
+from benchmarks.check_device import Step
 from tests.commands import printed_by
 from tests.processes import ROOT
 from tests.stand_ins.queued_cpu import queued_cpu
@@ -53,3 +57,22 @@ def test_a3_table_compares_kernels_and_not_their_launches(monkeypatch):
 )
 def test_attention_is_timed_on_an_accelerator(device):
     assert "speed over the original" in benchmark("attention")
+
+
+def test_device_check_outlasts_a_crash_and_a_hang(tmp_path):
+    plan = [
+        Step("Crash", ["-c", "import os; print('before'); os.abort()"], 10),
+        Step("Hang", ["-c", "import signal, time; signal.signal(2, 1); time.sleep(99)"], 1),
+        Step("Last", ["-c", "import os; print(os.getcwd() + '/tests/x.py')"], 20),
+    ]
+    assert not check_device.check([sys.executable], plan, tmp_path / "check.txt", 20)
+    text = (tmp_path / "check.txt").read_text()
+    endings = ["Crash: failed with status -6", "Hang: ran out of time", "Last: passed", "before"]
+    assert all(ending in text for ending in endings) and "\ntests/x.py" in text
+
+
+def test_device_check_names_every_file_that_has_a_device_test():
+    files = (file for file in Path(check_device.ROOT, "tests").rglob("test_*.py"))
+    marked = [f for f in files if re.search(r'mark\.(cuda|npu)|\("cuda", "npu"\)', f.read_text())]
+    listed = tuple(str(check_device.ROOT / path) for path in check_device._DEVICE_TESTS)
+    assert marked and [file for file in marked if not str(file).startswith(listed)] == []

@@ -9,7 +9,9 @@ def test_no_other_module_names_anything_private_of_torch_or_triton():
     private = re.compile(r"\b(torch|triton)(\.\w+)*(\.| import )_[A-Za-z]|\._(version|base)\b")
     files = (ROOT / "autoselect").rglob("*.py")
     naming = {file.name for file in files if private.search(file.read_text())}
-    assert naming == {"torch_internals.py", "dynamo_internals.py", "triton_internals.py"}
+    assert naming - {"sitecustomize.py"} == {  # It runs before torch can be imported.
+        *("torch_internals.py", "dynamo_internals.py", "triton_internals.py")
+    }
 
 
 def test_missing_private_name_gives_torchs_result_and_one_warning():

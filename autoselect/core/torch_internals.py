@@ -107,6 +107,7 @@ def own_call(module: torch.nn.Module) -> Callable[..., Any]:
     return functools.partial(getattr(type(module), "_call_impl", type(module).forward), module)
 
 
+DYNAMO = "torch._dynamo"
 REDIRECTION, REPLICATE = "_compiled_call_impl", "_replicate_for_data_parallel"
 
 

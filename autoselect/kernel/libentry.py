@@ -11,16 +11,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from triton.runtime import KernelInterface
 
 from autoselect.core import settings
 from autoselect.core.calls import MAX_PLANS
 from autoselect.core.errors import warn_once
+from autoselect.core.torch_internals import is_dynamo_watching
 from autoselect.kernel import packages
 from autoselect.kernel.launch_guard import LaunchGuard
 from autoselect.kernel.selected import (
     AsWritten,
     SelectedKernel,
+    run_unwatched,
     size_trait,
     steps_aside,
     this_thread,
@@ -116,6 +119,8 @@ def _intercept(kind: Any) -> None:
 
     @functools.wraps(librarys_run)
     def run(entry: Any, /, *args: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling() or is_dynamo_watching():
+            return run_unwatched(run, entry, *args, **keywords)
         selected = _selection_under(entry)
         if selected is None:
             return librarys_run(entry, *args, **keywords)

@@ -4,15 +4,18 @@ import functools
 import inspect
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from triton.runtime import Heuristics
 
 from autoselect.core import modes, settings
 from autoselect.core.errors import Declined
 from autoselect.core.tolerance import Tolerance
+from autoselect.core.torch_internals import hidden_from_dynamo, is_dynamo_watching
 from autoselect.core.triton_internals import is_jit, is_wrap_triton
 from autoselect.kernel import live
 from autoselect.kernel.devices import target_for
@@ -28,6 +31,7 @@ from autoselect.selection.subject import Choice
 
 # Any other option that is an integer may follow the grid, as triton-ascend's `grid_num_tiles` does.
 _COUNTING_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_WRAPPERS = ("run", "warmup", "run_unwatched", "inner", "_fn")
 _NEEDS_A_CHECK = (
     "its winner needs a check at each launch, which what `warmup` returns would not get; "
     "launch it as kernel[grid](...)"
@@ -57,12 +61,20 @@ class AsWritten:
         this_thread.as_written = self._outer
 
 
+@hidden_from_dynamo
+def run_unwatched(run: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Dynamo follows a launch that it does not know, as of a `libentry`, and would trace tuning."""
+    return run(*args, **keywords)
+
+
 def _is_tried_by_autotuner(frame: FrameType | None) -> bool:
     while frame:
         name, file = frame.f_code.co_name, frame.f_code.co_filename
         if name in ("kernel_call", "warmup") and "autotuner" in file:
             return True
-        frame = frame.f_back if name in ("run", "warmup") else None  # One for each wrapper.
+        # Each wrapper has one, and Dynamo renames it or adds its own.
+        is_a_wrapper = name in _WRAPPERS or name.startswith("torch_dynamo_resume_in_run")
+        frame = frame.f_back if is_a_wrapper else None
     return False
 
 
@@ -137,7 +149,7 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         return type(self.fn if is_wrap_triton(sys._getframe(1)) else self)
 
     def __getitem__(self, grid: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # The user's compiler takes the kernel as written.
+        if is_dynamo_compiling():  # The user's compiler takes the kernel as written.
             return self.fn[grid]
         return functools.partial(self.run, grid=grid, warmup=False)
 
@@ -161,6 +173,8 @@ class SelectedKernel(Heuristics):  # type: ignore[misc]
         return traits
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **keywords: Any) -> Any:
+        if is_dynamo_compiling() or is_dynamo_watching():
+            return run_unwatched(self.run, *args, grid=grid, warmup=warmup, **keywords)
         kernel, is_original = self.fn, steps_aside(self.fn)
         with AsWritten(self.fn):
             if warmup and not is_original:

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 # On fewer, a block that is one step takes torch less time than it takes Dynamo to enter.
 LEAST_ELEMENTS = 2**15
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
-_UNTRACED = object()
+UNTRACED = object()
+TOO_SMALL = "it is too small to pay for being captured alone"
 
 
 class Owner(Protocol):
@@ -58,64 +59,57 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, _PLAIN)
 
 
-class Entry(copies.Bound):
-    """Called in the place of a module's hooks and `forward`."""
+class Route:
+    """From the call of one module into the trace of its class. It does not hold the module."""
 
-    def __init__(self, owner: Owner, part: Part) -> None:
-        self._owner, self._part = owner, part
-        self._as_before: Callable[..., Any] = torch_internals.own_call(part.module)
+    def __init__(self, owner: Owner, path: str, is_one_step: bool) -> None:
+        self._owner, self._path, self._is_one_step = owner, path, is_one_step
         self._trace: Trace | None = None
         self._is_block = owner.options.capture == "blocks"
         #: The keyword that last brought an object. Asking about it first keeps a refusal cheap.
         self._object_keyword = ""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return self._as_before(*args, **kwargs)
-        is_watched, module = torch_internals.is_dynamo_watching(), self._part.module
-        if (twin := copies.unnoticed_twin(module)) is not None:
-            return copies.separate(twin)(*args, **kwargs)
-        if is_watched or (self._object_keyword in kwargs and self._has_that_object(kwargs)):
-            return self._as_before(*args, **kwargs)
-        try:
-            result = self._traced(module, args, kwargs)
-        except RunTheOriginal:
-            result = _UNTRACED
-        return self._as_before(*args, **kwargs) if result is _UNTRACED else result
-
-    def _traced(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def traced(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """UNTRACED if the module has not run."""
+        if self._object_keyword in kwargs and self._has_that_object(kwargs):
+            return UNTRACED
         trace, owner = self._trace, self._owner
-        # The way below costs more than a small block gains. A trace's guards ask most of the same.
-        if trace and not (
-            trace.failures or owner.pinned or modes.is_off() or is_autograd_watched()
-        ):
-            given = (trace.own, trace.compartment, module, args, kwargs)
-            if (result := torch_internals.if_traced(*given, otherwise=_UNTRACED)) is not _UNTRACED:
-                return result
-        if owner.reason_to_step_aside(args, kwargs):
-            return _UNTRACED
-        if reason := self._obstacle(args, kwargs):
+        try:
+            # The way below costs more than a small block gains. A trace's guards ask most of that.
+            if trace and not (
+                trace.failures or owner.pinned or modes.is_off() or is_autograd_watched()
+            ):
+                given = (trace.own, trace.compartment, module, args, kwargs)
+                if (
+                    result := torch_internals.if_traced(*given, otherwise=UNTRACED)
+                ) is not UNTRACED:
+                    return result
+            return self._tracing_if_needed(module, args, kwargs)
+        except RunTheOriginal:
+            return UNTRACED
+
+    def _tracing_if_needed(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._owner.reason_to_step_aside(args, kwargs):
+            return UNTRACED
+        if reason := self.obstacle(module, args, kwargs):
             if call_counts.active:
-                call_counts.skip(Place(type(module).__name__, module=self._part.path), reason)
+                call_counts.skip(Place(type(module).__name__, module=self._path), reason)
             self._trace = None
-            return _UNTRACED
-        trace = owner.trace(type(module))
-        self._trace = None if self._part.is_one_step else trace
-        return owner.run_trace(trace, module, args, kwargs, None) if trace else _UNTRACED
-
-    def move_to(self, twin: nn.Module) -> None:
-        torch_internals.redirect_call(twin, None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """As None, for a module whose own `__getstate__` does not drop it."""
-        return type(None), ()
+            return UNTRACED
+        trace = self._owner.trace(type(module))
+        self._trace = None if self._is_one_step else trace
+        return self._owner.run_trace(trace, module, args, kwargs, None) if trace else UNTRACED
 
     def _has_that_object(self, kwargs: dict[str, Any]) -> bool:
         return not (call_counts.active or _is_plain(kwargs[self._object_keyword]))
 
-    def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def obstacle(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str | None:
         # Traced apart from their model, hooks lose state that they share with it.
-        if torch_internals.has_hooks(self._part.module):
+        if torch_internals.has_hooks(module):
             return "it has hooks, so only the modules inside it are captured"
         if not self._is_block:
             return None
@@ -123,9 +117,32 @@ class Entry(copies.Bound):
         if self._object_keyword or not _is_plain(args):
             return "it is given an object, such as a cache, which would need a trace for each layer"
         sizes = (x.numel() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
-        if self._part.is_one_step and max(sizes, default=0) < LEAST_ELEMENTS:
-            return "it is too small to pay for being captured alone"
-        return None
+        return TOO_SMALL if self._is_one_step and max(sizes, default=0) < LEAST_ELEMENTS else None
+
+
+class Entry(Route, copies.Bound):
+    """Called in the place of a module's hooks and `forward`."""
+
+    def __init__(self, owner: Owner, part: Part) -> None:
+        super().__init__(owner, part.path, part.is_one_step)
+        self._module = part.module
+        self._as_before: Callable[..., Any] = torch_internals.own_call(part.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._as_before(*args, **kwargs)
+        is_watched, module = torch_internals.is_dynamo_watching(), self._module
+        if (twin := copies.unnoticed_twin(module)) is not None:
+            return copies.separate(twin)(*args, **kwargs)
+        result = UNTRACED if is_watched else self.traced(module, args, kwargs)
+        return self._as_before(*args, **kwargs) if result is UNTRACED else result
+
+    def move_to(self, twin: nn.Module) -> None:
+        torch_internals.redirect_call(twin, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As None, for a module whose own `__getstate__` does not drop it."""
+        return type(None), ()
 
 
 def parts_of(

@@ -1,4 +1,4 @@
-"""Counts calls while an `explain` block is open. Outside one, a call only looks at `active`."""
+"""Counts calls inside `explain` and `autoselect run`. Elsewhere, a call only looks at `active`."""
 
 import math
 import os
@@ -45,9 +45,19 @@ class CallCounts:
     #: Spent on tracing, compiling and tuning.
     preparing_s: float = 0.0
 
+    def add_call(self, place: Place, plan: Plan, work: float) -> None:
+        self.calls[place, plan] += 1
+        self.work[place, plan] += work
+
+    def add_skip(self, place: Place, reason: str) -> None:
+        self.skips[place, reason] += 1
+
+    def add_preparing(self, seconds: float) -> None:
+        self.preparing_s += seconds
+
 
 active: list[CallCounts] = []
-lock = threading.Lock()
+lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 _is_muted = ContextVar("is_muted", default=False)
 
@@ -70,7 +80,7 @@ def is_listening() -> bool:
 def skip(place: Place, reason: str) -> None:
     with lock:
         for counts in active if is_listening() else ():
-            counts.skips[place, reason] += 1
+            counts.add_skip(place, reason)
 
 
 def record(place: Place, plan: Plan, operands: Sequence[Any] = ()) -> None:
@@ -82,8 +92,7 @@ def record(place: Place, plan: Plan, operands: Sequence[Any] = ()) -> None:
     timed = math.prod(plan.decision.shape) if plan.decision else 0
     with lock:
         for counts in active if is_listening() else ():
-            counts.calls[place, plan] += 1
-            counts.work[place, plan] += elements / timed if elements and timed else 1.0
+            counts.add_call(place, plan, elements / timed if elements and timed else 1.0)
 
 
 @contextmanager
@@ -100,5 +109,6 @@ def preparing() -> Iterator[None]:
         with muted():
             yield
     finally:
-        for counts in listeners:
-            counts.preparing_s += time.perf_counter() - start
+        with lock:
+            for counts in listeners:
+                counts.add_preparing(time.perf_counter() - start)

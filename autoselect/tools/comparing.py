@@ -1,6 +1,7 @@
 """`compare`: what autoselect gains on a whole model or function, by the clock."""
 
 import copy
+import itertools
 import math
 import random
 import statistics
@@ -24,11 +25,12 @@ from autoselect.model.outputs import on_host, tensors_in
 from autoselect.model.snapshot import Snapshot, fresh_copy, tensors_within
 from autoselect.precision.models import relative_error
 from autoselect.runtime.op import Op
-from autoselect.tools.comparison import EAGER, OURS, Comparison, Ratio, Timing
+from autoselect.tools.comparison import EAGER, OURS, PASSES, Comparison, Ratio, Timing
 from autoselect.tools.explaining import explain
 from autoselect.tools.report.explanation import Explanation
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _BUDGET_S = 11, 41, 10.0
+# Of each pass.
+_LEAST_ROUNDS, _MOST_ROUNDS, _PASS_S = 2, 45, 1.25
 _BATCH_S = 5e-3
 _PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None))
 
@@ -118,18 +120,23 @@ class _Bench:
                 function(*args, **kwargs)
             return (self._clock() - start) / calls
 
-    def rounds(self, contestants: dict[str, _Contestant]) -> dict[str, list[float]]:
+    def passes(self, contestants: dict[str, _Contestant]) -> dict[str, list[list[float]]]:
+        """Each one's seconds per call, in each round of each pass."""
         round_s = 0.0
         for contestant in contestants.values():
             once = min(self.seconds_per_call(contestant) for _ in range(3))
             contestant.calls_per_batch = math.ceil(_BATCH_S / once) if self._shared else 1
             round_s += once * contestant.calls_per_batch
-        times: dict[str, list[float]] = {name: [] for name in contestants}
+        rounds = max(_LEAST_ROUNDS, min(_MOST_ROUNDS, int(_PASS_S / round_s)))
+        times = {name: [list[float]() for _ in range(PASSES)] for name in contestants}
         order, shuffle = list(contestants), random.Random(0).shuffle
-        for _ in range(max(_LEAST_ROUNDS, min(_MOST_ROUNDS, int(_BUDGET_S / round_s)))):
-            shuffle(order)
-            for name in order:
-                times[name].append(self.seconds_per_call(contestants[name]))
+        for number in range(PASSES):
+            # Where the inputs lie decides whether the allocator maps fresh memory for each call.
+            self._shared = self._shared and self._copy()
+            for _ in range(rounds):
+                shuffle(order)
+                for name in order:
+                    times[name][number].append(self.seconds_per_call(contestants[name]))
         return times
 
     def explained(self, contestant: _Contestant) -> Explanation:
@@ -211,12 +218,13 @@ def compare(
             raise InputError("compare needs a target that returns at least one tensor")
         first |= {name: bench.first_call(contestants[name]) for name in (OURS, *rivals)}
         with snapshot.restored_afterwards((inputs, keyword_inputs)):
-            times = bench.rounds(contestants)
+            times = bench.passes(contestants)
             has_kernels = bool(bench.explained(contestants[OURS]).regions)
             is_eager_wrapped = bool(bench.explained(contestants[EAGER]).skipped)
+    rounds = {name: [*itertools.chain(*passes)] for name, passes in times.items()}
     timings = {
-        name: Timing(statistics.median(times[name]), seconds, _largest_error(outputs, eagers))
+        name: Timing(statistics.median(rounds[name]), seconds, _largest_error(outputs, eagers))
         for name, (seconds, outputs) in first.items()
     }
     speedups = {name: Ratio.of(times[name], times[OURS]) for name in (EAGER, *rivals)}
-    return Comparison(speedups, timings, len(times[OURS]), has_kernels, is_eager_wrapped)
+    return Comparison(speedups, timings, len(rounds[OURS]), has_kernels, is_eager_wrapped)

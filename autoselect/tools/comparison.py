@@ -1,5 +1,7 @@
 """What `compare` tells."""
 
+import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +10,30 @@ from typing import NamedTuple
 from autoselect.tools.report.explanation import duration
 
 EAGER, OURS = "eager", "autoselect"
+# Student's t for 99% of a prediction from that many passes.
+PASSES, _STUDENTS_T = 8, 3.5
+_WIDE = 2
+Passes = Sequence[Sequence[float]]
 
 
 class Ratio(NamedTuple):
-    """The median of the ratios within each round, between their quartiles."""
+    """The median of the ratios within each round, and where another timing's would lie."""
 
     low: float
     median: float
     high: float
 
     @classmethod
-    def of(cls, numerators: Sequence[float], denominators: Sequence[float]) -> "Ratio":
-        ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
-        return cls(*statistics.quantiles(ratios, method="inclusive"))
+    def of(cls, numerators: Passes, denominators: Passes) -> "Ratio":
+        """Rounds that are close in time agree better than timings do, so passes are compared."""
+        passes = [
+            [a / b for a, b in zip(*pair, strict=True)]
+            for pair in zip(numerators, denominators, strict=True)
+        ]
+        low, median, high = statistics.quantiles(itertools.chain(*passes), method="inclusive")
+        spread = statistics.stdev(math.log(statistics.median(ratios)) for ratios in passes)
+        factor = math.exp(_STUDENTS_T * spread * math.sqrt(1 + 1 / PASSES))
+        return cls(min(low, median / factor), median, max(high, median * factor))
 
     @property
     def is_clear(self) -> bool:
@@ -62,6 +75,11 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = [_verdict(*pair) for pair in self.speedups.items()]
+        if any(ratio.high > _WIDE * ratio.low for ratio in self.speedups.values()):
+            lines.append(
+                "The speed changed while it was timed. The machine may be busy, or large CPU "
+                "tensors may get fresh memory in some calls and not in others."
+            )
         if not self.has_kernels:
             lines.append("No kernel of ours ran. `explain()` says why.")
         if self.is_eager_wrapped:
@@ -82,7 +100,7 @@ class Comparison:
         width = max(map(len, self.timings))
         table = [f"{name:{width}}{a:>12}{b:>12}{c:>10}".rstrip() for name, a, b, c in rows]
         method = (
-            f"Measured in {self.rounds} interleaved rounds. A range holds the middle half of them. "
-            "A first call uses what is already cached."
+            f"Measured in {self.rounds} interleaved rounds. A range is where another timing in "
+            "this process should lie. A first call uses what is already cached."
         )
         return "\n".join([*lines, "", *table, "", method])

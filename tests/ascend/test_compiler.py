@@ -131,3 +131,14 @@ def test_invented_form_is_shorter_than_any_that_was_written(op, dtype, tolerance
     shortest = min(precise, key=lambda row: len(row["instructions"]))
     arithmetic = [name for name in shortest["instructions"] if not name.startswith("vcast")]
     assert shortest["origin"] != "written" and len(arithmetic) <= most
+
+
+def test_compile_command_fails_if_every_form_of_an_op_is_rejected(tmp_path):
+    (module := tmp_path / "wrong_op.py").write_text(
+        "import torch, triton\nfrom autoselect import Op\n"
+        "gamma = Op('gamma', torch.lgamma)\n"
+        "@gamma.variant\n@triton.jit\ndef doubled(x):\n    return x + x\n"
+    )
+    options = ["--ops", "gamma", "--dtypes", "fp16", "--import", module]
+    done = cli("compile", "--target", "a3", *options, status=1)
+    assert "every form of gamma in fp16 is rejected" in done.stderr

@@ -1,6 +1,7 @@
 """triton-ascend's own libentry and libtuner, and compiled packages, on the stand-in device."""
 
 import importlib
+import sqlite3
 import sys
 
 import pytest
@@ -149,3 +150,71 @@ def test_libentry_launches_the_original_beyond_a_rewrites_limits(lib, ran, first
     assert launch(first) == (first == 0)
     starts = (16, 2**25 - 816, 32, 2**24 - 1024, 2**24)
     assert [launch(start) for start in starts] == [not first and s < 2**24 for s in starts]
+
+
+@pytest.mark.filterwarnings("ignore:warmup, rep")
+def test_libtuner_saves_what_it_has_found_under_selection(lib, kernels, ran):
+    def tuner():
+        configs = [triton.Config({"N": n}) for n in (64, 32)]
+        made = lib.libtuner(configs, [], restore_value=["x"])(kernels.power)
+        made.do_bench = lambda call, quantiles: [1.0] * len(quantiles)
+        return made
+
+    original, stored = tuner(), []
+    assert ran(autoselect(original)) == "rewritten"
+    original.store()  # Its finalizer calls this, on the object that the library made.
+    with sqlite3.connect(original.cache_path) as database:
+        stored += database.execute("SELECT config FROM power")
+    assert len(stored) == 1 and "N: 64" in stored[0][0]
+
+
+@pytest.mark.parametrize("selected", ["kernel", "package"])
+def test_what_warmup_returns_is_the_winner(kernels, ran, selected):
+    """sgl-kernel-npu's add_rmsnorm_bias.py keeps it, and launches it with no constexprs."""
+    kernel = autoselect(kernels.power) if selected == "kernel" else autoselect(kernels).power
+    x = torch.rand(64)
+    before = x.clone()
+    with explain() as seen:
+        kept = kernel.warmup(x, 64, grid=(1,))
+    assert torch.equal(x, before) and [each.subject for each in seen.regions] == ["power.warmup"]
+    kept._init_handles()
+    kept[(1, 1, 1)](x)
+    torch.testing.assert_close(x, before.exp2() / 2)
+    assert "_selected" in ran.programs[-1]
+
+
+@triton.jit
+def wrapped_around(x, n, N: tl.constexpr):
+    lanes = tl.arange(0, N).to(tl.int64)
+    tl.store(x + lanes, ((lanes + n) % 48).to(tl.float32))
+
+
+def test_warmup_gives_the_original_where_the_winner_needs_a_check_or_has_no_tensor(ran):
+    kernel = autoselect(wrapped_around)
+    with explain() as seen:
+        names = [kernel.warmup(x, 5, 64, grid=(1,)).name for x in (torch.rand(64), torch.float32)]
+    assert not decisions()[0].keeps_incumbent and not any("_selected" in name for name in names)
+    [first, second] = [each.reason for each in seen.skipped]
+    assert "needs a check at each launch" in first and second == "it is given no tensor"
+
+
+def test_autotuners_warmup_searches_none_of_its_configs(kernels, ran):
+    configs = [triton.Config({"N": n}) for n in (64, 32)]
+    tuned = triton.runtime.Autotuner(
+        kernels.power, ["x", "N"], configs, [], None, None, do_bench=len
+    )
+    assert len(autoselect(tuned).warmup(torch.rand(64), grid=(1,))) == 2 and decisions() == []
+
+
+def test_libentry_inside_a_decorated_function_is_selected_and_not_traced(lib, kernels, ran):
+    kernel = autoselect(lib.libentry()(kernels.power))
+
+    @autoselect
+    def launching(x):
+        kernel[(1,)](x, N=64)
+        return x
+
+    with explain() as seen:
+        torch.testing.assert_close(launching(torch.ones(64)), torch.ones(64))
+    assert "_selected" in ran.programs[-1]
+    assert [(each.subject, each.calls) for each in seen.regions] == [("power", 1)]

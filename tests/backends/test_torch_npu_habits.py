@@ -91,3 +91,9 @@ def test_gelu_follows_a_torch_whose_gelu_is_the_tanh_form(device):
         gradients = [torch.autograd.grad(f(leaf).sum(), leaf) for f in (autoselect(geglu), geglu)]
         assert_close(*gradients)
     assert {decision.keeps_incumbent for decision in decisions()} == {False}
+
+
+def test_gelu_is_the_erf_form_where_torchs_is_as_under_use_compatible_impl(device):
+    x = torch.linspace(-5, 5, 999)
+    assert_close(launching(device, lambda: ops.gelu(x)), 0.5 * x * (1 + torch.erf(x * 0.5**0.5)))
+    assert [decision.subject for decision in decisions()] == ["gelu"]

@@ -115,3 +115,19 @@ def test_only_the_config_that_autotune_settles_on_is_searched(library):
     package = autoselect(library(kernels=KERNELS, wrapped=WRAPPED))
     assert accelerated(submodule(package, "wrapped").tuned) == {"tuned": 1}
     assert len(decisions()) == 1
+
+
+@pytest.mark.skipif(a3.is_installed(), reason="its interpreter takes no unknown option")
+def test_option_that_follows_the_grid_starts_no_new_search(library):
+    """As `_inject_grid_num_tiles` gives it, in triton-ascend's autotuner."""
+
+    class _InternalNPUOptionInt(int):
+        pass
+
+    kernel, x = autoselect(submodule(library(kernels=KERNELS), "kernels").power), torch.rand(128)
+    for tiles in (5, 6, 7, 8):
+        kernel[(tiles,)](x, N=16, grid_num_tiles=_InternalNPUOptionInt(tiles))
+    assert len(decisions()) == 1
+    kernel[(8,)](x, N=16, grid_num_tiles=8, num_warps=8)
+    kernel[(8,)](x, N=16, grid_num_tiles=8, num_warps=2)
+    assert len(decisions()) == 3

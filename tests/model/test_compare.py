@@ -17,6 +17,11 @@ def short_batches(monkeypatch):
     monkeypatch.setattr(comparing, "_BATCH_S", 1e-4)
 
 
+@pytest.fixture(autouse=True)
+def few_rounds(monkeypatch):
+    monkeypatch.setattr(comparing, "_MOST_ROUNDS", 2)
+
+
 @pytest.mark.parametrize("decorate", [autoselect, lambda model: model])
 def test_module_inputs_and_random_state_are_left_as_they_were(decorate):
     model, x = decorate(Stateful()), torch.randn(8, 32)
@@ -40,6 +45,13 @@ def test_ratio_is_that_of_the_clock(monkeypatch):
     told = compare(lambda x: (wait(), x + 1)[1], torch.ones(3))
     assert told.speedup == pytest.approx(3) and told.timings["eager"].call_s == pytest.approx(3e-5)
     assert "is faster than eager: 3.00x" in str(told) and "No kernel of ours ran" in str(told)
+
+
+def test_range_covers_a_drift_that_no_one_pass_shows():
+    ours = [[1.0] * 9] * 8
+    assert Ratio.of([[2.0] * 9] * 8, ours) == (2, 2, 2)
+    low, median, high = Ratio.of([[2.0] * 9] * 7 + [[2.4] * 9], ours)
+    assert median == 2 and low < 1.8 and high > 2.4
 
 
 def test_rivals_are_timed_and_named():

@@ -107,7 +107,7 @@ def test_lost_race_rejection_miss_and_mode_off_are_told_apart(favour):
         return skipped.reason
 
     favour("torch")
-    assert reason(ops.tanh).startswith("torch is faster: 1000 us")
+    assert reason(ops.tanh).startswith("torch is faster: torch took 1000 us")
     assert reason(cube).startswith("the gate rejected every candidate that ran, as square")
     assert reason(ops.exp, mode="frozen") == "a frozen miss: it was never tuned"
     assert "tuned for the tolerance default" in reason(ops.tanh, mode="frozen", tolerance="strict")
@@ -146,3 +146,50 @@ def test_op_that_another_ops_tuning_has_called_is_still_counted():
         for _ in range(5):
             ops.abs(x)
     assert calls(seen)["abs"] >= 5
+
+
+class Adapter(torch.nn.Module):
+    """As PEFT's wrappers do, it answers for the model inside it."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.base_model = model
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self.base_model, name)
+
+    def forward(self, x):
+        return self.base_model(x)
+
+
+def test_paths_and_lines_are_never_ours_or_dynamos():
+    x = torch.randn(8, WIDTH)
+    with torch.no_grad():
+        [wrapped] = watched(autoselect(Adapter(Adapter(Mlp()))), x)[1].regions
+        [plain] = watched(autoselect(torch.nn.Sequential(torch.nn.GELU())), x)[1].regions
+    assert wrapped.modules == ("base_model.base_model",)
+    assert "autoselect/model" not in str(plain.location)
+
+
+def test_norm_over_a_dynamic_last_size_is_a_region():
+    def norm(x, weight):
+        return torch.nn.functional.layer_norm(x, x.shape[-1:], weight) * 2
+
+    seen = watched(autoselect(norm, dynamic=True), torch.randn(8, 40), torch.randn(40))[1]
+    assert calls(seen) == {"LayerNorm": 1} and not seen.skipped
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_profile_names_the_region(trains):
+    torch.set_grad_enabled(trains)  # The fixture puts it back.
+    model, x = autoselect(Mlp()), torch.randn(8, WIDTH)
+    model(x)
+    with torch.profiler.profile() as profile:
+        result = model(x)
+        if trains:
+            result.sum().backward()
+    names = {event.name for event in profile.events()}
+    assert "autoselect::SwiGLU" in names and ("autoselect::SwiGLUBackward" in names) == trains

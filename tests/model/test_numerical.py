@@ -285,6 +285,7 @@ def test_users_op_may_reduce_its_rows():
         lambda x: x / x.sum(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*share always runs torch")
 def test_users_op_that_depends_on_the_shape_runs_as_written(reference):
     op, x = Op("share", reference), noise(4, 5, 70).abs()
     result, seen = explained(op, x)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from autoselect import autoselect, configure, decisions, verify
+from autoselect import AutoselectWarning, autoselect, configure, decisions, verify
+from autoselect.selection.race import TimedCandidate
 from tests.model.layers import WIDTH, Mlp, Stack, calls, traces, watched
 from tests.processes import last_line, python
 
@@ -200,3 +201,25 @@ def test_inductor_is_reached_through_the_wrapper_that_torch_npu_patches(monkeypa
     selected = torch.compile(between_products, backend="autoselect", options=options)
     assert_close(selected(*given), between_products(*given))
     assert settings and all(each == {"max_fusion_size": 32} for each in settings)
+
+
+def test_disturbed_race_takes_no_region_from_the_compiler(monkeypatch):
+    monkeypatch.setattr(TimedCandidate, "is_disturbed", True)
+    seen = watched(stacked(between_products), *operands())[1]
+    assert not seen.regions and "left to aot_eager: its race met a busy machine" in reasons(seen)
+
+
+def test_compiler_that_converts_every_op_keeps_the_region_and_says_why():
+    """As `parse_node` does in torchair's fx2ge_converter.py."""
+
+    def npu(module, inputs):
+        for target in (node.target for node in module.graph.nodes):
+            if getattr(target, "namespace", "aten") != "aten":
+                raise RuntimeError(f"Ascend op converter is not implemented of: {target}")
+        return module.forward
+
+    given = operands()
+    with pytest.warns(AutoselectWarning, match="npu keeps every region.*npugraph_ex"):
+        result, seen = watched(stacked(between_products, npu), *given)
+    assert torch.equal(result, between_products(*given))
+    assert "left to npu: it turns every op into one of CANN's" in reasons(seen)

@@ -98,7 +98,7 @@ def test_launch_bound_kernel_runs_only_in_a_graph_and_both_times_are_reported(de
 
     for format in ("table", "md"):
         text = report.render([decision], format)
-        assert "1.00x (launch-bound)" in text and "in a graph: multiplied" in text
+        assert "1.00x over torch (launch-bound)" in text and "in a graph: multiplied" in text
         assert "device: 3 us, torch 6 us" in text and "eager: 25." in text
     assert "Launch-bound: in 1 of 1" in report.render([decision], "html")
     last = list(csv.DictReader(io.StringIO(report.render([decision], "csv"))))[-1]
@@ -253,3 +253,10 @@ def test_warm_makes_its_device_the_current_one(device, monkeypatch):
     monkeypatch.setattr(runner, "backend_for", lambda _: device)
     warm(halving(device), "fp32", [64], device="cpu", progress=False)
     assert (current, device.api.current) == ({INDEX}, 0)
+
+
+def test_launch_that_waits_in_the_task_queue_is_not_taken_for_device_time(device):
+    """The host is done at once, and the queue's own thread takes 1 ms to pass the launch on."""
+    timeline = device.api.timeline
+    seconds = device.stopwatch(lambda: timeline.submit(EAGER_LAUNCH, 3e-6, queue_s=1e-3))
+    assert seconds == pytest.approx(3e-6)

@@ -14,7 +14,7 @@ import pytest
 import torch
 import triton
 
-from autoselect import AutoselectWarning, Op, configure, decisions, ops, warm
+from autoselect import AutoselectWarning, Op, configure, decisions, explain, ops, warm
 from autoselect.core.errors import PostponedError
 from autoselect.runtime.dispatcher import forget_all_plans
 from autoselect.selection import exclusion, race, resolution
@@ -65,7 +65,7 @@ def test_disturbed_race_serves_its_process_and_is_raced_again_by_the_next(new_pr
 
 
 def test_machine_that_is_always_busy_stops_racing_until_it_is_warmed(new_process, monkeypatch):
-    assert [new_process(busy_clock).races for _ in range(3)] == [1, 2, 3]
+    assert [new_process(busy_clock).races for _ in range(3)] == [2, 4, 6]
     assert new_process(refusing_clock).disturbed
     monkeypatch.setattr(race, "wall_clock", scripted.clock("inverse_rsqrt"))
     [warmed] = warm("sqrt", "fp32", [1000], device="cpu", progress=False)
@@ -163,7 +163,7 @@ def test_reports_mark_it_and_keep_it_out_of_the_headline(new_process):
     both = [calm, replace(calm, size="other", speedup=1154.0, disturbed=True)]
     for format in ("table", "md", "html"):
         text = report.render(both, format)
-        assert text.count("1154.00x") == text.count("1154.00x (disturbed)") == 1
+        assert text.count("1154.00x") == text.count("1154.00x over torch (disturbed)") == 1
         assert "1 of 2 races" in text
     assert "<b>2.00x</b>best" in text and "<b>1 of 1</b>" in text
     rows = csv.DictReader(io.StringIO(report.render(both, "csv")))
@@ -188,3 +188,18 @@ def test_waiting_for_a_core_is_noticed_though_every_timing_is_alike():
         for rival in rivals:
             rival.kill(), rival.wait()
     assert candidate.is_disturbed
+
+
+def test_passing_disturbance_is_raced_again_at_once(new_process, monkeypatch):
+    races, select, calm = [], resolution.select, scripted.clock()
+    monkeypatch.setattr(resolution, "select", lambda *given: races.append(1) or select(*given))
+    decision = new_process(lambda *timed: (calm if races[1:] else busy_clock)(*timed))
+    assert (decision.disturbed, decision.speedup, decision.races) == (False, 2.0, 2)
+
+
+def test_explain_marks_it_and_keeps_it_out_of_the_saving(new_process):
+    with explain() as seen:
+        new_process(busy_clock)
+    [region] = seen.regions
+    assert region.disturbed and region.saved_us > 0 and seen.saved_us == 0
+    assert "over torch (disturbed)" in str(seen) and "leaves out 1 marked disturbed" in str(seen)

@@ -1,12 +1,13 @@
 """After an upgrade that changes the CPU kernels, a frozen process keeps what it was warmed with."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from autoselect import autoselect, configure, decisions, ops, warm
+from autoselect import AutoselectWarning, autoselect, configure, decisions, ops, warm
 from autoselect.catalogue import definition
 from autoselect.catalogue.definition import Definition
 from autoselect.precision.bounds import Bound
@@ -56,7 +57,9 @@ def test_frozen_process_runs_the_old_winners_of_ops_and_regions(place, upgraded,
     ops.tanh(x), gate(x[:99])
     old = [as_first_released(decision) for decision in decisions()]
     cache = upgraded(old, place)
-    assert not ops.tanh(x).any() and not gate(x[:99]).any(), "that variant gives 0 here"
+    told = pytest.warns(AutoselectWarning, match="old.json is stale")
+    with told if place == "bundle" else nullcontext():
+        assert not ops.tanh(x).any() and not gate(x[:99]).any(), "that variant gives 0 here"
     assert [d.id for d in decisions()] == [d.id for d in old]
     assert cache.all(Miss) == [] and len(cache.all(Decision)) == (2 if place == "cache" else 0)
 

@@ -1,3 +1,4 @@
+from autoselect.precision.gate import GATE_VERSION
 from autoselect.precision.verdict import Example
 from autoselect.selection.store.decision import Decision, Outcome
 from tests.processes import ROOT
@@ -25,7 +26,7 @@ def decision(number=0, **changes):
         "size": str(number),
         "tolerance": "default",
         "source": "0" * 32,
-        "toolchain": {"torch": "2.13.0"},
+        "toolchain": {"torch": "2.13.0", "gate": str(GATE_VERSION)},
         "shape": (number + 1,),
         "winner": "fast",
         "settings": {"threads": 2},

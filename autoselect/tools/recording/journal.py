@@ -1,27 +1,15 @@
-"""How launches get from each process of a program to the command that started it.
+"""The launches of each process, in its ledger."""
 
-Workers are often killed, so nothing waits for a process to exit. A new launch is a line in one
-file, and its counts are in another that is mapped into memory.
-"""
-
-import json
-import mmap
 import os
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from autoselect.tools.ipc import ledger, request
 from autoselect.tools.recording.description import Description, Kernel
 from autoselect.tools.recording.limit import Kept
-
-VARIABLE = "AUTOSELECT_JOURNAL"
-_LINES_A_FILE = 4096
-# The folder as it was when Triton was imported: a program may clear its environment later.
-_FOLDER = os.environ.get(VARIABLE)
 
 
 class Line(NamedTuple):
@@ -36,26 +24,12 @@ class Line(NamedTuple):
 
 class _Journal:
     def __init__(self, folder: str) -> None:
-        self._folder, self._lock, self._used = folder, threading.RLock(), _LINES_A_FILE
-        self._kept: dict[tuple[str, str], Kept[memoryview]] = defaultdict(Kept)
-        self._others: dict[tuple[str, str], memoryview] = {}
+        self._ledger, self._lock = ledger.Ledger(folder), threading.RLock()
+        self._kept: dict[tuple[str, str], Kept[Any]] = defaultdict(Kept)
+        self._others: dict[tuple[str, str], Any] = {}
 
-    def _next_files(self) -> None:
-        self._stem = Path(self._folder, f"{time.time_ns()}-{os.getpid()}")
-        with self._stem.with_suffix(".counts").open("x+b") as file:
-            file.write(bytes(16 * _LINES_A_FILE))  # A sparse file may fault on a full disk.
-            file.flush()
-            self._counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
-        self._used = 0
-
-    def _new_line(self, kernel: Kernel, launch: Description | None, likeness: str) -> memoryview:
-        """Its two counts."""
-        if self._used == _LINES_A_FILE:
-            self._next_files()
-        start, self._used = 2 * self._used, self._used + 1
-        with self._stem.with_suffix(".lines").open("a") as file:
-            file.write(f"\n{json.dumps([start, *kernel.place, launch, likeness])}")
-        return self._counts[start : start + 2]
+    def _new_line(self, kernel: Kernel, launch: Description | None, likeness: str) -> Any:
+        return self._ledger.new_entry([*kernel.place, launch, likeness])
 
     def count(self, kernel: Kernel, launch: Description | None) -> None:
         key, text = kernel.place, repr(launch)
@@ -80,16 +54,12 @@ _journals: dict[int, _Journal] = {}
 
 
 def count(kernel: Kernel, launch: Description | None) -> None:
-    if _FOLDER:
+    if folder := request.GIVEN.launches_folder:
         process = os.getpid()
-        journal = _journals.get(process) or _journals.setdefault(process, _Journal(_FOLDER))
+        journal = _journals.get(process) or _journals.setdefault(process, _Journal(folder))
         journal.count(kernel, launch)
 
 
 def read(folder: Path) -> Iterator[Line]:
-    for path in sorted(folder.glob("*.lines")):
-        counts = memoryview(path.with_suffix(".counts").read_bytes()).cast("Q")
-        for text in path.read_text().splitlines():
-            with suppress(ValueError):  # Its process was killed as it wrote.
-                start, file, name, launch, likeness = json.loads(text)
-                yield Line(file, name, launch, likeness, counts[start], counts[start + 1])
+    for _, (file, name, launch, likeness), (calls, similar_calls) in ledger.read(folder):
+        yield Line(file, name, launch, likeness, int(calls), int(similar_calls))

@@ -37,7 +37,7 @@ def _slices(seen: Explanation) -> list[_Slice]:
     if others := slices[_COLOURS:]:
         now, before = sum(s.now_us for s in others), sum(s.before_us for s in others)
         slices[_COLOURS:] = [_Slice(f"{len(others)} more", now, before, others[0].colour)]
-    rest = max(seen.run_us - seen.preparing_us - sum(s.now_us for s in slices), 0)
+    rest = max(seen.running_us - sum(s.now_us for s in slices), 0)
     return [*slices, _Slice("everything else", rest, rest, "rest")]
 
 
@@ -79,7 +79,7 @@ def _with_relative_locations(record: Any) -> Any:
     return dataclasses.replace(record, **changes)
 
 
-def _shareable(seen: Explanation) -> Explanation:
+def shareable(seen: Explanation) -> Explanation:
     skipped = [
         dataclasses.replace(_with_relative_locations(s), reason=with_relative_paths(s.reason))
         for s in seen.skipped
@@ -89,7 +89,7 @@ def _shareable(seen: Explanation) -> Explanation:
 
 
 def render(seen: Explanation, format: str) -> str:
-    seen = _shareable(seen)
+    seen = shareable(seen)
     if format == "html":
         return _as_page(seen)
     if format == "csv":

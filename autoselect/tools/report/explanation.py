@@ -143,11 +143,17 @@ class Explanation:
     skipped: list[Skipped] = field(default_factory=list)
     run_us: float = 0.0
     preparing_us: float = 0.0
+    #: Under `autoselect run`. Every time but `run_us` is their sum.
+    processes: int = 1
 
     @property
     def saved_us(self) -> float:
         """An estimate."""
         return sum(region.saved_us for region in self.regions if not region.disturbed)
+
+    @property
+    def running_us(self) -> float:
+        return self.run_us * self.processes - self.preparing_us
 
     def __str__(self) -> str:
         return terminal.of_tables(tables(self), summary(self))
@@ -155,19 +161,20 @@ class Explanation:
 
 def fill(seen: Explanation, counts: CallCounts, seconds: float) -> None:
     seen.regions, seen.skipped = _accelerated(counts), _skipped(counts)
-    seen.run_us, seen.preparing_us = seconds * 1e6, min(counts.preparing_s, seconds) * 1e6
+    seen.run_us = seconds * 1e6
+    seen.preparing_us = min(counts.preparing_s, seconds * seen.processes) * 1e6
 
 
 def summary(seen: Explanation) -> list[str]:
     if not seen.run_us:
         return ["The explanation is ready once its `with` block has ended."]
-    running = seen.run_us - seen.preparing_us
     took = f"The run took {duration(seen.run_us)}"
     if seen.preparing_us:
-        took += f", of which {duration(seen.preparing_us)} went into tracing, compiling and tuning"
+        part = ", of which" if seen.processes == 1 else f". Over its {seen.processes} processes,"
+        took += f"{part} {duration(seen.preparing_us)} went into tracing, compiling and tuning"
     if not seen.regions:
         return [f"{took}.", "No kernel of ours ran." if seen.skipped else NOTHING]
-    share = seen.saved_us / max(running + seen.saved_us, 1)
+    share = seen.saved_us / max(seen.running_us + seen.saved_us, 1)
     saved = f"Estimated saving: {duration(seen.saved_us)}, or {share:.1%} of the unaccelerated time"
     count = sum(region.disturbed for region in seen.regions)
     left_out = f"That leaves out {count} marked disturbed, whose races met a busy machine."

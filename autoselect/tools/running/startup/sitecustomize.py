@@ -1,7 +1,7 @@
 """Python imports this first in each process of a program that `autoselect run` has started.
 
-It only waits for the program to import Triton. Until then it loads nothing that the program might
-want to configure, or to replace with a module of its own.
+It waits for the program to import torch or Triton. Until then it loads nothing that the program
+might want to configure, or to replace with a module of its own.
 """
 
 from __future__ import annotations  # A child process may be an older Python.
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 # pathlib would import a dozen modules.
 _HERE = os.path.dirname(__file__)  # noqa: PTH120
 _ROOT = _HERE.rsplit(os.sep, 4)[0]
-_WATCHED = ("triton.runtime.jit", "triton.runtime.interpreter", "autoselect.kernel.selected")
+_WATCHED = (
+    *("torch", "torch._dynamo", "triton.runtime.jit", "triton.runtime.interpreter"),
+    *("autoselect.kernel.selected", "autoselect.runtime.call_counts"),
+)
 
 
 def _hooks() -> Any:
@@ -27,7 +30,7 @@ def _hooks() -> Any:
         spec: Any = machinery.PathFinder.find_spec("autoselect", [_ROOT])
         sys.modules["autoselect"] = package = util.module_from_spec(spec)
         spec.loader.exec_module(package)
-    return import_module("autoselect.tools.recording.hooks")
+    return import_module("autoselect.tools.running.hooks")
 
 
 class _Loader:
@@ -42,7 +45,7 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        with suppress(Exception):  # The program then runs unrecorded.
+        with suppress(Exception):  # The program then runs without us.
             _hooks().install(module)
 
 

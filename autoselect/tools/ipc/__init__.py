@@ -1,0 +1,1 @@
+"""What passes between `autoselect run` and the processes of its program."""

@@ -1,0 +1,1 @@
+"""`autoselect run`: reaching into every process of an unedited program."""

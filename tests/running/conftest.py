@@ -1,0 +1,1 @@
+from tests.recording.conftest import in_a_folder  # noqa: F401
