@@ -16,3 +16,5 @@ class Implementation:
     #: Whether people would call it instead of torch. A winner is then timed against it even if the
     #: gate has rejected it.
     is_vendors: bool = False
+    #: It takes the arguments too, and gives a reason for rejection that no probe is sure to show.
+    flaw: Callable[..., str | None] = lambda *arguments: None

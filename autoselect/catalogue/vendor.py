@@ -15,6 +15,7 @@ from autoselect.catalogue.implementation import Implementation
 #: By the name of a built-in op, or of a layer in region/layers.py.
 BY_NAME: dict[str, Implementation] = {}
 _MOST_DIMENSIONS = 8
+_FILL = -10000
 
 
 def _npu() -> Any:
@@ -22,14 +23,16 @@ def _npu() -> Any:
     return sys.modules["torch_npu"]
 
 
-def _implements(layer: str, name: str, when: Callable[..., bool]) -> Callable[[Any], None]:
+def _implements(
+    layer: str, name: str, when: Callable[..., bool], **more: Any
+) -> Callable[[Any], None]:
     def accepts(*arguments: Any) -> bool:
         floats = [x for x in arguments if torch.is_tensor(x) and x.is_floating_point()]
         is_plain = all(x.dim() <= _MOST_DIMENSIONS and x.dtype == floats[0].dtype for x in floats)
         return hasattr(_npu(), name) and is_plain and when(*arguments)
 
     def register(function: Callable[..., Any]) -> None:
-        BY_NAME[layer] = Implementation(name, function, "npu", accepts, is_vendors=True)
+        BY_NAME[layer] = Implementation(name, function, "npu", accepts, is_vendors=True, **more)
 
     return register
 
@@ -91,14 +94,18 @@ def _gelu_tanh(x: Tensor) -> Any:
     return _npu().npu_gelu(x, approximate="tanh")
 
 
-def _are_scores(x: Any, mask: Tensor, scale: Any, mask_keeps: bool) -> bool:
+def _are_scores(x: Any, mask: Tensor, scale: Any, mask_keeps: bool, fill: float) -> bool:
     if not torch.is_tensor(x) or torch.is_tensor(scale) or x.dim() != 4:
         return False
     has_whole_tiles = all(size % 32 == 0 and size <= 4096 for size in x.shape[-2:])
     return has_whole_tiles and torch.broadcast_shapes(x.shape, mask.shape) == x.shape
 
 
-@_implements("masked_softmax", "npu_scaled_masked_softmax", _are_scores)
-def _masked_softmax(x: Tensor, mask: Tensor, scale: float, mask_keeps: bool) -> Any:
-    """It fills with -10000, so the gate rejects it where the code's own fill differs."""
+def _other_fill(x: Tensor, mask: Tensor, scale: float, mask_keeps: bool, fill: float) -> str | None:
+    """A row whose scores all lie below the fill would give its weight to the masked places."""
+    return None if fill == _FILL else f"it fills with {_FILL}, and the code with another number"
+
+
+@_implements("masked_softmax", "npu_scaled_masked_softmax", _are_scores, flaw=_other_fill)
+def _masked_softmax(x: Tensor, mask: Tensor, scale: float, mask_keeps: bool, fill: float) -> Any:
     return _npu().npu_scaled_masked_softmax(x, ~mask if mask_keeps else mask, scale)

@@ -111,6 +111,20 @@ def _autograd_function(name: str) -> Callable[..., Tensor]:
     return kind.apply  # type: ignore[no-any-return]
 
 
+def _own_share(grad: Tensor | None) -> Tensor | None:
+    """Where the original gives the gradient, the function's backward pass still runs, on zeros."""
+    if grad is None:
+        return None
+    return torch.zeros_like(grad) if torch.is_grad_enabled() else grad.contiguous()
+
+
+def _watched(operand: Any) -> Any:
+    if not (torch.is_tensor(operand) and operand.requires_grad):
+        return operand
+    (view := operand.view_as(operand)).register_hook(_own_share)
+    return view
+
+
 def with_second_derivative(
     run: Function, region: Region, spec: OutputSpec, operands: Sequence[Any]
 ) -> Function:
@@ -135,6 +149,6 @@ def with_second_derivative(
 
     def differentiable(*given: Any) -> Tensor:
         held = [x.clone() if k in copied else x for k, x in enumerate(given)]
-        return passed_on(*held, run(*held))
+        return passed_on(*held, run(*map(_watched, held)))
 
     return differentiable

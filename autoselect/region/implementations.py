@@ -33,6 +33,9 @@ class Applied:
         when = self.implementation.when
         return when is None or bool(when(*self._given(operands)))
 
+    def flaw(self, operands: Sequence[Any]) -> str | None:
+        return self.implementation.flaw(*self._given(operands))
+
     def __call__(self, *operands: Any) -> Any:
         """Ops run torch inside it, or one that calls its own op would never end."""
         token = modes.wants_originals.set(True)

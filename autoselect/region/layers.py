@@ -82,7 +82,7 @@ def _masked_softmaxes(root: Node) -> Iterator[tuple[Any, ...]]:
         mask, branches = mask.args[0], branches[::-1]
     for mask_keeps, (fill, scores) in ((False, branches), (True, branches[::-1])):
         if fill.op == "const" and fill.value <= _HIGHEST_FILL:
-            yield from ((x, mask, scale, mask_keeps) for x, scale in _scaled(scores))
+            yield from ((x, mask, scale, mask_keeps, fill) for x, scale in _scaled(scores))
 
 
 def _readings(root: Node) -> Iterator[Layer]:

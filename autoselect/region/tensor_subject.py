@@ -145,11 +145,12 @@ class TensorSubject(Subject[BuiltKernel]):
         ):
             raise PostponedError("there is not enough free memory")
         self.timed_part, self.trial_layout = part, layout
-        positive = not self._takes_negatives(part)
-        self.trial_operands = [
-            trial_data.noise_like(x, seed, positive, self.domain) for seed, x in enumerate(part)
-        ]
+        self.trial_operands = self.noise_like(part)
         return layout.shape
+
+    def noise_like(self, operands: Sequence[Any]) -> list[Argument]:
+        positive = not self._takes_negatives(operands)
+        return [trial_data.noise_like(x, k, positive, self.domain) for k, x in enumerate(operands)]
 
     def _takes_negatives(self, operands: Sequence[Any]) -> bool:
         """They would time the NaN path of a logarithm, or cancel in a sum."""

@@ -1,7 +1,7 @@
 """An op or a region whose candidates include implementations, beside its kernels.
 
 We cannot read an implementation's code. So no verdict on it is stored: each process gates it again,
-and checks it on the caller's data at each new shape.
+and checks it at each new shape and stride.
 """
 
 import functools
@@ -18,12 +18,12 @@ from autoselect.core.autograd import own_autograd
 from autoselect.core.calls import Function, as_results
 from autoselect.core.errors import UnsupportedError, warn_once
 from autoselect.formula.fingerprint import callable_digest
-from autoselect.precision import trial_data
 from autoselect.precision.gate import Oracle, gate
 from autoselect.precision.op_rule import OpRule
 from autoselect.precision.verdict import Verdict, without_values, worst_of
 from autoselect.region.differentiable import with_second_derivative
 from autoselect.region.dry_run import DryRuns, OutputSpec
+from autoselect.region.implementation_checks import verdict_at
 from autoselect.region.implementations import Applied, applicable
 from autoselect.region.tensor_subject import TensorSubject
 from autoselect.selection.recipe import Candidate, Pick
@@ -66,6 +66,16 @@ def _with_strides(run: Function, wanted: OutputSpec, layout: Layout) -> Function
         return tuple(results) if results[1:] else results[0]
 
     return copied
+
+
+def _detached(run: Function) -> Function:
+    """Eager's result is no view, and needs no gradient for a weight that the function holds."""
+
+    def detached(*operands: Any) -> Any:
+        results: Any = run(*operands)
+        return tuple(map(Tensor.detach, results)) if type(results) is tuple else results.detach()
+
+    return detached
 
 
 class WithImplementations(Subject[Any]):
@@ -116,7 +126,8 @@ class WithImplementations(Subject[Any]):
         if not results[0].requires_grad:
             raise UnsupportedError("it has no gradient")
         wanted = [leaves[k] for k in kernels.wanted]
-        found = torch.autograd.grad(results[0], wanted, grad.to(results[0]), materialize_grads=True)
+        incoming = grad.to(results[0], copy=True)
+        found = torch.autograd.grad(results[0], wanted, incoming, materialize_grads=True)
         return [results[0].detach(), *found]
 
     def _oracles_on_probes(self) -> Iterable[Oracle]:
@@ -128,6 +139,8 @@ class WithImplementations(Subject[Any]):
 
     def _gate_implementation(self, built: BuiltImplementation) -> Verdict:
         kernels, run = self.kernels, functools.partial(self._results_for, built.applied)
+        if flaw := built.applied.flaw(kernels.operands):
+            return Verdict(None, flaw)
         verdict = gate(run, self._oracles_on_probes())
         if kernels.rule.scalars_used(kernels.operands, kernels.layout):
             verdict = without_values(verdict)
@@ -150,18 +163,11 @@ class WithImplementations(Subject[Any]):
             return self.gate(built, settings)
         return self.kernels.gate_for_caller(built, settings)
 
-    def _verdict_at(self, applied: Applied, operands: Sequence[Any], layout: Layout) -> Verdict:
-        with torch.no_grad():
-            first, second = (as_results(applied(*operands)) for _ in range(2))
-        if any(map(trial_data.overlap, first, second)):
-            return Verdict(None, "it returns the same memory each time")
-        return self.kernels.judge_sample(operands, layout, second)
-
     def confirm(self, built: Any, settings: LaunchSettings) -> Verdict:
         kernels = self.kernels
         if not isinstance(built, BuiltImplementation):
             return kernels.confirm(built, settings)
-        return self._verdict_at(built.applied, kernels.trial_operands, kernels.trial_layout)
+        return verdict_at(built.applied, kernels, kernels.trial_operands, kernels.trial_layout)
 
     def _as_the_original(
         self, applied: Applied, operands: Sequence[Any], layout: Layout
@@ -178,14 +184,14 @@ class WithImplementations(Subject[Any]):
         is_reordered = [x.strides for x in own.results] != [x.strides for x in wanted.results]
         if is_reordered or (own.saves_result and not wanted.saves_result):
             run = _with_strides(run, wanted, layout)
-        return with_second_derivative(run, region, wanted, operands) if trains else run
+        return with_second_derivative(run, region, wanted, operands) if trains else _detached(run)
 
     def function(self, built: BuiltImplementation) -> Function:
         """What calls like this one run. Raises UnsupportedError if they must not."""
         name, (operands, layout) = built.candidate.name, (self.operands, self.kernels.layout)
         try:
             run = self._as_the_original(built.applied, operands, layout)
-            if reason := self._verdict_at(built.applied, operands, layout).reason:
+            if reason := verdict_at(built.applied, self.kernels, operands, layout).reason:
                 raise UnsupportedError(reason)
         except UnsupportedError as error:
             message = f"{name} is not used for some shapes or strides, where {error}"

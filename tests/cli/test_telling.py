@@ -43,7 +43,11 @@ def test_stale_decisions_are_marked_and_left_out_of_the_headline(tuned, cache_di
         with_toolchain(tuned, torch="1.13.1"),
         replace(tuned, source="0" * 32),
     ]
-    still_good = [tuned, with_toolchain(tuned, threads="96")]
+    with_users = (*tuned.candidates, Outcome("users_own", "slower", origin="written"))
+    still_good = [
+        with_toolchain(tuned, threads="96"),
+        replace(tuned, source="1" * 32, candidates=with_users),
+    ]
     DiskCache(cache_dir).put({each.id: each for each in (*stale, *still_good)})
     table = cli("report").stdout
     assert table.count("(stale)") == 3 and "Stale: 3 of 5" in table

@@ -83,6 +83,7 @@ def test_vendors_gradient_trains_and_eager_gives_the_second_derivative(calls, fa
     selected = autoselect(function)
     assert called_by(calls, selected, *given)[1] == [name]
     assert_close(derivatives(selected), derivatives(function), rtol=1e-4, atol=1e-4)
+    assert all(slope.is_contiguous() for slope in derivatives(selected)[0])
 
 
 def test_kernel_that_wins_is_reported_over_the_vendors_op(calls, favour):
@@ -101,9 +102,10 @@ def test_kernel_that_only_ties_with_the_vendors_op_does_not_win(calls):
     assert decisions()[0].winner == "npu_rms_norm"
 
 
-def test_rejected_vendors_op_is_still_the_baseline(calls, favour):
+@pytest.mark.parametrize("fill", [-torch.inf, -1e9])
+def test_rejected_vendors_op_is_still_the_baseline(calls, favour, fill):
     favour("npu_scaled_masked_softmax")
-    autoselect(lambda x, mask: scores(x, mask, -torch.inf))(*operands([SCORES, MASK]))
+    autoselect(lambda x, mask: scores(x, mask, fill), dynamic=False)(*operands([SCORES, MASK]))
     [decision] = decisions()
     assert decision.outcome("npu_scaled_masked_softmax").status == "rejected"
     assert (decision.baseline, decision.speedup_over_baseline) == (

@@ -1,5 +1,6 @@
 """A torch function in the gate and the race."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,7 +89,36 @@ def test_one_that_is_wrong_only_for_other_strides_is_not_used_for_them():
     x = torch.randn(8, 9)
     serves(calls, lambda: ops.tanh(x))
     with pytest.warns(AutoselectWarning, match="mine is not used for some shapes or strides"):
-        assert_close(ops.tanh(x.T), x.T.tanh())
+        ops.tanh(torch.zeros(8, 9).T)
+    assert_close(ops.tanh(x.T), x.T.tanh())
+
+
+def test_write_through_a_pointer_is_noticed():
+    def through_numpy(x):
+        np.abs(x.numpy(), out=x.numpy())
+        return x.cos()
+
+    registered(ops.cos, through_numpy)
+    ops.cos(x := -torch.ones(9))
+    assert x.max() < 0 and "writes into an argument" in decisions()[0].outcome("mine").reason
+
+
+def test_result_is_no_view_and_needs_no_gradient_of_its_own():
+    one = torch.ones((), requires_grad=True)
+    calls = registered(ops.exp, lambda x: (x.reshape(-1).exp() * one).view(x.shape))
+    result = serves(calls, lambda: ops.exp(torch.randn(3, 4)))
+    assert not result.requires_grad and result.detach_() is result
+
+
+def test_number_that_it_ignores_cannot_change_later():
+    def norm(x, weight, eps):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
+
+    registered(ops.rms_norm, lambda x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, 1e-6))
+    selected, given = autoselect(norm, dynamic=True), (torch.randn(8, 24), torch.randn(24))
+    for eps in (1e-6, 1.0):
+        assert_close(selected(*given, eps), norm(*given, eps))
+    assert "other values of a number" in decisions()[0].outcome("mine").reason
 
 
 def test_result_gets_the_strides_that_torch_gives():
@@ -141,27 +171,49 @@ def test_it_serves_a_users_op_that_cannot_be_traced_also_in_decorated_code():
     assert_close(serves(calls, lambda: selected(x)), torch.special.i0e(x))
 
 
-class HalfTheSlope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.tanh()
+def with_backward(forward, backward):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
 
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * (1 - ctx.saved_tensors[0].tanh() ** 2) / 2
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(grad, *ctx.saved_tensors)
+
+    return Function.apply
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [(HalfTheSlope.apply, "in its gradient"), (lambda x: x.detach().tanh(), "has no gradient")],
-)
-def test_wrong_or_absent_gradient_keeps_it_out_of_training_alone(function, reason):
-    calls, x = registered(ops.tanh, function), torch.randn(99)
-    serves(calls, lambda: ops.tanh(x))
-    [slope] = torch.autograd.grad(ops.tanh(x.requires_grad_()).sum(), x)
-    assert_close(slope, 1 - x.tanh() ** 2)
+def as_if_dense(x):
+    return x.as_strided((x.numel(),), (1,)).view(x.shape)
+
+
+BAD_GRADIENTS = {
+    "in its gradient": with_backward(torch.sin, lambda grad, x: grad * x.cos() / 2),
+    "has no gradient": lambda x: x.detach().sin(),
+    "is not the original's": with_backward(torch.sin, lambda grad, x: grad * as_if_dense(x).cos()),
+    "it raises RuntimeError": with_backward(
+        torch.sin, lambda g, x: g * x.view(-1).cos().view_as(g)
+    ),
+    "overwrites the incoming": with_backward(torch.sin, lambda grad, x: grad.mul_(x.cos())),
+}
+
+
+@pytest.mark.parametrize("reason", BAD_GRADIENTS)
+def test_wrong_or_absent_gradient_keeps_it_out_of_training_alone(reason):
+    calls, x = registered(ops.sin, BAD_GRADIENTS[reason]), torch.randn(8, 9).T
+    serves(calls, lambda: ops.sin(x))
+    [slope] = torch.autograd.grad(ops.sin(x.requires_grad_()) + x, x, torch.ones(9, 8))
+    assert_close(slope, x.cos() + 1)
     assert reason in decisions()[1].outcome("mine").reason
+
+
+def test_its_backward_pass_adds_nothing_to_a_gradient_that_is_differentiated_again():
+    calls = registered(ops.sqrt, with_backward(torch.sqrt, lambda grad, x: grad / (2 * x.sqrt())))
+    x = torch.tensor([0.0, 4.0], requires_grad=True)
+    result = serves(calls, lambda: ops.sqrt(x))
+    assert torch.autograd.grad(result.sum(), x, create_graph=True)[0].tolist() == [torch.inf, 0.25]
 
 
 def test_operand_that_only_it_saves_may_be_overwritten_and_checkpoints_work():

@@ -5,13 +5,21 @@ from contextlib import suppress
 from dataclasses import replace
 
 from autoselect.backends.protocol import Backend
+from autoselect.catalogue.definition import Definition
 from autoselect.catalogue.registry import BUILT_IN
 from autoselect.precision.gate import GATE_VERSION
 from autoselect.selection import fit
+from autoselect.selection.recipe import IN_HALF, LOOKUP
 from autoselect.selection.store.decision import Decision
 
 # A process chooses these, or they are the machine's own. The rest of a toolchain is installed.
 _NOT_VERSIONS = ("threads", "instructions", "overflow", "fp_fusion", "gate")
+
+
+def _has_users_variant(decision: Decision, op: Definition) -> bool:
+    """This process need not have imported it."""
+    written = (c.name for c in decision.candidates[1:] if c.origin == "written")
+    return any(name.removesuffix(IN_HALF) not in (*op.variants, LOOKUP.name) for name in written)
 
 
 def _reason(decision: Decision, backends: Mapping[str, Backend]) -> str | None:
@@ -20,7 +28,8 @@ def _reason(decision: Decision, backends: Mapping[str, Backend]) -> str | None:
         return "had other precision checks"
     if decision.kind == "op" and decision.subject in BUILT_IN and not of_users_ops:
         with suppress(ImportError):  # Its variants need Triton.
-            if decision.source != BUILT_IN[decision.subject].source_digest:
+            op = BUILT_IN[decision.subject]
+            if decision.source != op.source_digest and not _has_users_variant(decision, op):
                 return "had other variants"
     here = backends[decision.device].toolchain() if decision.device in backends else {}
     if here.get("instructions") != decision.toolchain.get("instructions"):
