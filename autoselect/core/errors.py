@@ -1,6 +1,7 @@
 """The failures that the package tells apart, and how they are put into words and warnings."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -63,10 +64,14 @@ class AutoselectWarning(UserWarning):
 
 
 _warned: set[str] = set()
+obeys_filters = True
 
 
 def warn_once(topic: str, message: str) -> None:
     """Once in a process, for each topic."""
     if topic not in _warned:
         _warned.add(topic)
-        warnings.warn(f"autoselect: {message}", AutoselectWarning, stacklevel=2)
+        if obeys_filters:
+            warnings.warn(f"autoselect: {message}", AutoselectWarning, stacklevel=2)
+        else:
+            print(f"autoselect: {message}", file=sys.stderr)

@@ -159,6 +159,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any(map(vars(module).get, _HOOKS)) or bool(_has_global_hooks())
 
 
+def has_children(module: torch.nn.Module) -> bool:
+    return bool(vars(module).get("_modules"))
+
+
+def overrides_its_call(module: torch.nn.Module) -> bool:
+    """Between `__call__` and `forward`."""
+    own, torchs = (getattr(kind, "_call_impl", None) for kind in (type(module), torch.nn.Module))
+    return own is not torchs
+
+
 _set_frame_hook = find("torch:_C._dynamo.eval_frame.set_eval_frame", otherwise=lambda _: True)
 _set_compartment = find(
     "torch:_C._dynamo.eval_frame.set_eval_frame_isolate_recompiles_id", otherwise=abs

@@ -36,6 +36,8 @@ _SETTINGS = {
     "suppress_errors": False,  # Dynamo would log pages. They are caught here.
     "skip_nnmodule_hook_guards": False,  # A hook added after the first call must still run.
     "rewrite_assert_with_torch_assert": False,  # It would raise RuntimeError.
+    "trace_numpy": False,  # It would compute in float32, and turn scalars into arrays.
+    "invalidate_compile_context_weakrefs": True,  # They would make `swap_tensors` raise.
     "record_runtime_overhead": False,  # Its profiler marks are a fifth of a call's cost.
     "automatic_dynamic_local_pgo": False,  # Our size history must not replace a stored one.
     "automatic_dynamic_remote_pgo": False,

@@ -40,7 +40,8 @@ class Trace:
         #: Where Dynamo could not capture, and why.
         self.failures: Counter[tuple[Place, str]] = Counter()
         if dynamo := torch_internals.dynamo():
-            context = dynamo.optimize(backend, dynamic=options.dynamic)
+            with dynamo_internals.keeping_validation():
+                context = dynamo.optimize(backend, dynamic=options.dynamic)
             if hasattr(context, "callback"):  # It has none under TORCHDYNAMO_DISABLE.
                 context.callback = self._converter = Converter(
                     context.callback, options, code, name

@@ -176,6 +176,44 @@ def _float_arguments_as_symbols(wrap: Callable[..., Any]) -> Callable[..., Any]:
     return wrap_float
 
 
+def _break_graph(title: str) -> None:
+    unimplemented = find(
+        "torch._dynamo.exc:unimplemented_v2", "torch._dynamo.exc:unimplemented", otherwise=None
+    )
+    unimplemented(gb_type=title, context="", explanation="it runs as written", hints=[])
+
+
+def _respecting_wrappers(has_compiler: bool, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo looks through `functools.cache`, and through the program's own `torch.compile`."""
+
+    def respect(variable: Any, *arguments: Any, **keywords: Any) -> Any:
+        wrapper = variable.wrapper_obj
+        if torch_internals.is_compiled(wrapper) and not has_compiler:
+            _break_graph("A function that you have compiled")
+        result = call(variable, *arguments, **keywords)
+        if hasattr(wrapper, "cache_info"):
+            file = getattr(getattr(wrapper.__wrapped__, "__code__", None), "co_filename", "")
+            # Libraries ask such questions as whether a package is installed.
+            is_a_question = "-packages/" in file and result.is_python_constant()
+            if not (is_a_question or file.startswith(LIBRARIES)):
+                _break_graph("A function with a cache")
+        return result
+
+    return respect
+
+
+@contextmanager
+def keeping_validation() -> Iterator[None]:
+    """Dynamo's first use switches off the checks of `torch.distributions` in the process."""
+    distribution = torch.distributions.Distribution
+    validates = distribution._validate_args
+    yield
+    if distribution._validate_args != validates:
+        distribution.set_default_validate_args(validates)
+        # So that the program's own `torch.compile` still does that.
+        find("torch._dynamo.eval_frame:TorchPatcher.patch.cache_clear", otherwise=bool)()
+
+
 def _showing_ops_to(see: Callable[..., None], dispatch: Callable[..., Any]) -> Callable[..., Any]:
     tracing = threading.get_ident()
 
@@ -243,6 +281,11 @@ def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool)
         ("torch:_C._dynamo.guards.GuardManager", "add_tensor_match_guard", _refusing_nested),
         (f"{_VARIABLES}:TorchInGraphFunctionVariable", "call_function", _keeping_fast_paths),
         (f"{_VARIABLES}.builder:VariableBuilder", "wrap_symfloat", _float_arguments_as_symbols),
+        (
+            f"{_VARIABLES}.functions:WrapperUserFunctionVariable",
+            "call_function",
+            functools.partial(_respecting_wrappers, has_compiler),
+        ),
         ("torch._dynamo.pgo", "_CODE_STATE", lambda _: sizes),
         ("torch._dynamo.utils", "warn_once", _for_other_threads_only),
     ]

@@ -91,7 +91,8 @@ class Route:
     def _tracing_if_needed(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self._owner.reason_to_step_aside(args, kwargs):
+        if reason := self._owner.reason_to_step_aside(args, kwargs):
+            self.tell_stepping_aside(module, reason)
             return UNTRACED
         if reason := self.obstacle(module, args, kwargs):
             if call_counts.active:
@@ -102,6 +103,9 @@ class Route:
         self._trace = None if self._is_one_step else trace
         return self._owner.run_trace(trace, module, args, kwargs, None) if trace else UNTRACED
 
+    def tell_stepping_aside(self, module: nn.Module, reason: str) -> None:
+        """A decorated model has told it already."""
+
     def _has_that_object(self, kwargs: dict[str, Any]) -> bool:
         return not (call_counts.active or _is_plain(kwargs[self._object_keyword]))
 
@@ -111,6 +115,8 @@ class Route:
         # Traced apart from their model, hooks lose state that they share with it.
         if torch_internals.has_hooks(module):
             return "it has hooks, so only the modules inside it are captured"
+        if torch_internals.overrides_its_call(module):
+            return "its class changes how it is called, so only the modules inside it are captured"
         if not self._is_block:
             return None
         self._object_keyword = next((name for name in kwargs if not _is_plain(kwargs[name])), "")

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from autoselect import autoselect
+from autoselect.model import everywhere, submodules
 from autoselect.tools.ipc.request import Request
 from autoselect.tools.running import hooks
 from tests.model.conftest import fresh_dynamo, only_the_winner_is_built  # noqa: F401
@@ -25,6 +26,8 @@ def hook(monkeypatch):
     def install(**options):
         monkeypatch.setattr(hooks, "GIVEN", Request(options=options))
         monkeypatch.setattr(nn.Module, "__call__", TORCHS_CALL)
+        for module in (everywhere, submodules):
+            monkeypatch.setattr(module, "LEAST_ELEMENTS", 64)
         hooks._module_caller.cache_clear()
         hooks.install(torch)
 
@@ -82,8 +85,9 @@ def test_small_loss_and_a_module_without_tensors_are_not_traced(hook):
 
     hook()
     assert watched(Greeting(), "you")[0] == "hello, you"
-    [skipped] = watched(nn.BCEWithLogitsLoss(), torch.randn(9), torch.rand(9))[1].skipped
-    assert "too small" in skipped.reason
+    assert not watched(nn.BCEWithLogitsLoss(), torch.randn(9), torch.rand(9))[1].regions
+    seen = watched(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(4))[1]
+    assert not seen.regions and "too small" in seen.skipped[0].reason
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -95,3 +99,51 @@ def test_checkpointed_training_has_eagers_gradients(hook, is_reentrant):
     seen = watched(lambda: checkpoint(model, x, use_reentrant=is_reentrant).sum().backward())[1]
     assert calls(seen) == {"SwiGLU": 2}
     assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+
+
+def test_compiled_part_of_a_plain_model_still_runs_compiled(hook):
+    runs = []
+
+    def backend(graph, inputs):
+        return lambda *given: runs.append(1) or graph.forward(*given)
+
+    hook()
+    model = nn.Sequential(torch.compile(Mlp(), backend=backend), Mlp())
+    assert calls(watched(model, torch.randn(8, WIDTH))[1]) == {"SwiGLU": 1} and runs == [1]
+
+
+ODDITIES = {
+    "modules": {"modules": []},
+    "parameters": {"parameters": {}},
+    "eq": {"__eq__": lambda self, other: self is other},
+    "getattr": {"__getattr__": lambda self, name: self._modules[name]},
+    "call": {"_call_impl": lambda self, x: Mlp._call_impl(self, x) + 1},
+}
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_odd_module_does_what_it_does_without_us(hook, oddity):
+    model, x = type("Odd", (Mlp,), ODDITIES[oddity])(), torch.randn(8, WIDTH)
+    expected = model(x)
+    hook()
+    assert_close(model(x), expected)
+
+
+def test_patch_of_every_call_sees_every_call(hook):
+    hook()
+    model, x, seen, ours = Mlp(), torch.randn(8, WIDTH), [], nn.Module.__call__
+    model(x)
+    nn.Module.__call__ = lambda module, x: seen.append(module) or ours(module, x)
+    model(x)
+    assert len(seen) == 4
+
+
+def test_graph_break_is_not_counted_for_another_module_of_its_class(hook):
+    class Breaking(Mlp):
+        def forward(self, x):
+            return super().forward(x) * float(x.sum())
+
+    hook()
+    x = torch.randn(8, WIDTH)
+    assert watched(nn.Sequential(Breaking()), x)[1].skipped
+    assert not watched(nn.Sequential(Mlp()), x)[1].skipped

@@ -42,7 +42,7 @@ def train(steps, wrap=lambda model: model):
     wrapped, optimiser = wrap(model), torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(steps):
         optimiser.zero_grad()
-        wrapped(torch.randn(8, 16)).square().mean().backward()
+        wrapped(torch.randn(2048, 16)).square().mean().backward()
         optimiser.step()
     return model
 """
@@ -133,9 +133,9 @@ def test_kernels_of_the_named_packages_are_selected_inside_a_module_too():
             library.power[(1,)](x, N=16)
             return super().forward(x)
 
-    library.power[(1,)](x := torch.ones(16) * 2, N=16)
+    library.power[(1,)](x := torch.full((2048, 16), 2.0), N=16)
     Launching(16, 16)(x)
-    assert torch.allclose(x, torch.ones(16) * 2)
+    assert torch.allclose(x, torch.tensor(2.0))
     """)
     done = run("--packages", "library,libary", "-o", "r.json", "program.py")
     assert calls_in("r.json") == ({"power": 2}, 1)
@@ -169,3 +169,17 @@ def test_bad_option_is_refused_before_the_program_runs(words, cause):
     Path("notes.md").write_text("mine")
     assert cause in commands.cli("run", *words, "program.py", status=2).stderr
     assert not Path("ran").exists() and Path("notes.md").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_script_beside_the_program_is_not_run_for_having_a_standard_name():
+    write("print('mine')", "", "profile.py")
+    write("Gated(16, 16)(torch.randn(2048, 16)); print('called'); import profile")
+    done = run("program.py")
+    assert done.stdout == "called\nmine\n" and "accelerated 1 place" in done.stderr
+
+
+def test_mode_off_gives_only_the_time():
+    write("print('ran')", head="")
+    told = run("program.py", AUTOSELECT_MODE="off").stderr
+    assert re.fullmatch(r"autoselect: the mode is off. The run took .*s\n", told)

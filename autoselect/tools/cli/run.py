@@ -26,7 +26,7 @@ from autoselect.tools.recording import journal, record
 from autoselect.tools.recording.limit import MAX_LAUNCHES
 from autoselect.tools.recording.merging import merged
 from autoselect.tools.report import explained
-from autoselect.tools.report.explanation import Explanation, fill
+from autoselect.tools.report.explanation import Explanation, duration, fill
 from autoselect.tools.running import program, summary, tally
 from autoselect.tools.running.summary import counted
 
@@ -124,7 +124,9 @@ def _tell_what_ran(request: Request, seconds: float, output: Path | None) -> Non
     counts, processes = tally.read(Path(str(request.calls_folder)))
     fill(seen := Explanation(processes=max(processes, 1)), counts, seconds)
     has_rows = bool(seen.regions or seen.skipped)
-    if has_rows or request.options is not None:
+    if settings.current().mode == "off":
+        tell(f"the mode is off. The run took {duration(seen.run_us)}")
+    elif has_rows or request.options is not None:
         tell(summary.headline(seen))
     for name in summary.unused_packages(seen, request.packages):
         tell(f"no Triton kernel of {name} was launched")
@@ -164,7 +166,7 @@ def command(
     """Run a Python program unedited, selecting in the modules that it calls."""
     words = _for_python(arguments or [])
     inputs = [] if words[0].startswith("-m") else [Path(words[0])]
-    settings.current()
+    is_off = settings.current().mode == "off"
     options = _options(tolerance, compiler, dynamic, capture)
     variables = {"AUTOSELECT_TOLERANCE": options.pop("tolerance")} if tolerance else {}
     names = package_names.parse(",".join(packages or []), "--packages")
@@ -186,8 +188,9 @@ def command(
         tempfile.TemporaryDirectory(prefix="autoselect-", ignore_cleanup_errors=True) as folder,
     ):
         (launches := Path(folder, "launches")).mkdir()
-        recorded, selected = (str(launches), None) if record_path else (None, options)
-        request = Request(folder, recorded, tuple(names), selected)
+        recorded = str(launches) if record_path else None
+        request = Request(folder, recorded, () if is_off else tuple(names), options)
+        request = request._replace(options=None) if record_path or is_off else request
         variables |= request.to_environment() | {package_names.VARIABLE: ",".join(names)}
         started = time.perf_counter()
         status = program.run(words, variables)

@@ -2,11 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import machinery
 from types import ModuleType
 from typing import Any
 
+from autoselect.core import errors
 from autoselect.core.errors import summary, warn_once
 from autoselect.tools.ipc.request import GIVEN
 
@@ -17,14 +19,33 @@ _JIT_CLASSES = {
 _patched_calls: list[Callable[..., Any]] = []
 
 
+@contextmanager
+def _past_the_programs_files() -> Iterator[None]:
+    """Dynamo imports `profile` and the like, and must not run a script of that name."""
+    folder, known = sys.path.pop(0), set(sys.modules)
+    sys.path.append(folder)
+    try:
+        yield
+    finally:
+        sys.path.insert(0, sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(folder)))
+        for name in (sys.modules.keys() - known) & sys.stdlib_module_names:
+            own = machinery.PathFinder.find_spec(name, [folder])
+            if own and own.origin not in (None, getattr(sys.modules[name], "__file__", None)):
+                del sys.modules[name]  # The program may yet import its own.
+
+
 @functools.cache
 def _module_caller(torchs_call: Callable[..., Any]) -> Callable[..., Any]:
     """Made at the first call of a module, since many processes make none."""
     try:
-        from autoselect.model.everywhere import Everywhere
-        from autoselect.model.options import parse_options
+        with _past_the_programs_files():
+            from autoselect.core.torch_internals import dynamo
+            from autoselect.model.everywhere import Everywhere
+            from autoselect.model.options import parse_options
 
-        return Everywhere(parse_options(**GIVEN.options or {}), torchs_call).call
+            dynamo()
+        options = parse_options(**GIVEN.options or {})
+        return Everywhere(options, torchs_call, _patched_calls[-1]).call
     except Exception as error:
         warn_once("run", f"modules run unchanged in this process, because of {summary(error)}")
         return lambda module, args, kwargs: torchs_call(module, *args, **kwargs)
@@ -82,6 +103,7 @@ def install(module: ModuleType) -> None:
         from autoselect.tools.running import tally
 
         tally.start()
+        errors.obeys_filters = False  # The program's filters are about its own warnings.
     elif name.startswith("torch") and GIVEN.options is not None:
         if name == "torch":
             _hook_module_calls(module)

@@ -8,8 +8,8 @@ from autoselect.tools.report.explanation import Explanation
 
 _MOST_ROWS = 8
 _NOTHING = (
-    "nothing was selected: the program called no nn.Module that holds a region, and no kernel of "
-    "--packages. Put @autoselect on plain functions yourself"
+    "nothing was selected: the program called no nn.Module that holds a region and is large enough "
+    "to gain, and no kernel of --packages. Put @autoselect on plain functions yourself"
 )
 _NOT_WORTH_IT = (
     "So the kernels did not pay for themselves in this run. Tuning is stored, but each process "
