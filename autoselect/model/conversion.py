@@ -65,6 +65,8 @@ class _Setback(NamedTuple):
 
     undo: Callable[[], None]
     warning: str | None
+    #: Whether its cause is gone once the call has ended.
+    is_passing: bool
 
 
 def _kind_of(value: object, largest: int, depth: int = 2) -> object:
@@ -168,7 +170,9 @@ class Converter:
         self.failures += notes
         if guards is None or (notes and (is_entry or history.discarded < MAX_DISCARDED)):
             undo = functools.partial(self._undo, history, kind, guards, sizes, notes)
-            self.setbacks.setdefault(threading.get_ident(), []).append(_Setback(undo, warning))
+            is_passing = any(dynamo_internals.LAZY in cause for _, cause in found)
+            setback = _Setback(undo, warning, is_passing)
+            self.setbacks.setdefault(threading.get_ident(), []).append(setback)
         return outcome
 
     def _strengthen(self, guards: Any, history: _History, classes: set[type]) -> None:
@@ -201,8 +205,10 @@ class Converter:
 
     def settle(self, has_raised: bool) -> None:
         """When a call ends. One that has raised leaves nothing behind."""
-        for setback in reversed(self.setbacks.pop(threading.get_ident(), [])):
-            if has_raised:
+        setbacks = self.setbacks.pop(threading.get_ident(), [])
+        is_forgotten = has_raised or any(setback.is_passing for setback in setbacks)
+        for setback in reversed(setbacks):
+            if is_forgotten:
                 setback.undo()
             elif setback.warning:
                 warn_once(setback.warning, setback.warning)

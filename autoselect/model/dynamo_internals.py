@@ -25,6 +25,7 @@ from autoselect.core.torch_internals import find
 
 # How Dynamo names an argument of the traced frame, or an item of one.
 _ARGUMENT = re.compile(r"L\['\w+'\](\[[^\]]+\])*")
+LAZY = "The first call of a lazy module"
 _VARIABLES = "torch._dynamo.variables"
 _GLOBAL_HOOKS = [
     find(f"torch.nn.modules.module:_global_{kind}_hooks", otherwise={})
@@ -202,6 +203,17 @@ def _respecting_wrappers(has_compiler: bool, call: Callable[..., Any]) -> Callab
     return respect
 
 
+def _leaving_lazy_modules(initialise: Callable[..., None]) -> Callable[..., None]:
+    """Dynamo would draw their weights while it traces, before the graph's own random numbers."""
+
+    def leave(tracer: Any, module: Any, *arguments: Any) -> None:
+        if hasattr(module, "_initialize_hook"):
+            _break_graph(LAZY)
+        initialise(tracer, module, *arguments)
+
+    return leave
+
+
 @contextmanager
 def keeping_validation() -> Iterator[None]:
     """Dynamo's first use switches off the checks of `torch.distributions` in the process."""
@@ -286,6 +298,7 @@ def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool)
             "call_function",
             functools.partial(_respecting_wrappers, has_compiler),
         ),
+        (f"{_VARIABLES}.nn_module", "initialize_lazy_module", _leaving_lazy_modules),
         ("torch._dynamo.pgo", "_CODE_STATE", lambda _: sizes),
         ("torch._dynamo.utils", "warn_once", _for_other_threads_only),
     ]

@@ -123,6 +123,8 @@ class Everywhere:
         return self._routes[id(module)]
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch_internals.is_jit_tracing():  # It would record even a question about a size.
+            return self._torchs_call(module, *args, **kwargs)
         is_small, result = _are_small(args, kwargs), UNTRACED
         if is_small and not torch_internals.has_children(module):  # The commonest call of all.
             return self._torchs_call(module, *args, **kwargs)

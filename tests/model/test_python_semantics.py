@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 from autoselect import autoselect
@@ -75,3 +76,15 @@ def test_distributions_are_still_validated_until_the_program_compiles(tmp_path):
     print(after_ours, validates())
     """
     assert python(tmp_path, code).stdout == "True False\n"
+
+
+def test_lazy_layers_draw_their_weights_in_eagers_order():
+    def first_calls(decorate):
+        torch.manual_seed(0)
+        model = decorate(nn.Sequential(nn.Dropout(), nn.LazyLinear(8), nn.GELU(), nn.LazyLinear(2)))
+        with torch.no_grad():
+            return model(torch.randn(4, 16)), *watched(model, torch.randn(4, 16))
+
+    *results, seen = first_calls(autoselect)
+    assert_close(results, list(first_calls(lambda model: model)[:2]))
+    assert calls(seen) == {"gelu": 1}

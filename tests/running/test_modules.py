@@ -147,3 +147,11 @@ def test_graph_break_is_not_counted_for_another_module_of_its_class(hook):
     x = torch.randn(8, WIDTH)
     assert watched(nn.Sequential(Breaking()), x)[1].skipped
     assert not watched(nn.Sequential(Mlp()), x)[1].skipped
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_trace_records_nothing_of_ours(hook):
+    model, x = nn.Sequential(Mlp()), torch.randn(8, WIDTH)
+    expected = torch.jit.trace(model, x).code
+    hook()
+    assert torch.jit.trace(model, x).code == expected
