@@ -19,12 +19,18 @@ from autoselect.runtime.call_counts import GRAPH_BREAK, NO_REGION, Place
 _EXPLAINED = "Explanation: "
 _PLAINER = {"step_unsupported": "Dynamo stopped at this line, as for a break in code that it calls"}
 _FUSED_BY_TORCH = ("transformer_encoder_layer_fwd", "native_multi_head_attention")
+_NUMPY = (
+    "NumPy runs as written, since a trace would change its precision. So may the rest of a "
+    "function that holds an array; move that into a helper"
+)
 _MOST_TOLD = 3
 _IN_A_SUBGRAPH = "it lies inside an autograd.Function, a torch.cond or the like"
 
 
 def graph_break(location: str | None, reason: str) -> Note:
     """Dynamo gives a title, then in later versions an explanation, and then pages of hints."""
+    if "trace_numpy" in reason or "wrap <class 'numpy.ndarray'>" in reason:
+        return Place(GRAPH_BREAK, location=location), _NUMPY
     title, *lines = map(str.strip, reason.strip().split("\n"))
     explained = [line.removeprefix(_EXPLAINED) for line in lines if line.startswith(_EXPLAINED)]
     if title.endswith(":"):  # A compiler has raised what follows.

@@ -49,6 +49,8 @@ class Verification:
     max_error: float
     limit: float
     culprits: list[RegionLabel] = dataclasses.field(default_factory=list)
+    #: Without it, `ok` says nothing of the kernels that training runs.
+    has_checked_gradients: bool = False
 
     def __bool__(self) -> bool:
         return self.ok
@@ -186,4 +188,4 @@ def verify(
         result = trial.measure(frozenset(culprits))[0]
         holder = _holder_of_pins(model)
         holder.pin(holder.pinned | frozenset(culprits))
-    return dataclasses.replace(result, culprits=culprits)
+    return dataclasses.replace(result, culprits=culprits, has_checked_gradients=gradients)

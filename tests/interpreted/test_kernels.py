@@ -237,7 +237,8 @@ def test_autotune_and_heuristics_work_on_either_side_and_only_the_chosen_config_
     assert_close(out, x.exp2())
     [decision] = decisions()
     assert decision.winner != "original"
-    assert original.cache == {} and type(original.fn.fn).__name__ == "InterpretedFunction"
+    assert type(original.fn.fn).__name__ == "InterpretedFunction"
+    assert bool(original.cache) == (position == "above"), "its findings are the original's too"
 
 
 def test_liger_cross_entropy_writes_in_place_once_on_first_and_later_launches(timed, monkeypatch):

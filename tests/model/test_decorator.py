@@ -103,11 +103,14 @@ def test_three_dtypes_and_twenty_shapes_stay_selected(monkeypatch):
 
 
 def test_code_that_cannot_be_captured_runs_once_as_before(capsys):
+    def through_numpy(x):
+        return torch.from_numpy(x.numpy() + 1)
+
     @autoselect
     def awkward(x):
         print("seen")
         if x.sum().item() > 0:
-            x = torch.from_numpy(x.numpy() + 1)
+            x = through_numpy(x)
         return x.tanh() * 2
 
     assert_close(awkward(torch.ones(9)), torch.full((9,), 2.0).tanh() * 2)
