@@ -52,6 +52,8 @@ def test_function_that_the_user_has_compiled_stays_compiled():
 
 
 def test_weights_can_be_swapped_after_a_call():
+    if not hasattr(torch._dynamo.config, "invalidate_compile_context_weakrefs"):
+        pytest.skip("this torch's Dynamo keeps weak references to what it has traced")
     model, x = autoselect(Mlp()), torch.randn(8, WIDTH)
     with torch.no_grad():
         model(x)

@@ -187,7 +187,7 @@ def test_right_gradients_pass_and_none_is_left_behind(dtype):
     x = torch.randn(16, 32, dtype=dtype, requires_grad=True)
     with torch.no_grad():
         result = verify(model, x, gradients=True)
-    assert result.ok and result.max_error > 0
+    assert result.ok and result.max_error > 0 and result.has_checked_gradients
     assert all(leaf.grad is None for leaf in (x, *model.parameters()))
 
 
@@ -202,7 +202,8 @@ def test_wrong_gradient_is_found_and_fixed(monkeypatch, is_closed_over):
         return right(self, grad * (1.01 if len(grad) == 16 else 1), *others)
 
     monkeypatch.setattr(Differentiable, "backward", wrong)
-    assert verify(model, x).ok
+    forward_only = verify(model, x)
+    assert forward_only.ok and not forward_only.has_checked_gradients
     result = verify(model, x, gradients=True)
     assert not result.ok and result.max_error == pytest.approx(0.01, rel=0.01)
     assert ["tanh" in culprit.formula for culprit in result.culprits] == [True]
