@@ -16,7 +16,7 @@ from autoselect.core.errors import summary
 from autoselect.model import blocks, places, restoring
 from autoselect.model.capture import Captured
 from autoselect.model.options import Options
-from autoselect.model.submodules import LEAST_ELEMENTS, TOO_SMALL, UNTRACED, Route
+from autoselect.model.submodules import LEAST_ELEMENTS, UNTRACED, Route
 from autoselect.runtime import call_counts
 from autoselect.runtime.call_counts import Place
 
@@ -24,6 +24,7 @@ from autoselect.runtime.call_counts import Place
 LEAST_WEIGHTS = 2**20
 # They compile their models themselves, and capture them into graphs.
 _SERVERS = ("vllm", "vllm_ascend", "sglang")
+_TOO_SMALL = "its inputs and weights are too small to pay for capture; its parts are asked in turn"
 _COMPILED = "the program compiles it itself"
 _HOLDS_COMPILED = "the program compiles a part of it, so only its other modules are captured"
 _PATCHED = "the program has replaced nn.Module.__call__, which a trace would skip"
@@ -58,7 +59,7 @@ class _RouteOfAnyModule(Route):
         if not sizes:
             return "it is given no tensor, so only the modules inside it are captured"
         if self.needs_large_inputs and max(sizes) < LEAST_ELEMENTS:
-            return TOO_SMALL
+            return _TOO_SMALL
         return super().obstacle(module, args, kwargs)
 
 
@@ -134,7 +135,7 @@ class Everywhere:
         elif route is None or torch_internals.redirected_call(module):  # It may be compiled since.
             pass
         elif is_small and route.needs_large_inputs:
-            call_counts.skip(route.place, TOO_SMALL)
+            call_counts.skip(route.place, _TOO_SMALL)
         elif nn.Module.__call__ is not self._our_call:
             call_counts.skip(route.place, _PATCHED)
         else:

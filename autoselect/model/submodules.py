@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 LEAST_ELEMENTS = 2**15
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
 UNTRACED = object()
-TOO_SMALL = "it is too small to pay for being captured alone"
+_TOO_SMALL = "it is too small to pay for being captured alone"
 
 
 class Owner(Protocol):
@@ -123,7 +123,7 @@ class Route:
         if self._object_keyword or not _is_plain(args):
             return "it is given an object, such as a cache, which would need a trace for each layer"
         sizes = (x.numel() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
-        return TOO_SMALL if self._is_one_step and max(sizes, default=0) < LEAST_ELEMENTS else None
+        return _TOO_SMALL if self._is_one_step and max(sizes, default=0) < LEAST_ELEMENTS else None
 
 
 class Entry(Route, copies.Bound):

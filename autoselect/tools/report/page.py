@@ -35,6 +35,7 @@ def render(decisions: list[Decision], misses: Sequence[Miss]) -> str:
     return template("page").render(
         tables=wording.misses_table(misses),
         decisions=sorted(decisions, key=wording.headline_speedup, reverse=True),
+        machines=dict.fromkeys(map(wording.circumstances, decisions)),
         details=_details,
         wording=wording,
         short_name=short_name,
