@@ -19,7 +19,7 @@ import torch
 
 from autoselect.core import torch_internals
 from autoselect.core.errors import summary, warn_once
-from autoselect.model import dynamo_internals, raising, skipped
+from autoselect.model import break_internals, dynamo_internals, raising, skipped
 from autoselect.model.options import Options
 from autoselect.runtime import forks
 from autoselect.runtime.call_counts import Place
@@ -36,7 +36,7 @@ _SETTINGS = {
     "suppress_errors": False,  # Dynamo would log pages. They are caught here.
     "skip_nnmodule_hook_guards": False,  # A hook added after the first call must still run.
     "rewrite_assert_with_torch_assert": False,  # It would raise RuntimeError.
-    "trace_numpy": False,  # It would compute in float32, and turn scalars into arrays.
+    "trace_numpy": False,  # It would compute in float32.
     "invalidate_compile_context_weakrefs": True,  # They would make `swap_tensors` raise.
     "record_runtime_overhead": False,  # Its profiler marks are a fifth of a call's cost.
     "automatic_dynamic_local_pgo": False,  # Our size history must not replace a stored one.
@@ -170,7 +170,7 @@ class Converter:
         self.failures += notes
         if guards is None or (notes and (is_entry or history.discarded < MAX_DISCARDED)):
             undo = functools.partial(self._undo, history, kind, guards, sizes, notes)
-            is_passing = any(dynamo_internals.LAZY in cause for _, cause in found)
+            is_passing = any(break_internals.LAZY in cause for _, cause in found)
             setback = _Setback(undo, warning, is_passing)
             self.setbacks.setdefault(threading.get_ident(), []).append(setback)
         return outcome

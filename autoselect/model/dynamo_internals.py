@@ -22,11 +22,11 @@ import torch
 from autoselect.core import torch_internals
 from autoselect.core.callers import LIBRARIES
 from autoselect.core.torch_internals import find
+from autoselect.model import break_internals
+from autoselect.model.break_internals import VARIABLES, Change
 
 # How Dynamo names an argument of the traced frame, or an item of one.
 _ARGUMENT = re.compile(r"L\['\w+'\](\[[^\]]+\])*")
-LAZY = "The first call of a lazy module"
-_VARIABLES = "torch._dynamo.variables"
 _GLOBAL_HOOKS = [
     find(f"torch.nn.modules.module:_global_{kind}_hooks", otherwise={})
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
@@ -159,7 +159,7 @@ def _keeping_fast_paths(call: Callable[..., Any]) -> Callable[..., Any]:
     def answer(function: Any, tracer: Any, *arguments: Any, **keywords: Any) -> Any:
         is_a_layer = any(tracer.f_globals is vars(each) for each in _LAYERS_WITH_A_FAST_PATH)
         if is_a_layer and function.value in questions:
-            return pkgutil.resolve_name(f"{_VARIABLES}:ConstantVariable").create(False)
+            return pkgutil.resolve_name(f"{VARIABLES}:ConstantVariable").create(False)
         return call(function, tracer, *arguments, **keywords)
 
     return answer
@@ -175,43 +175,6 @@ def _float_arguments_as_symbols(wrap: Callable[..., Any]) -> Callable[..., Any]:
             return wrap(builder, value)
 
     return wrap_float
-
-
-def _break_graph(title: str) -> None:
-    unimplemented = find(
-        "torch._dynamo.exc:unimplemented_v2", "torch._dynamo.exc:unimplemented", otherwise=None
-    )
-    unimplemented(gb_type=title, context="", explanation="it runs as written", hints=[])
-
-
-def _respecting_wrappers(has_compiler: bool, call: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo looks through `functools.cache`, and through the program's own `torch.compile`."""
-
-    def respect(variable: Any, *arguments: Any, **keywords: Any) -> Any:
-        wrapper = variable.wrapper_obj
-        if torch_internals.is_compiled(wrapper) and not has_compiler:
-            _break_graph("A function that you have compiled")
-        result = call(variable, *arguments, **keywords)
-        if hasattr(wrapper, "cache_info"):
-            file = getattr(getattr(wrapper.__wrapped__, "__code__", None), "co_filename", "")
-            # Libraries ask such questions as whether a package is installed.
-            is_a_question = "-packages/" in file and result.is_python_constant()
-            if not (is_a_question or file.startswith(LIBRARIES)):
-                _break_graph("A function with a cache")
-        return result
-
-    return respect
-
-
-def _leaving_lazy_modules(initialise: Callable[..., None]) -> Callable[..., None]:
-    """Dynamo would draw their weights while it traces, before the graph's own random numbers."""
-
-    def leave(tracer: Any, module: Any, *arguments: Any) -> None:
-        if hasattr(module, "_initialize_hook"):
-            _break_graph(LAZY)
-        initialise(tracer, module, *arguments)
-
-    return leave
 
 
 @contextmanager
@@ -253,7 +216,7 @@ def observing(see_op: Callable[..., None]) -> Iterator[set[type]]:
     modules = functools.partial(_noting_classes, classes)
     with (
         _replaced("torch._subclasses.fake_tensor:FakeTensorMode", "dispatch", ops),
-        _replaced(f"{_VARIABLES}:UnspecializedNNModuleVariable", "call_function", modules),
+        _replaced(f"{VARIABLES}:UnspecializedNNModuleVariable", "call_function", modules),
     ):
         yield classes
 
@@ -289,16 +252,11 @@ def _without_torchs_warnings() -> Iterator[None]:
 @contextmanager
 def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool) -> Iterator[None]:
     """Dynamo as our traces need it. `sizes` is a size history."""
-    changes: list[tuple[str, str, Callable[[Any], Any]]] = [
+    changes: list[Change] = [
         ("torch:_C._dynamo.guards.GuardManager", "add_tensor_match_guard", _refusing_nested),
-        (f"{_VARIABLES}:TorchInGraphFunctionVariable", "call_function", _keeping_fast_paths),
-        (f"{_VARIABLES}.builder:VariableBuilder", "wrap_symfloat", _float_arguments_as_symbols),
-        (
-            f"{_VARIABLES}.functions:WrapperUserFunctionVariable",
-            "call_function",
-            functools.partial(_respecting_wrappers, has_compiler),
-        ),
-        (f"{_VARIABLES}.nn_module", "initialize_lazy_module", _leaving_lazy_modules),
+        (f"{VARIABLES}:TorchInGraphFunctionVariable", "call_function", _keeping_fast_paths),
+        (f"{VARIABLES}.builder:VariableBuilder", "wrap_symfloat", _float_arguments_as_symbols),
+        *break_internals.changes(has_compiler),
         ("torch._dynamo.pgo", "_CODE_STATE", lambda _: sizes),
         ("torch._dynamo.utils", "warn_once", _for_other_threads_only),
     ]

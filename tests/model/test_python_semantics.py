@@ -1,10 +1,12 @@
 """What Dynamo would change about the Python in decorated code, and around it."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
@@ -13,8 +15,10 @@ from tests.model.layers import WIDTH, Mlp, calls, watched
 from tests.processes import python
 
 
-def test_cached_function_is_called_once():
+@pytest.mark.parametrize("under_the_cache", [lambda function: function, torch.no_grad()])
+def test_cached_function_is_called_once(under_the_cache):
     @functools.cache
+    @under_the_cache
     def projection(width):
         return torch.randn(width, width)
 
@@ -22,6 +26,66 @@ def test_cached_function_is_called_once():
     first, (second, seen) = selected(x), watched(selected, x)
     assert torch.equal(first, second) and projection.cache_info().misses == 1
     assert calls(seen) == {"tanh": 1} and "A function with a cache" in seen.skipped[0].reason
+
+
+def test_cache_that_the_user_puts_on_torchs_function_is_honoured():
+    dropped, ones = functools.cache(F.dropout), torch.ones(99)
+    selected, x = autoselect(lambda x: (x * dropped(ones)).tanh() * 2), torch.randn(99)
+    assert torch.equal(selected(x), selected(x))
+
+
+def test_body_of_a_cached_function_is_not_traced():
+    left = {"scale": 2}
+    scale = functools.cache(lambda: left.pop("scale"))
+
+    def function(x):
+        try:
+            return x.tanh() * scale()
+        except KeyError:
+            return x
+
+    expected = function(x := torch.randn(9))
+    assert_close(autoselect(function)(x), expected)
+
+
+def count_up(state, x):
+    state.value += 1
+    return x
+
+
+def keep_the_last(state, x):
+    last = state.value
+    state.value += 1
+    return x * last
+
+
+NUMPY_USES = {
+    "array updated in place": (np.zeros(2), count_up),
+    "array as a number": (np.ones(()), lambda state, x: x * float(state.value)),
+    "array as a condition": (np.ones(1), lambda state, x: x * (2 if state.value > 1 else 1)),
+    "counter": (np.int64(0), count_up),
+    "scalar that is kept": (np.float64(1), keep_the_last),
+    "quotient": (np.int64(2**24 + 1), lambda state, x: x * float(state.value / 1 - 2**24)),
+    "scalar's class": (np.float32(1), lambda state, x: x * isinstance(state.value, np.floating)),
+    "promotion": (np.float64(2), lambda state, x: x.long() * state.value),
+}
+
+
+@pytest.mark.parametrize("use", NUMPY_USES)
+def test_numpy_values_behave_as_in_eager(use):
+    start, step = NUMPY_USES[use]
+    ours, eagers, x = *(SimpleNamespace(value=start.copy()) for _ in range(2)), torch.randn(9)
+
+    def function(state, x):
+        return step(state, x).tanh() * 2
+
+    selected = autoselect(function)
+    for _ in range(3):
+        result, seen = watched(selected, ours, x)
+        assert_close(result, function(eagers, x))
+        assert repr(ours) == repr(eagers) and "NumPy runs as written" in seen.skipped[0].reason
+        ours.value += 1
+        eagers.value += 1
 
 
 def test_numpy_keeps_its_precision_and_its_types():
@@ -40,15 +104,41 @@ def test_numpy_keeps_its_precision_and_its_types():
     assert seen.regions
 
 
-def test_function_that_the_user_has_compiled_stays_compiled():
-    runs = []
+class CountingBackend:
+    runs = 0
 
-    def backend(graph, inputs):
-        return lambda *given: runs.append(1) or graph.forward(*given)
+    def __call__(self, graph, inputs):
+        def run(*given):
+            self.runs += 1
+            return graph.forward(*given)
 
-    inner = torch.compile(lambda x: x.sin() * x, backend=backend)
+        return run
+
+
+def test_function_or_method_that_the_user_has_compiled_stays_compiled():
+    class Waves(nn.Module):
+        @torch.compile(backend=(backend := CountingBackend()))
+        def part(self, x):
+            return x.cos() * x
+
+    inner, waves = torch.compile(lambda x: x.sin() * x, backend=Waves.backend), Waves()
     seen = watched(autoselect(lambda x: inner(x).tanh() * 2), torch.randn(9))[1]
-    assert runs == [1] and calls(seen) == {"tanh": 1}
+    assert Waves.backend.runs == 1 and calls(seen) == {"tanh": 1}
+    autoselect(lambda x: waves.part(x).tanh() * 2)(torch.randn(9))
+    assert Waves.backend.runs == 2
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_module_that_the_user_compiles_after_the_first_call_stays_compiled(in_place):
+    model, backend, x = nn.Sequential(Mlp(), nn.Tanh()), CountingBackend(), torch.randn(8, WIDTH)
+    selected = autoselect(lambda x: model(x))
+    expected = selected(x)
+    if in_place:
+        model[0].compile(backend=backend)
+    else:
+        model[0] = torch.compile(model[0], backend=backend)
+    assert_close(selected(x), expected)
+    assert backend.runs == 1
 
 
 def test_weights_can_be_swapped_after_a_call():
