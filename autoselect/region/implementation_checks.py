@@ -11,7 +11,8 @@ from torch import Tensor
 
 from autoselect.backends.layout import Layout
 from autoselect.core.autograd import own_autograd
-from autoselect.core.calls import Function, as_results
+from autoselect.core.calls import as_results
+from autoselect.core.dtypes import HALVES, dtype_name
 from autoselect.core.errors import summary
 from autoselect.precision import trial_data
 from autoselect.precision.verdict import Verdict
@@ -22,7 +23,7 @@ from autoselect.selection.candidates import is_out_of_memory
 # A number that is an operand may change from call to call. Nobody would write this one in.
 _OTHER_NUMBER = 0.37
 # Of a gradient's size. Its precision is judged on the probes.
-_GROSS = 0.1
+_GROSS, _GROSS_IN_FLOAT32 = 0.1, 0.005
 
 
 def _has_changed(before: Sequence[Any], after: Sequence[Any]) -> bool:
@@ -48,28 +49,44 @@ def _fault_on_noise(
     return _fault_in_results(applied, subject, noise, layout)
 
 
-def _is_near(got: Tensor, expected: Tensor) -> bool:
+def _is_near(got: Tensor, expected: Tensor, limit: float) -> bool:
     got, expected = got.float(), expected.float()
     usual = float(expected.nan_to_num(0, 0, 0).square().mean().sqrt())
-    return torch.allclose(got, expected, _GROSS, _GROSS * usual, equal_nan=True)
+    return torch.allclose(got, expected, limit, limit * usual, equal_nan=True)
+
+
+def _is_half(x: object) -> bool:
+    return isinstance(x, Tensor) and dtype_name(x.dtype) in HALVES
 
 
 def _fault_in_gradients(
     applied: Applied, subject: TensorSubject, noise: Sequence[Any]
 ) -> str | None:
-    def gradients(function: Function) -> tuple[Sequence[Tensor], bool]:
-        leaves = subject.leaves(noise)
-        with own_autograd():
-            result = function(*leaves)
-        grad: Any = trial_data.noise_like(result.new_empty(result.shape), 99, positive=False)
-        wanted, given = [leaves[k] for k in subject.wanted], grad.clone()
-        found = torch.autograd.grad(result, wanted, given, materialize_grads=True)
-        return found, _has_changed([grad], [given])
+    with own_autograd():
+        result = applied(*(leaves := subject.leaves(noise)))
+    grad: Any = trial_data.noise_like(result.new_empty(result.shape), 99, positive=False)
 
-    (own, overwrites), (expected, _) = gradients(applied), gradients(subject.region.original)
-    if overwrites:
+    def gradients(result: Tensor, leaves: Sequence[Any], given: Tensor) -> Sequence[Tensor]:
+        wanted = [leaves[k] for k in subject.wanted]
+        return torch.autograd.grad(result, wanted, given.to(result.dtype), materialize_grads=True)
+
+    def originals(operands: Sequence[Any]) -> Sequence[Tensor]:
+        with own_autograd():
+            result = subject.region.original(*(leaves := subject.leaves(operands)))
+        return gradients(result, leaves, grad)
+
+    own = gradients(result, leaves, given := grad.clone())
+    if _has_changed([grad], [given]):
         return "its backward pass overwrites the incoming gradient"
-    return None if all(map(_is_near, own, expected)) else "its gradient is not the original's"
+    limit = _GROSS if any(map(_is_half, [*noise, result])) else _GROSS_IN_FLOAT32
+    is_right = [_is_near(*pair, limit) for pair in zip(own, originals(noise), strict=True)]
+    if not all(is_right):  # Over many rows, the original's own sums drift in a 16-bit dtype.
+        wider = originals([x.float() if _is_half(x) else x for x in noise])
+        pairs = zip(is_right, own, wider, strict=True)
+        is_right = [
+            was_right or _is_near(got, expected, limit) for was_right, got, expected in pairs
+        ]
+    return None if all(is_right) else "its gradient is not the original's"
 
 
 def _fault(

@@ -209,6 +209,26 @@ def test_wrong_or_absent_gradient_keeps_it_out_of_training_alone(reason):
     assert reason in decisions()[1].outcome("mine").reason
 
 
+def test_gradient_that_is_a_little_wrong_at_the_callers_shape_alone_keeps_it_out():
+    def backward(grad, x):
+        return grad * x.cos() * (0.98 if x.shape == (37, 3) else 1)
+
+    registered(ops.sin, with_backward(torch.sin, backward))
+    x = torch.randn(37, 3, requires_grad=True)
+    assert_close(torch.autograd.grad(ops.sin(x).sum(), x)[0], x.cos())
+    assert "is not the original's" in decisions()[0].outcome("mine").reason
+
+
+def test_gradient_may_be_better_than_torchs_own_sum_over_many_rows():
+    def in_float32(x, weight, bias, eps):
+        return F.layer_norm(x.float(), x.shape[-1:], weight.float(), bias.float(), eps).to(x.dtype)
+
+    calls = registered(ops.layer_norm, in_float32)
+    sizes = (2**14, 64), (64,), (64,)
+    x, *affine = (torch.randn(size, dtype=torch.bfloat16, requires_grad=True) for size in sizes)
+    assert serves(calls, lambda: ops.layer_norm(x, (64,), *affine)).requires_grad
+
+
 def test_its_backward_pass_adds_nothing_to_a_gradient_that_is_differentiated_again():
     calls = registered(ops.sqrt, with_backward(torch.sqrt, lambda grad, x: grad / (2 * x.sqrt())))
     x = torch.tensor([0.0, 4.0], requires_grad=True)
