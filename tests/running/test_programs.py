@@ -174,7 +174,11 @@ def test_bad_option_is_refused_before_the_program_runs(words, cause):
 @pytest.mark.slow
 def test_script_beside_the_program_is_not_run_for_having_a_standard_name():
     write("print('mine')", "", "profile.py")
-    write("Gated(16, 16)(torch.randn(2048, 16)); print('called'); import profile")
+    write("print('mine too')", "", "sympy.py")
+    write(
+        "import sys; sys.path.insert(0, '..')\n"
+        "Gated(16, 16)(torch.randn(2048, 16)); print('called'); import profile"
+    )
     done = run("program.py")
     assert done.stdout == "called\nmine\n" and "accelerated 1 place" in done.stderr
 

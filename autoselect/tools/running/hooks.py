@@ -2,9 +2,11 @@
 
 import functools
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import machinery
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -22,15 +24,19 @@ _patched_calls: list[Callable[..., Any]] = []
 @contextmanager
 def _past_the_programs_files() -> Iterator[None]:
     """Dynamo imports `profile` and the like, and must not run a script of that name."""
-    folder, known = sys.path.pop(0), set(sys.modules)
-    sys.path.append(folder)
+    own, known = list(sys.path), set(sys.modules)
+    script = getattr(sys.modules["__main__"], "__file__", None) or "-"
+    beside = str(Path(script).resolve().parent)
+    standard = sysconfig.get_path("stdlib")
+    sys.path[:] = reordered = sorted(own, key=lambda entry: (entry != standard, entry == beside))
     try:
         yield
     finally:
-        sys.path.insert(0, sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(folder)))
+        sys.path[:] = own + [entry for entry in sys.path if entry not in reordered]
         for name in (sys.modules.keys() - known) & sys.stdlib_module_names:
-            own = machinery.PathFinder.find_spec(name, [folder])
-            if own and own.origin not in (None, getattr(sys.modules[name], "__file__", None)):
+            found = machinery.PathFinder.find_spec(name)
+            origin = getattr(sys.modules[name], "__file__", None)
+            if found and found.origin and origin and found.origin != origin:
                 del sys.modules[name]  # The program may yet import its own.
 
 
