@@ -10,7 +10,13 @@ def test_no_other_module_names_anything_private_of_torch_or_triton():
     files = (ROOT / "autoselect").rglob("*.py")
     naming = {file.name for file in files if private.search(file.read_text())}
     assert naming - {"sitecustomize.py"} == {  # It runs before torch can be imported.
-        *("torch_internals.py", "dynamo_internals.py", "break_internals.py", "triton_internals.py")
+        *(
+            "torch_internals.py",
+            "dynamo_internals.py",
+            "break_internals.py",
+            "numpy_internals.py",
+            "triton_internals.py",
+        )
     }
 
 

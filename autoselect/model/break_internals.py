@@ -11,8 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from autoselect.core import torch_internals
 from autoselect.core.callers import LIBRARIES
 from autoselect.core.torch_internals import REDIRECTION, find, is_compiled
@@ -23,27 +21,15 @@ Change = tuple[str, str, Callable[[Any], Any]]
 
 VARIABLES = "torch._dynamo.variables"
 LAZY = "The first call of a lazy module"
-NUMPY = "A NumPy value"
 _CACHED = "A function with a cache"
 _COMPILED = "Code that you have compiled"
 
 
-def _break_graph(title: str) -> Any:
+def break_graph(title: str) -> Any:
     unimplemented = find(
         "torch._dynamo.exc:unimplemented_v2", "torch._dynamo.exc:unimplemented", otherwise=None
     )
     unimplemented(gb_type=title, context="", explanation="it runs as written", hints=[])
-
-
-def _at_numpy_values(wrap: Method) -> Method:
-    """Dynamo would make a scalar an array, and take an array for a constant."""
-
-    def refuse(builder: Any, value: object) -> Any:
-        if issubclass(type(value), np.ndarray | np.generic):
-            _break_graph(NUMPY)
-        return wrap(builder, value)
-
-    return refuse
 
 
 def _home_of_cache(wrapper: Any) -> str:
@@ -65,7 +51,7 @@ def _at_caches(call: Method) -> Method:
             with suppress(pkgutil.resolve_name("torch._dynamo.exc:ObservedException")):
                 if (answer := call(variable, *arguments, **keywords)).is_python_constant():
                     return answer
-        return _break_graph(_CACHED)
+        return break_graph(_CACHED)
 
     return respect
 
@@ -75,7 +61,7 @@ def _at_lazy_modules(initialise: Method) -> Method:
 
     def leave(tracer: Any, module: Any, *arguments: Any) -> None:
         if hasattr(module, "_initialize_hook"):
-            _break_graph(LAZY)
+            break_graph(LAZY)
         initialise(tracer, module, *arguments)
 
     return leave
@@ -86,7 +72,7 @@ def _where_compiled(code_of: Callable[..., object], method: Method) -> Method:
 
     def respect(*arguments: Any, **keywords: Any) -> Any:
         if is_compiled(code_of(*arguments)):
-            _break_graph(_COMPILED)
+            break_graph(_COMPILED)
         return method(*arguments, **keywords)
 
     return respect
@@ -105,22 +91,24 @@ def _wrapped_module(builder: Any, module: Any) -> object:
     return module if "_orig_mod" in vars(module).get("_modules", ()) else None
 
 
-def _guarded_redirection(variable: Any, *_: Any) -> object:
-    """What `module.compile()` has set. Dynamo would not notice it being set later."""
-    if REDIRECTION not in vars(variable.value) and variable.source:
+def _code_of_module(variable: Any, *_: Any) -> object:
+    """What a call of it runs. Dynamo would not notice a later `module.compile()`."""
+    redirected = torch_internals.redirected_call(variable.value)
+    if source := variable.source:
         guards = pkgutil.resolve_name("torch._dynamo.guards")
         is_absent = guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT
         guards.install_guard(
-            variable.source.make_guard(functools.partial(is_absent, attr=REDIRECTION))
+            guards.AttrSource(source, REDIRECTION).make_guard(guards.GuardBuilder.TYPE_MATCH)
+            if REDIRECTION in vars(variable.value)
+            else source.make_guard(functools.partial(is_absent, attr=REDIRECTION))
         )
-    return torch_internals.redirected_call(variable.value)
+    return redirected if is_compiled(redirected) else type(variable.value).forward
 
 
 def changes(has_compiler: bool) -> list[Change]:
     builder = f"{VARIABLES}.builder:VariableBuilder"
     wrapper = f"{VARIABLES}.functions:WrapperUserFunctionVariable"
     always: list[Change] = [
-        (builder, "_wrap", _at_numpy_values),
         (wrapper, "call_function", _at_caches),
         (f"{VARIABLES}.nn_module", "initialize_lazy_module", _at_lazy_modules),
     ]
@@ -128,7 +116,7 @@ def changes(has_compiler: bool) -> list[Change]:
         (wrapper, "call_function", _wrapped_function),
         (f"{VARIABLES}:UserDefinedObjectVariable", "var_getattr", _named_method),
         (builder, "wrap_module", _wrapped_module),
-        (f"{VARIABLES}:UnspecializedNNModuleVariable", "call_function", _guarded_redirection),
+        (f"{VARIABLES}:UnspecializedNNModuleVariable", "call_function", _code_of_module),
     ]
     if has_compiler:  # It takes the place of the program's own.
         return always

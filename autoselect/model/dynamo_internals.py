@@ -22,7 +22,7 @@ import torch
 from autoselect.core import torch_internals
 from autoselect.core.callers import LIBRARIES
 from autoselect.core.torch_internals import find
-from autoselect.model import break_internals
+from autoselect.model import break_internals, numpy_internals
 from autoselect.model.break_internals import VARIABLES, Change
 
 # How Dynamo names an argument of the traced frame, or an item of one.
@@ -257,6 +257,7 @@ def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool)
         (f"{VARIABLES}:TorchInGraphFunctionVariable", "call_function", _keeping_fast_paths),
         (f"{VARIABLES}.builder:VariableBuilder", "wrap_symfloat", _float_arguments_as_symbols),
         *break_internals.changes(has_compiler),
+        *numpy_internals.CHANGES,
         ("torch._dynamo.pgo", "_CODE_STATE", lambda _: sizes),
         ("torch._dynamo.utils", "warn_once", _for_other_threads_only),
     ]

@@ -8,7 +8,7 @@ from torch import fx
 from autoselect.catalogue import tracing
 from autoselect.catalogue.registry import ops_with_alias
 from autoselect.core.dtypes import FLOATS, dtype_name
-from autoselect.model import break_internals, dynamo_internals, endings, losses, places, steps
+from autoselect.model import dynamo_internals, endings, losses, numpy_internals, places, steps
 from autoselect.model.chain import Chain
 from autoselect.model.partition import Partition
 from autoselect.model.places import Note
@@ -21,7 +21,7 @@ _PLAINER = {"step_unsupported": "Dynamo stopped at this line, as for a break in 
 _FUSED_BY_TORCH = ("transformer_encoder_layer_fwd", "native_multi_head_attention")
 _NUMPY = (
     "NumPy runs as written, since a trace would change its precision. So may the rest of a "
-    "function that uses an array or a NumPy scalar; use a float, or move that into a helper"
+    "function that uses a NumPy value; use Python's numbers, or move that into a helper"
 )
 _MOST_TOLD = 3
 _IN_A_SUBGRAPH = "it lies inside an autograd.Function, a torch.cond or the like"
@@ -30,7 +30,7 @@ _IN_A_SUBGRAPH = "it lies inside an autograd.Function, a torch.cond or the like"
 def graph_break(location: str | None, reason: str) -> Note:
     """Dynamo gives a title, then in later versions an explanation, and then pages of hints."""
     if any(
-        sign in reason for sign in (break_internals.NUMPY, "trace_numpy", "wrap <class 'numpy.")
+        sign in reason for sign in (numpy_internals.TITLE, "trace_numpy", "wrap <class 'numpy.")
     ):
         return Place(GRAPH_BREAK, location=location), _NUMPY
     title, *lines = map(str.strip, reason.strip().split("\n"))

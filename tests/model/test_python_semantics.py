@@ -1,6 +1,7 @@
 """What Dynamo would change about the Python in decorated code, and around it."""
 
 import functools
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -59,6 +60,11 @@ def keep_the_last(state, x):
     return x * last
 
 
+def keep_the_root(state, x):
+    state.root = np.sqrt(state.value)
+    return x
+
+
 NUMPY_USES = {
     "array updated in place": (np.zeros(2), count_up),
     "array as a number": (np.ones(()), lambda state, x: x * float(state.value)),
@@ -68,6 +74,9 @@ NUMPY_USES = {
     "quotient": (np.int64(2**24 + 1), lambda state, x: x * float(state.value / 1 - 2**24)),
     "scalar's class": (np.float32(1), lambda state, x: x * isinstance(state.value, np.floating)),
     "promotion": (np.float64(2), lambda state, x: x.long() * state.value),
+    "tensor of it": (np.float64(2), lambda state, x: torch.tensor(state.value)),
+    "sum in float32": (np.float32(2**24), lambda state, x: x * (state.value + 1 - 2**24)),
+    "root that is kept": (np.int64(2), keep_the_root),
 }
 
 
@@ -83,7 +92,8 @@ def test_numpy_values_behave_as_in_eager(use):
     for _ in range(3):
         result, seen = watched(selected, ours, x)
         assert_close(result, function(eagers, x))
-        assert repr(ours) == repr(eagers) and "NumPy runs as written" in seen.skipped[0].reason
+        assert repr(ours) == repr(eagers)
+        assert seen.regions or "NumPy runs as written" in str(seen)
         ours.value += 1
         eagers.value += 1
 
@@ -104,6 +114,45 @@ def test_numpy_keeps_its_precision_and_its_types():
     assert seen.regions
 
 
+SCALAR_USES = {
+    "operand": lambda x, n: n * x / n + n**x - n,
+    "sum of scalars": lambda x, n: x * (1 / (n + 1) ** 0.5),
+    "NumPy's function": lambda x, n: x / np.sqrt(x.shape[-1]) * np.log(2 * np.pi),
+    "Python's function": lambda x, n: x * float(n) / math.sqrt(n),
+    "torch's function": lambda x, n: F.layer_norm(x * 1.0, (np.abs(-4),), eps=n),
+    "method": lambda x, n: x.clamp(max=n).view(-1, np.abs(-2)),
+}
+
+
+@pytest.mark.parametrize("use", SCALAR_USES)
+@pytest.mark.parametrize("kind", [np.float64, np.float32, np.int64])
+def test_numpy_scalar_that_is_only_read_breaks_no_graph(use, kind):
+    state = SimpleNamespace(value=kind(3))
+
+    def function(x):
+        return SCALAR_USES[use](x, state.value)
+
+    selected = autoselect(function)
+    for x in torch.randn(3, 4), torch.arange(12, dtype=torch.int32).view(3, 4):
+        result, seen = watched(selected, x)
+        assert_close(result, function(x))
+        assert not [each for each in seen.skipped if "NumPy" in each.reason]
+    for state.value in kind(2), 5.0, np.float32(4):
+        assert_close(selected(x), function(x))
+
+
+def test_layers_that_are_built_from_numpy_scalars_are_one_graph():
+    norm = nn.LayerNorm(np.prod([4, 4]), eps=np.float64(1e-3))
+    model, x = (
+        nn.Sequential(norm, nn.Dropout(np.float64(0.5))).eval(),
+        torch.randn(8, 16),
+    )
+    expected = model(x)
+    result, seen = watched(autoselect(model), x)
+    assert_close(result, expected)
+    assert seen.regions and not seen.skipped
+
+
 class CountingBackend:
     runs = 0
 
@@ -121,17 +170,24 @@ def test_function_or_method_that_the_user_has_compiled_stays_compiled():
         def part(self, x):
             return x.cos() * x
 
+        @torch.compile(backend=backend)
+        def forward(self, x):
+            return x.cos() + x
+
     inner, waves = torch.compile(lambda x: x.sin() * x, backend=Waves.backend), Waves()
     seen = watched(autoselect(lambda x: inner(x).tanh() * 2), torch.randn(9))[1]
     assert Waves.backend.runs == 1 and calls(seen) == {"tanh": 1}
     autoselect(lambda x: waves.part(x).tanh() * 2)(torch.randn(9))
     assert Waves.backend.runs == 2
+    autoselect(nn.Sequential(waves, nn.Tanh()))(torch.randn(9))
+    assert Waves.backend.runs == 3
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_module_that_the_user_compiles_after_the_first_call_stays_compiled(in_place):
+@pytest.mark.parametrize("is_decorated", [False, True])
+def test_module_that_is_compiled_after_the_first_call_stays_compiled(in_place, is_decorated):
     model, backend, x = nn.Sequential(Mlp(), nn.Tanh()), CountingBackend(), torch.randn(8, WIDTH)
-    selected = autoselect(lambda x: model(x))
+    selected = autoselect(model if is_decorated else lambda x: model(x))
     expected = selected(x)
     if in_place:
         model[0].compile(backend=backend)
