@@ -76,9 +76,10 @@ test-lowest: $(LOWEST_VENV)/.installed
 	    tests/backends/test_cuda_driver.py tests/backends/test_triton_typing.py
 
 # The whole suite on the versions that A3 users have. It needs micromamba.
-# This build of Inductor looks for its libraries under CONDA_PREFIX.
+# This build of Inductor looks for its libraries under CONDA_PREFIX, and forgets to link SLEEF.
 $(OLDER_TORCH): test-torch%: .venv-torch%/.installed
-	CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python -m pytest $(PYTEST_FLAGS)
+	CONDA_PREFIX=$(CURDIR)/$(<D) LD_PRELOAD=$(CURDIR)/$(<D)/lib/libsleef.so \
+	    $(<D)/bin/python -m pytest $(PYTEST_FLAGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 ifeq ($(ON_ASCEND),yes)

@@ -17,7 +17,7 @@ STABLE = {
         r"^sigmoid +\S*(function\.py:\d+) +(\d+) +(.*)",
     ],
     "TRITON_INTERPRET=1 python kernel.py": [r"^.*\S"],
-    "autoselect advise kernel.py --dtype fp32": [r"^kernel\.py:.*", r"^  [-+] .*"],
+    "autoselect advise kernel.py --dtype fp32": [r"^kernel\.py:(?!.* compiled$).*", r"^  [-+] .*"],
     "autoselect report --ops sigmoid": [r"^sigmoid +(\w+) +(\d\w+) ", r"exp_ratio: .*"],
     "autoselect report -o report.html": [],
 }
