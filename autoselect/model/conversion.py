@@ -35,6 +35,8 @@ _SETTINGS = {
     "accumulated_recompile_limit": sys.maxsize,
     "suppress_errors": False,  # Dynamo would log pages. They are caught here.
     "skip_nnmodule_hook_guards": False,  # A hook added after the first call must still run.
+    "skip_tensor_guards_with_matching_dict_tags": False,  # `to` changes a weight in place.
+    "skip_guards_on_constant_func_defaults": False,
     "rewrite_assert_with_torch_assert": False,  # It would raise RuntimeError.
     "trace_numpy": False,  # It would compute in float32.
     "invalidate_compile_context_weakrefs": True,  # They would make `swap_tensors` raise.

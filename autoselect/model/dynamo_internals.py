@@ -25,8 +25,8 @@ from autoselect.core.torch_internals import find
 from autoselect.model import break_internals, numpy_internals
 from autoselect.model.break_internals import VARIABLES, Change
 
-# How Dynamo names an argument of the traced frame, or an item of one.
-_ARGUMENT = re.compile(r"L\['\w+'\](\[[^\]]+\])*")
+# How Dynamo names an argument of the traced frame, an item of one, or a NumPy scalar's number.
+_ARGUMENT = re.compile(r"L\['\w+'\](\[[^\]]+\])*(\.item\(\))?")
 _GLOBAL_HOOKS = [
     find(f"torch.nn.modules.module:_global_{kind}_hooks", otherwise={})
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
@@ -270,6 +270,10 @@ def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool)
         ]
         # Dynamo would take `addcmul_` and the like apart, into slower calls that round otherwise.
         settings = {**settings, "enable_dynamo_decompositions": False}
+        changes += [  # Older versions have no such setting.
+            (f"{VARIABLES}:TensorVariable", f"method_{name}", lambda _: lambda *_, **__: None)
+            for name in ("add_", "addcmul_", "addcdiv_")
+        ]
     config = torch_internals.dynamo().config
     known = {name: value for name, value in settings.items() if hasattr(config, name)}
     with torch_internals.compile_lock(), config.patch(known), ExitStack() as stack:

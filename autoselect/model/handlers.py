@@ -12,8 +12,16 @@ from torch import fx
 from autoselect.core.callers import LIBRARIES
 from autoselect.region import graph
 
-#: What torch's ops raise. A checkpoint ends its recomputation with an exception of another kind.
-OPS_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
+#: What torch's ops raise, and Python's on numbers that vary. A checkpoint ends its recomputation
+#: with an exception of another kind.
+OPS_ERRORS = (
+    RuntimeError,
+    IndexError,
+    ValueError,
+    AssertionError,
+    ZeroDivisionError,
+    OverflowError,
+)
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 

@@ -4,6 +4,7 @@ So any look at one breaks the graph. A scalar, such as a scale or an epsilon, is
 torch takes it for a Python number, and where NumPy itself can compute with it while tracing.
 """
 
+import math
 import operator
 import pkgutil
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ _OPERATORS = {
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
     for prefix in ("", "i")
 } | {operator.neg}
+_MATHS = (math.sqrt, math.exp, math.log, math.log2, math.pow, math.sin, math.cos, math.tanh)
 
 
 def _dynamos(name: str) -> Any:
@@ -107,7 +109,14 @@ def _in_builtins(call: Method) -> Method:
     def builtin(variable: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
         if any(_scalar_in(each) is not None for each in args):
             is_an_operator = variable.fn in _OPERATORS
-            if variable.fn in (float, int, range) or (is_an_operator and _has_a_tensor(args)):
+            is_a_range = variable.fn is range and not any(
+                isinstance(_scalar_in(each), np.floating) for each in args
+            )
+            if (
+                variable.fn in (float, int)
+                or is_a_range
+                or (is_an_operator and _has_a_tensor(args))
+            ):
                 return _on_numbers(call, variable, tracer, args, kwargs)
             if is_an_operator and (result := _computed(tracer, variable.fn, args)) is not None:
                 return result
@@ -120,8 +129,7 @@ def _in_torchs_functions(call: Method) -> Method:
     def function(variable: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]
         # Without a tensor, as in `torch.tensor`, the scalar's own dtype may count.
-        is_maths = getattr(variable.value, "__module__", None) == "math"
-        if any(map(_holds_a_scalar, given)) and (is_maths or _has_a_tensor(given)):
+        if any(map(_holds_a_scalar, given)) and (variable.value in _MATHS or _has_a_tensor(given)):
             return _on_numbers(call, variable, tracer, args, kwargs)
         return call(variable, tracer, args, kwargs)
 

@@ -76,6 +76,7 @@ NUMPY_USES = {
     "promotion": (np.float64(2), lambda state, x: x.long() * state.value),
     "tensor of it": (np.float64(2), lambda state, x: torch.tensor(state.value)),
     "sum in float32": (np.float32(2**24), lambda state, x: x * (state.value + 1 - 2**24)),
+    "product": (np.float32(2**24), lambda state, x: x * float(math.prod((state.value, 1.1)) % 8)),
     "root that is kept": (np.int64(2), keep_the_root),
 }
 
@@ -151,6 +152,22 @@ def test_layers_that_are_built_from_numpy_scalars_are_one_graph():
     result, seen = watched(autoselect(model), x)
     assert_close(result, expected)
     assert seen.regions and not seen.skipped
+
+
+@pytest.mark.parametrize("kind", [float, np.float64])
+def test_zero_that_is_passed_keeps_its_sign_and_reaches_its_handler(kind):
+    def function(x, number):
+        try:
+            inverse = 1 / float(number)
+        except ZeroDivisionError:
+            inverse = 7
+        return (x / number).tanh() * inverse
+
+    selected, x = autoselect(function), torch.randn(9)
+    for number in map(kind, (2, 3, 0)):
+        assert_close(selected(x, number), function(x, number))
+    divided = autoselect(lambda x, number: x / number)
+    assert [divided(x.abs(), kind(zero))[0] for zero in (0.0, -0.0)] == [math.inf, -math.inf]
 
 
 class CountingBackend:

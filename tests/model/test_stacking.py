@@ -223,3 +223,13 @@ def test_compiler_that_converts_every_op_keeps_the_region_and_says_why():
         result, seen = watched(stacked(between_products, npu), *given)
     assert torch.equal(result, between_products(*given))
     assert "left to npu: it turns every op into one of CANN's" in reasons(seen)
+
+
+@pytest.mark.slow
+def test_inductors_cache_serves_no_stale_float():
+    def function(x, number):
+        return x * number + x**number
+
+    selected, x = stacked(function, "inductor"), torch.arange(1.0, 5)
+    for number in (2.0, 3.0, 0.5, 4.0):
+        assert_close(selected(x, number), function(x, number))
