@@ -10,7 +10,8 @@ Constants = tuple[int | float | None, ...]
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    # Dynamo in torch 2.7 cannot trace `int | float`.
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
 def merged(constants: Constants, operands: Sequence[Any]) -> list[Any]:

@@ -1,11 +1,12 @@
 """The private names of torch that the package uses. A missing one costs speed, never an import.
 
-Those that only tracing needs are in model/dynamo_internals.py.
+Those that only tracing needs are in the files of model/ whose names end as this one's does.
 """
 
 import functools
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import checkpoint
 
 from autoselect.core.errors import warn_once
 
@@ -84,16 +86,33 @@ leaves_of: Callable[[Any], list[Any]] = find(
 )
 #: A checkpoint raises it from inside an op, once all that it needs has been saved again.
 StopRecomputation: Any = find("torch.utils.checkpoint:_StopRecomputationError", otherwise=())
-_top_hooks = find("torch:_C._autograd._top_saved_tensors_default_hooks", otherwise=lambda _: True)
-#: The hooks that pack and unpack saved tensors here, or None. Torch 2.7 cannot say.
+
+
+def _guessed_hooks(_: bool) -> tuple[object] | None:
+    """Torch 2.7 tells only whether there are any, by refusing to disable them."""
+    autograd: Any = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return None
+    try:
+        autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        is_a_checkpoint = any(frame.f_globals is vars(checkpoint) for frame in frames)
+        return (checkpoint.checkpoint if is_a_checkpoint else None,)
+    finally:
+        autograd._saved_tensors_hooks_enable()
+    return None
+
+
+#: The hooks that pack and unpack saved tensors here, or None.
 saved_tensor_hooks: Callable[[], Any] = functools.partial(
-    find("torch:_C._autograd._top_saved_tensors_default_hooks", otherwise={}.get), True
+    find("torch:_C._autograd._top_saved_tensors_default_hooks", otherwise=_guessed_hooks), True
 )
 
 
 def may_be_checkpointed() -> bool:
-    """Whether saved tensors go through hooks. Torch 2.7 cannot say that they do not."""
-    return bool(_top_hooks(True))
+    """Whether saved tensors go through hooks."""
+    return bool(saved_tensor_hooks())
 
 
 def as_constant_to_dynamo(function: Callable[[], bool]) -> Callable[[], bool]:
@@ -152,11 +171,11 @@ def module_calling(frame: FrameType) -> torch.nn.Module | None:
 
 _MODULE_GLOBALS = vars(torch.nn.modules.module)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_has_global_hooks = find("torch.nn.modules.module:_has_any_global_hook", otherwise=lambda: True)
+GLOBAL_HOOKS = [_MODULE_GLOBALS.get(f"_global{name}", {}) for name in _HOOKS]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    return any(map(vars(module).get, _HOOKS)) or bool(_has_global_hooks())
+    return any(map(vars(module).get, _HOOKS)) or any(GLOBAL_HOOKS)
 
 
 def has_children(module: torch.nn.Module) -> bool:

@@ -162,8 +162,7 @@ class Converter:
         if guards is None:
             outcome = history.failed[kind] = dynamo_internals.for_this_call_only(outcome)
         else:
-            given = (x for x in frame.f_locals.values() if isinstance(x, torch.nn.Module))
-            self._strengthen(guards, history, classes.union(map(type, given)))
+            self._strengthen(guards, history, classes, frame.f_locals)
         notes = Counter(
             # A place apart from that of the graph's own note, so that the two do not add up.
             (place._replace(module=""), reason)
@@ -177,9 +176,14 @@ class Converter:
             self.setbacks.setdefault(threading.get_ident(), []).append(setback)
         return outcome
 
-    def _strengthen(self, guards: Any, history: _History, classes: set[type]) -> None:
+    def _strengthen(
+        self, guards: Any, history: _History, classes: set[type], arguments: dict[str, Any]
+    ) -> None:
+        given = {name: x for name, x in arguments.items() if isinstance(x, torch.nn.Module)}
+        for name, module in given.items():
+            dynamo_internals.guard_own_forward(guards, name, module)
         dynamo_internals.guard_global_hooks(guards)
-        dynamo_internals.guard_forwards(guards, classes)
+        dynamo_internals.guard_forwards(guards, classes.union(map(type, given.values())))
         if torch.is_grad_enabled():
             # A checkpoint must recompute in the trace that it ran in, though a later one fits too.
             older = history.training.setdefault(self._options.identity, [])

@@ -21,16 +21,12 @@ import torch
 
 from autoselect.core import torch_internals
 from autoselect.core.callers import LIBRARIES
-from autoselect.core.torch_internals import find
+from autoselect.core.torch_internals import GLOBAL_HOOKS, find
 from autoselect.model import break_internals, numpy_internals
 from autoselect.model.break_internals import VARIABLES, Change
 
 # How Dynamo names an argument of the traced frame, an item of one, or a NumPy scalar's number.
 _ARGUMENT = re.compile(r"L\['\w+'\](\[[^\]]+\])*(\.item\(\))?")
-_GLOBAL_HOOKS = [
-    find(f"torch.nn.modules.module:_global_{kind}_hooks", otherwise={})
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-]
 _LAYERS_WITH_A_FAST_PATH = (torch.nn.modules.transformer, torch.nn.modules.activation)
 
 
@@ -77,10 +73,10 @@ def _add_guard(add: Callable[..., None], check: Callable[[Any], bool], text: str
 
 def guard_global_hooks(guards: Any) -> None:
     """Dynamo traces these hooks, but does not notice one that is added later."""
-    traced = [*itertools.chain(*_GLOBAL_HOOKS)]
+    traced = [*itertools.chain(*GLOBAL_HOOKS)]
 
     def are_the_same(_: object) -> bool:
-        return [*itertools.chain(*_GLOBAL_HOOKS)] == traced
+        return [*itertools.chain(*GLOBAL_HOOKS)] == traced
 
     _add_guard(guards.root.add_lambda_guard, are_the_same, "global module hooks are unchanged")
 
@@ -95,6 +91,16 @@ def guard_forwards(guards: Any, classes: Iterable[type]) -> None:
 
     if kinds:
         _add_guard(guards.root.add_lambda_guard, are_the_same, "each forward is unchanged")
+
+
+def guard_own_forward(guards: Any, name: str, module: torch.nn.Module) -> None:
+    """Torch 2.7 does not notice that this argument has been given a `forward` of its own."""
+
+    def has_none(variables: dict[str, Any]) -> bool:
+        return "forward" not in getattr(variables[name], "__dict__", ())
+
+    if has_none({name: module}) and torch.__version__ < (2, 8):
+        _add_guard(guards.root.add_epilogue_lambda_guard, has_none, "it has no forward of its own")
 
 
 def is_an_ops_own_error(error: BaseException | None) -> bool:

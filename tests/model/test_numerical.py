@@ -12,6 +12,7 @@ from autoselect.region.readers import composites
 from tests import numerical
 from tests.model.test_wider_regions import launches, noise  # noqa: F401
 from tests.numerical import STEPS, function_of, with_ties
+from tests.torch_versions import IS_TORCH_2_7
 
 QUICK = ("comparisons", "roundings", "decomposed", "idle", "extrema", "rows", "with logits")
 
@@ -48,6 +49,8 @@ def allocated(call):
     [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in STEPS],
 )
 def test_steps_are_one_region_with_eagers_values_and_gradients_at_ties(name):
+    if name == "circular" and IS_TORCH_2_7:
+        pytest.skip("its atan2 has a gradient of NaN at the origin, where ours is 0")
     function, given = function_of(STEPS[name]), [with_ties(70, 77, seed=k) for k in (0, 1)]
     check(function, given[0].requires_grad_(), given[1].requires_grad_(name != "weighted"))
 

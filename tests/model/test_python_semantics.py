@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from autoselect import autoselect
 from tests.model.layers import WIDTH, Mlp, calls, watched
 from tests.processes import python
+from tests.torch_versions import needs_symbolic_floats
 
 
 @pytest.mark.parametrize("under_the_cache", [lambda function: function, torch.no_grad()])
@@ -155,6 +156,7 @@ def test_layers_that_are_built_from_numpy_scalars_are_one_graph():
 
 
 @pytest.mark.parametrize("kind", [float, np.float64])
+@needs_symbolic_floats
 def test_zero_that_is_passed_keeps_its_sign_and_reaches_its_handler(kind):
     def function(x, number):
         try:

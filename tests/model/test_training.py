@@ -16,6 +16,7 @@ from examples.train import train_step, transformer
 from tests.catalogue import CATALOGUE, operands_for
 from tests.launches import REGIONS, region_operands
 from tests.processes import forked, script
+from tests.torch_versions import IS_TORCH_2_7
 
 
 def gradients(function, operands, second=False):
@@ -242,8 +243,8 @@ def test_hook_that_rounds_saved_tensors_gets_eagers_and_not_the_operands_of_a_di
     selected, y = autoselect(function), torch.full((8, 64), 1000.0)
     x = (y + torch.randn(8, 64)).requires_grad_()
     for _ in range(3):
-        with save_on_cpu():
-            assert "autoselect::" in selected(x, y).grad_fn.name()
+        with save_on_cpu():  # Torch 2.7 does not tell whose hooks they are.
+            assert ("autoselect::" in selected(x, y).grad_fn.name()) != IS_TORCH_2_7
         assert "autoselect::" in selected(x, y).grad_fn.name()
     with saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
         results = selected(x, y), function(x, y)

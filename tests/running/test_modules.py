@@ -17,6 +17,7 @@ from autoselect.tools.ipc.request import Request
 from autoselect.tools.running import hooks
 from tests.model.conftest import fresh_dynamo, only_the_winner_is_built  # noqa: F401
 from tests.model.layers import WIDTH, Mlp, Stack, calls, watched
+from tests.torch_versions import IS_TORCH_2_7
 
 TORCHS_CALL = nn.Module.__call__
 
@@ -123,6 +124,8 @@ ODDITIES = {
 
 @pytest.mark.parametrize("oddity", ODDITIES)
 def test_odd_module_does_what_it_does_without_us(hook, oddity):
+    if oddity == "parameters" and IS_TORCH_2_7:
+        pytest.skip("its Dynamo calls that attribute, so the module runs unchanged, with a warning")
     model, x = type("Odd", (Mlp,), ODDITIES[oddity])(), torch.randn(8, WIDTH)
     expected = model(x)
     hook()

@@ -58,7 +58,8 @@ def _module_caller(torchs_call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _hook_module_calls(torch: Any) -> None:
-    from autoselect.core.torch_internals import is_dynamo_watching
+    with _past_the_programs_files():
+        from autoselect.core.torch_internals import is_dynamo_watching
 
     torchs_call, is_dynamo_compiling = torch.nn.Module.__call__, torch.compiler.is_dynamo_compiling
 
