@@ -1,6 +1,6 @@
 """The private names of torch that the package uses. A missing one costs speed, never an import.
 
-Those that only tracing needs are in the files of model/ whose names end as this one's does.
+Those that only tracing needs are in model/*_internals.py.
 """
 
 import functools

@@ -99,7 +99,7 @@ def guard_own_forward(guards: Any, name: str, module: torch.nn.Module) -> None:
     def has_none(variables: dict[str, Any]) -> bool:
         return "forward" not in getattr(variables[name], "__dict__", ())
 
-    if has_none({name: module}) and torch.__version__ < (2, 8):
+    if has_none({name: module}) and torch.__version__.startswith("2.7."):
         _add_guard(guards.root.add_epilogue_lambda_guard, has_none, "it has no forward of its own")
 
 

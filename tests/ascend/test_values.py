@@ -24,6 +24,7 @@ from tests.candidates import admit, build, offered
 from tests.catalogue import CATALOGUE, DTYPES, ROW_OPS, operands_for, subject_for
 from tests.model.test_wider_regions import ONE_KERNEL, add_and_norm
 from tests.processes import ROOT
+from tests.torch_versions import IS_TORCH_2_7
 
 pytestmark = pytest.mark.ascend_compiler
 
@@ -77,7 +78,8 @@ def test_every_variant_goes_through_the_gate_as_compiled(npu, op, dtype):
     if dtype == torch.float32:
         unsafe |= UNSAFE_IN_FLOAT32.get(op, set()) | ({"short_polynomial"} & set(names))
     library = {"library"} if op in CANCELLING_LIBRARY else set()
-    may_pass = library if dtype == torch.float16 else set()
+    torch_cancels_too = op == "elu" and IS_TORCH_2_7
+    may_pass = library if dtype == torch.float16 or torch_cancels_too else set()
     assert rejected | may_pass == unsafe | library
     for row in (r for r in published.replacements() if (r.op, r.dtype) == (op, subject.dtype)):
         suffix = "" if dtype == torch.float32 else IN_HALF
