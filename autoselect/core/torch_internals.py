@@ -6,6 +6,7 @@ Those that only tracing needs are in model/*_internals.py.
 import functools
 import pkgutil
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -88,7 +89,7 @@ leaves_of: Callable[[Any], list[Any]] = find(
 StopRecomputation: Any = find("torch.utils.checkpoint:_StopRecomputationError", otherwise=())
 
 
-def _guessed_hooks(_: bool) -> tuple[object] | None:
+def _guessed_hooks() -> tuple[object] | None:
     """Torch 2.7 tells only whether there are any, by refusing to disable them."""
     autograd: Any = torch._C._autograd
     if not autograd._saved_tensors_hooks_is_enabled():
@@ -104,9 +105,32 @@ def _guessed_hooks(_: bool) -> tuple[object] | None:
     return None
 
 
+def _follow_saved_tensor_hooks() -> Callable[[], Any]:
+    """For torch 2.7. Only hooks that came before this, or from another thread, are guessed."""
+    autograd: Any = torch._C._autograd
+    push, pop = (
+        autograd._push_saved_tensors_default_hooks,
+        autograd._pop_saved_tensors_default_hooks,
+    )
+    thread = threading.local()
+
+    def noting_push(*hooks: Any) -> None:
+        push(*hooks)
+        thread.hooks = (*getattr(thread, "hooks", ()), hooks)
+
+    def noting_pop() -> None:
+        pop()
+        thread.hooks = getattr(thread, "hooks", ())[:-1]
+
+    autograd._push_saved_tensors_default_hooks = noting_push
+    autograd._pop_saved_tensors_default_hooks = noting_pop
+    return lambda: hooks[-1] if (hooks := getattr(thread, "hooks", ())) else _guessed_hooks()
+
+
+_top_hooks = find("torch:_C._autograd._top_saved_tensors_default_hooks", otherwise=None)
 #: The hooks that pack and unpack saved tensors here, or None.
-saved_tensor_hooks: Callable[[], Any] = functools.partial(
-    find("torch:_C._autograd._top_saved_tensors_default_hooks", otherwise=_guessed_hooks), True
+saved_tensor_hooks: Callable[[], Any] = (
+    functools.partial(_top_hooks, True) if _top_hooks else _follow_saved_tensor_hooks()
 )
 
 
@@ -123,7 +147,8 @@ def as_constant_to_dynamo(function: Callable[[], bool]) -> Callable[[], bool]:
 
 def own_call(module: torch.nn.Module) -> Callable[..., Any]:
     """Its hooks and its `forward`, however its call is redirected."""
-    return functools.partial(getattr(type(module), "_call_impl", type(module).forward), module)
+    call = getattr(type(module), "_call_impl", None) or type(module).forward
+    return functools.partial(call, module)
 
 
 DYNAMO = "torch._dynamo"

@@ -101,6 +101,9 @@ def compile_graph(
         raise InputError(
             f"the autoselect backend has the options tolerance and compiler, not {min(others)!r}"
         )
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            part.graph.lint()  # Older versions would run a graph that names another graph's value.
     inner = None if ours.compiler is None else InnerCompiler(ours.compiler, others)
     # The graph outlives this call, so it gets its regions even while `verify` runs the original.
     with forks.preparing(), modes.originals_only(False):

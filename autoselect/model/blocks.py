@@ -65,7 +65,7 @@ def _calls_an_op(target: Any, module: nn.Module, depth: int = _HELPER_DEPTH) -> 
     home = getattr(function, "__module__", None) or ""
     package = home.partition(".")[0]
     if package == "torch" and not home.startswith("torch.nn.modules"):
-        return function.__name__.rstrip("_") in _op_names()
+        return getattr(function, "__name__", "").rstrip("_") in _op_names()
     if not depth or not inspect.isfunction(function) or package in sys.stdlib_module_names:
         return False
     names_an_op, attributes, others = _mentions(function.__code__)

@@ -102,7 +102,8 @@ def _code_of_module(variable: Any, *_: Any) -> object:
             if REDIRECTION in vars(variable.value)
             else source.make_guard(functools.partial(is_absent, attr=REDIRECTION))
         )
-    return redirected if is_compiled(redirected) else type(variable.value).forward
+    forward = getattr(type(variable.value), "forward", None)  # A scripted class has none.
+    return redirected if is_compiled(redirected) else forward
 
 
 def changes(has_compiler: bool) -> list[Change]:

@@ -28,6 +28,9 @@ from autoselect.runtime.call_counts import Place
 MAX_TRACES = 200
 # A discarded trace still counts towards that 256, so a user's function keeps any further ones.
 MAX_DISCARDED = 16
+# After this many, a module's integer that varies, such as a step counter, becomes a symbol. Until
+# then it is a constant, as a region needs its axis to be.
+TRACES_WITH_FIXED_INTEGERS = 8
 _MAX_ITEMS = 8
 
 _SETTINGS = {
@@ -137,10 +140,12 @@ class Converter:
     def _attempt(self, frame: Any, cache_entry: Any, history: _History) -> Any:
         is_entry, has_compiler = frame.f_code is self._entry, self._options.compiler is not None
         outcome, failure, warning = None, None, None
+        is_retraced_often = history.attempts >= TRACES_WITH_FIXED_INTEGERS
+        settings = self._settings | {"allow_unspec_int_on_nn_module": is_retraced_often}
         with forks.preparing(), torch_internals.compile_lock():
             sizes = copy.deepcopy(history.sizes)
             with (
-                dynamo_internals.adapted(self._settings, history.sizes, has_compiler),
+                dynamo_internals.adapted(settings, history.sizes, has_compiler),
                 raising.tracing(is_entry) as effects,
                 dynamo_internals.observing(effects.see) as classes,
                 dynamo_internals.dynamos_failures() as found,

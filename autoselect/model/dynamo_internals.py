@@ -83,7 +83,8 @@ def guard_global_hooks(guards: Any) -> None:
 
 def guard_forwards(guards: Any, classes: Iterable[type]) -> None:
     """Dynamo does not notice that a class has been given another `forward`."""
-    read, kinds = operator.attrgetter("forward"), list(classes)
+    read = operator.attrgetter("forward")
+    kinds = [kind for kind in classes if hasattr(kind, "forward")]  # A scripted one has none.
     traced = [*map(read, kinds)]
 
     def are_the_same(_: object) -> bool:
@@ -174,11 +175,30 @@ def _keeping_fast_paths(call: Callable[..., Any]) -> Callable[..., Any]:
 def _float_arguments_as_symbols(wrap: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo would write the first value into the graph, and from there it would reach a key."""
     config = torch_internals.dynamo().config
+    history = pkgutil.resolve_name("torch._dynamo.pgo")
+
+    def has_varied(*_: Any, **__: Any) -> Any:
+        return history.FrameStateSizeEntry(scalar=history.auto_dynamic)
 
     def wrap_float(builder: Any, value: float) -> Any:
-        is_argument = config.automatic_dynamic_shapes and _ARGUMENT.fullmatch(builder.name)
-        with config.patch(assume_static_by_default=False) if is_argument else nullcontext():
+        if not (config.automatic_dynamic_shapes and _ARGUMENT.fullmatch(builder.name)):
             return wrap(builder, value)
+        with _replaced(f"{VARIABLES}.builder", "process_automatic_dynamic", lambda _: has_varied):
+            return wrap(builder, value)
+
+    return wrap_float
+
+
+def _floats_in_the_outermost_graph(wrap: Callable[..., Any]) -> Callable[..., Any]:
+    """A float that is first read inside a checkpoint would exist only there, but be used after."""
+
+    def wrap_float(builder: Any, value: float) -> Any:
+        tracers = builder.tx.output.tracers
+        tracers.append(tracers[0])
+        try:
+            return wrap(builder, value)
+        finally:
+            tracers.pop()
 
     return wrap_float
 
@@ -262,6 +282,7 @@ def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool)
         ("torch:_C._dynamo.guards.GuardManager", "add_tensor_match_guard", _refusing_nested),
         (f"{VARIABLES}:TorchInGraphFunctionVariable", "call_function", _keeping_fast_paths),
         (f"{VARIABLES}.builder:VariableBuilder", "wrap_symfloat", _float_arguments_as_symbols),
+        (f"{VARIABLES}.builder:VariableBuilder", "wrap_symfloat", _floats_in_the_outermost_graph),
         *break_internals.changes(has_compiler),
         *numpy_internals.CHANGES,
         ("torch._dynamo.pgo", "_CODE_STATE", lambda _: sizes),

@@ -23,15 +23,14 @@ _NUMPY = (
     "NumPy runs as written, since a trace would change its precision. So may the rest of a "
     "function that uses a NumPy value; use Python's numbers, or move that into a helper"
 )
+_SIGNS_OF_NUMPY = (numpy_internals.TITLE, "trace_numpy", "wrap <class 'numpy.", "numpy.<ufunc")
 _MOST_TOLD = 3
 _IN_A_SUBGRAPH = "it lies inside an autograd.Function, a torch.cond or the like"
 
 
 def graph_break(location: str | None, reason: str) -> Note:
     """Dynamo gives a title, then in later versions an explanation, and then pages of hints."""
-    if any(
-        sign in reason for sign in (numpy_internals.TITLE, "trace_numpy", "wrap <class 'numpy.")
-    ):
+    if any(sign in reason for sign in _SIGNS_OF_NUMPY):
         return Place(GRAPH_BREAK, location=location), _NUMPY
     title, *lines = map(str.strip, reason.strip().split("\n"))
     explained = [line.removeprefix(_EXPLAINED) for line in lines if line.startswith(_EXPLAINED)]

@@ -20,7 +20,6 @@ from autoselect.model import dynamo_internals, partition
 from autoselect.selection import race
 from tests.model.layers import WIDTH, Layer, watched
 from tests.processes import python
-from tests.torch_versions import needs_symbolic_floats
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -211,7 +210,6 @@ def test_encoder_gives_eagers_zeros_for_padding(entry):
 
 
 @pytest.mark.parametrize(("compiler", "later"), [(None, 0.125), ("aot_eager", 0.25)])
-@needs_symbolic_floats
 def test_resumed_run_finds_a_float_arguments_key_whichever_value_came_first(compiler, later):
     """A compiler makes a graph for each value, so there it must be one that was warmed."""
 

@@ -12,9 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from autoselect import autoselect
+from autoselect.model import conversion
 from tests.model.layers import WIDTH, Mlp, calls, watched
 from tests.processes import python
-from tests.torch_versions import needs_symbolic_floats
 
 
 @pytest.mark.parametrize("under_the_cache", [lambda function: function, torch.no_grad()])
@@ -156,7 +156,6 @@ def test_layers_that_are_built_from_numpy_scalars_are_one_graph():
 
 
 @pytest.mark.parametrize("kind", [float, np.float64])
-@needs_symbolic_floats
 def test_zero_that_is_passed_keeps_its_sign_and_reaches_its_handler(kind):
     def function(x, number):
         try:
@@ -170,6 +169,39 @@ def test_zero_that_is_passed_keeps_its_sign_and_reaches_its_handler(kind):
         assert_close(selected(x, number), function(x, number))
     divided = autoselect(lambda x, number: x / number)
     assert [divided(x.abs(), kind(zero))[0] for zero in (0.0, -0.0)] == [math.inf, -math.inf]
+
+
+class Stepped(nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.step, self.axis = start, 0
+
+    def forward(self, x):
+        self.axis = 1 - self.axis
+        return (x * self.step).softmax(self.axis) * 2
+
+
+@pytest.mark.parametrize("start", [2, np.int64(2)])
+def test_integer_attribute_that_keeps_changing_stops_being_traced(start, monkeypatch):
+    monkeypatch.setattr(conversion, "TRACES_WITH_FIXED_INTEGERS", 2)
+    monkeypatch.setattr(conversion, "MAX_TRACES", 7)  # Reaching it would warn.
+    model, twin, x = autoselect(Stepped(start)), Stepped(start), torch.randn(8, 9)
+    for step in range(12):
+        model.step = twin.step = start + step
+        assert_close(model(x), twin(x))
+        assert model.axis == twin.axis
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("capture", ["whole", "blocks"])
+def test_scripted_module_runs_as_it_is_alone_and_beside_selected_ones(capture):
+    scripted, x = torch.jit.script(nn.Tanh()), torch.randn(8, WIDTH)
+    model = nn.Sequential(Mlp(), scripted)
+    expected = model(x)
+    result, seen = watched(autoselect(model, capture=capture), x)
+    assert_close(result, expected)
+    assert seen.regions
+    assert_close(autoselect(scripted, capture=capture)(x), x.tanh())
 
 
 class CountingBackend:

@@ -1,6 +1,7 @@
 import copy
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,8 +16,8 @@ from autoselect.runtime import dispatcher
 from examples.train import train_step, transformer
 from tests.catalogue import CATALOGUE, operands_for
 from tests.launches import REGIONS, region_operands
+from tests.model.layers import watched
 from tests.processes import forked, script
-from tests.torch_versions import IS_TORCH_2_7
 
 
 def gradients(function, operands, second=False):
@@ -243,12 +244,38 @@ def test_hook_that_rounds_saved_tensors_gets_eagers_and_not_the_operands_of_a_di
     selected, y = autoselect(function), torch.full((8, 64), 1000.0)
     x = (y + torch.randn(8, 64)).requires_grad_()
     for _ in range(3):
-        with save_on_cpu():  # Torch 2.7 does not tell whose hooks they are.
-            assert ("autoselect::" in selected(x, y).grad_fn.name()) != IS_TORCH_2_7
+        with save_on_cpu():
+            assert "autoselect::" in selected(x, y).grad_fn.name()
         assert "autoselect::" in selected(x, y).grad_fn.name()
-    with saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
-        results = selected(x, y), function(x, y)
-    assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))
+
+    def rounding(run):
+        with saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+            return run(x, y)
+
+    expected = torch.autograd.grad(rounding(function).sum(), x)
+    for result in rounding(selected), checkpoint(rounding, selected, use_reentrant=False):
+        assert_close(torch.autograd.grad(result.sum(), x), expected)
+
+
+class Clipped(nn.Module):
+    def block(self, x):
+        return x.clamp(max=self.high).tanh() * 2
+
+    def forward(self, x):
+        hidden = checkpoint(self.block, x.clamp(min=self.low), use_reentrant=False)
+        return hidden.clamp(self.low, self.high)
+
+
+@pytest.mark.parametrize("kind", [float, np.float64])
+def test_float_that_varies_is_the_same_inside_a_checkpoint_and_after_it(kind):
+    model, x = autoselect(Clipped()), torch.randn(8, 64, requires_grad=True)
+    for step in range(4):
+        model.low, model.high = kind(-2 - step), kind(0.9 - step / 10)
+        result, seen = watched(model, x)
+        expected = Clipped.forward(model, x)
+        assert_close(result, expected)
+        assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, expected)))
+        assert seen.regions
 
 
 def test_no_gradient_coming_in_is_no_gradient_going_out():

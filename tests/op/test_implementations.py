@@ -12,7 +12,6 @@ from autoselect import AutoselectWarning, Op, autoselect, configure, decisions, 
 from autoselect.runtime.dispatcher import forget_all_plans
 from autoselect.selection import race, resolution
 from autoselect.selection.store import bundle
-from tests.torch_versions import needs_symbolic_floats
 
 pytestmark = pytest.mark.usefixtures("kernels_win")
 
@@ -111,7 +110,6 @@ def test_result_is_no_view_and_needs_no_gradient_of_its_own():
     assert not result.requires_grad and result.detach_() is result
 
 
-@needs_symbolic_floats
 def test_number_that_it_ignores_cannot_change_later():
     def norm(x, weight, eps):
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
