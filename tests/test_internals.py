@@ -14,7 +14,9 @@ def test_no_other_module_names_anything_private_of_torch_or_triton():
             "torch_internals.py",
             "dynamo_internals.py",
             "break_internals.py",
+            "number_internals.py",
             "numpy_internals.py",
+            "patch_internals.py",
             "triton_internals.py",
         )
     }

@@ -15,7 +15,7 @@ from autoselect.core import modes, torch_internals
 from autoselect.core.errors import InputError, summary
 from autoselect.core.tolerance import Tolerance
 from autoselect.model import constants, losses, pins, places, raising, rewriting, skipped
-from autoselect.model.normalising import normalise
+from autoselect.model.normalising import make_printable, normalise
 from autoselect.model.options import parse_options
 from autoselect.model.partition import Partition
 from autoselect.model.places import Note
@@ -103,7 +103,7 @@ def compile_graph(
         )
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            part.graph.lint()  # Older versions would run a graph that names another graph's value.
+            make_printable(part)
     inner = None if ours.compiler is None else InnerCompiler(ours.compiler, others)
     # The graph outlives this call, so it gets its regions even while `verify` runs the original.
     with forks.preparing(), modes.originals_only(False):

@@ -14,12 +14,8 @@ from typing import Any
 from autoselect.core import torch_internals
 from autoselect.core.callers import LIBRARIES
 from autoselect.core.torch_internals import REDIRECTION, find, is_compiled
+from autoselect.model.patch_internals import VARIABLES, Change, Method
 
-Method = Callable[..., Any]
-#: The path of a class or module, the name to replace in it, and what makes the replacement.
-Change = tuple[str, str, Callable[[Any], Any]]
-
-VARIABLES = "torch._dynamo.variables"
 LAZY = "The first call of a lazy module"
 _CACHED = "A function with a cache"
 _COMPILED = "Code that you have compiled"

@@ -10,7 +10,6 @@ import itertools
 import logging
 import operator
 import pkgutil
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,11 +21,9 @@ import torch
 from autoselect.core import torch_internals
 from autoselect.core.callers import LIBRARIES
 from autoselect.core.torch_internals import GLOBAL_HOOKS, find
-from autoselect.model import break_internals, numpy_internals
-from autoselect.model.break_internals import VARIABLES, Change
+from autoselect.model import break_internals, number_internals, numpy_internals
+from autoselect.model.patch_internals import VARIABLES, Change, add_guard, replaced
 
-# How Dynamo names an argument of the traced frame, an item of one, or a NumPy scalar's number.
-_ARGUMENT = re.compile(r"L\['\w+'\](\[[^\]]+\])*(\.item\(\))?")
 _LAYERS_WITH_A_FAST_PATH = (torch.nn.modules.transformer, torch.nn.modules.activation)
 
 
@@ -64,13 +61,6 @@ def new_size_history() -> dict[Any, Any]:
     return defaultdict(find("torch._dynamo.pgo:CodeState", otherwise=None))
 
 
-def _add_guard(add: Callable[..., None], check: Callable[[Any], bool], text: str) -> None:
-    try:
-        add(check, [text], None)
-    except TypeError:  # Older versions take no stack.
-        add(check, [text])
-
-
 def guard_global_hooks(guards: Any) -> None:
     """Dynamo traces these hooks, but does not notice one that is added later."""
     traced = [*itertools.chain(*GLOBAL_HOOKS)]
@@ -78,7 +68,7 @@ def guard_global_hooks(guards: Any) -> None:
     def are_the_same(_: object) -> bool:
         return [*itertools.chain(*GLOBAL_HOOKS)] == traced
 
-    _add_guard(guards.root.add_lambda_guard, are_the_same, "global module hooks are unchanged")
+    add_guard(guards.root.add_lambda_guard, are_the_same, "global module hooks are unchanged")
 
 
 def guard_forwards(guards: Any, classes: Iterable[type]) -> None:
@@ -91,7 +81,7 @@ def guard_forwards(guards: Any, classes: Iterable[type]) -> None:
         return [*map(read, kinds)] == traced
 
     if kinds:
-        _add_guard(guards.root.add_lambda_guard, are_the_same, "each forward is unchanged")
+        add_guard(guards.root.add_lambda_guard, are_the_same, "each forward is unchanged")
 
 
 def guard_own_forward(guards: Any, name: str, module: torch.nn.Module) -> None:
@@ -101,7 +91,7 @@ def guard_own_forward(guards: Any, name: str, module: torch.nn.Module) -> None:
         return "forward" not in getattr(variables[name], "__dict__", ())
 
     if has_none({name: module}) and torch.__version__.startswith("2.7."):
-        _add_guard(guards.root.add_epilogue_lambda_guard, has_none, "it has no forward of its own")
+        add_guard(guards.root.add_epilogue_lambda_guard, has_none, "it has no forward of its own")
 
 
 def is_an_ops_own_error(error: BaseException | None) -> bool:
@@ -116,7 +106,7 @@ def defer_to(guards: Any, older: Sequence[Any]) -> None:
         with torch_internals.with_function_modes():  # They are off while guards run.
             return not any(each.cache_entry and each.check(variables) for each in older)
 
-    _add_guard(guards.root.add_epilogue_lambda_guard, none_fits, "no older trace fits")
+    add_guard(guards.root.add_epilogue_lambda_guard, none_fits, "no older trace fits")
 
 
 def discard(guards: Any) -> None:
@@ -125,20 +115,6 @@ def discard(guards: Any) -> None:
     with torch_internals.compile_lock():
         if guards.cache_entry is not None:
             guards.extra_state.invalidate(guards.cache_entry, deleted("its call raised"))
-
-
-@contextmanager
-def _replaced(owner_path: str, name: str, replacement: Callable[[Any], Any]) -> Iterator[None]:
-    owner = find(owner_path, otherwise=None)
-    if name not in getattr(owner, "__dict__", ()):
-        yield
-        return
-    own = vars(owner)[name]
-    setattr(owner, name, replacement(own if own is None else getattr(owner, name)))
-    try:
-        yield
-    finally:
-        setattr(owner, name, own)
 
 
 def _is_not_nested(value: object) -> bool:
@@ -150,7 +126,7 @@ def _refusing_nested(add_tensor_guard: Callable[..., None]) -> Callable[..., Non
 
     def add(guards: Any, example: torch.Tensor, *details: Any) -> None:
         if not example.is_nested:
-            _add_guard(guards.add_lambda_guard, _is_not_nested, "the tensor is not nested")
+            add_guard(guards.add_lambda_guard, _is_not_nested, "the tensor is not nested")
         add_tensor_guard(guards, example, *details)
 
     return add
@@ -170,37 +146,6 @@ def _keeping_fast_paths(call: Callable[..., Any]) -> Callable[..., Any]:
         return call(function, tracer, *arguments, **keywords)
 
     return answer
-
-
-def _float_arguments_as_symbols(wrap: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo would write the first value into the graph, and from there it would reach a key."""
-    config = torch_internals.dynamo().config
-    history = pkgutil.resolve_name("torch._dynamo.pgo")
-
-    def has_varied(*_: Any, **__: Any) -> Any:
-        return history.FrameStateSizeEntry(scalar=history.auto_dynamic)
-
-    def wrap_float(builder: Any, value: float) -> Any:
-        if not (config.automatic_dynamic_shapes and _ARGUMENT.fullmatch(builder.name)):
-            return wrap(builder, value)
-        with _replaced(f"{VARIABLES}.builder", "process_automatic_dynamic", lambda _: has_varied):
-            return wrap(builder, value)
-
-    return wrap_float
-
-
-def _floats_in_the_outermost_graph(wrap: Callable[..., Any]) -> Callable[..., Any]:
-    """A float that is first read inside a checkpoint would exist only there, but be used after."""
-
-    def wrap_float(builder: Any, value: float) -> Any:
-        tracers = builder.tx.output.tracers
-        tracers.append(tracers[0])
-        try:
-            return wrap(builder, value)
-        finally:
-            tracers.pop()
-
-    return wrap_float
 
 
 @contextmanager
@@ -241,8 +186,8 @@ def observing(see_op: Callable[..., None]) -> Iterator[set[type]]:
     ops = functools.partial(_showing_ops_to, see_op)
     modules = functools.partial(_noting_classes, classes)
     with (
-        _replaced("torch._subclasses.fake_tensor:FakeTensorMode", "dispatch", ops),
-        _replaced(f"{VARIABLES}:UnspecializedNNModuleVariable", "call_function", modules),
+        replaced("torch._subclasses.fake_tensor:FakeTensorMode", "dispatch", ops),
+        replaced(f"{VARIABLES}:UnspecializedNNModuleVariable", "call_function", modules),
     ):
         yield classes
 
@@ -281,9 +226,8 @@ def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool)
     changes: list[Change] = [
         ("torch:_C._dynamo.guards.GuardManager", "add_tensor_match_guard", _refusing_nested),
         (f"{VARIABLES}:TorchInGraphFunctionVariable", "call_function", _keeping_fast_paths),
-        (f"{VARIABLES}.builder:VariableBuilder", "wrap_symfloat", _float_arguments_as_symbols),
-        (f"{VARIABLES}.builder:VariableBuilder", "wrap_symfloat", _floats_in_the_outermost_graph),
         *break_internals.changes(has_compiler),
+        *number_internals.CHANGES,
         *numpy_internals.CHANGES,
         ("torch._dynamo.pgo", "_CODE_STATE", lambda _: sizes),
         ("torch._dynamo.utils", "warn_once", _for_other_threads_only),
@@ -306,7 +250,7 @@ def adapted(settings: dict[str, Any], sizes: dict[Any, Any], has_compiler: bool)
     with torch_internals.compile_lock(), config.patch(known), ExitStack() as stack:
         stack.enter_context(_without_torchs_warnings())
         for change in changes:
-            stack.enter_context(_replaced(*change))
+            stack.enter_context(replaced(*change))
         yield
 
 

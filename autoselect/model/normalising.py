@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autoselect.core import torch_internals
 from autoselect.formula.tree import Node
 from autoselect.model import steps
 from autoselect.region import graph
@@ -40,6 +41,15 @@ def _without_indices(both: fx.Node) -> None:
     for user in users:
         user.replace_all_uses_with(both)
         both.graph.erase_node(user)
+
+
+def make_printable(module: fx.GraphModule) -> None:
+    """FX writes a graph's code by its nodes' names, and `(-1) ** n` as `-1 ** n`."""
+    module.graph.lint()  # Older versions would run a graph that names another graph's value.
+    for node in module.graph.find_nodes(op="call_function", target=operator.pow):
+        if str(node.args[0]).startswith("-"):
+            node.target = pow
+            torch_internals.regenerate(module)
 
 
 def normalise(dynamo_graph: fx.Graph) -> None:

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from autoselect.model.break_internals import VARIABLES, Change, Method, break_graph
+from autoselect.model.break_internals import break_graph
+from autoselect.model.patch_internals import VARIABLES, Change, Method
 
 TITLE = "A NumPy value"
 _SCALARS = (np.float64, np.float32, np.int64, np.int32)
