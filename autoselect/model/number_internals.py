@@ -4,6 +4,7 @@ import math
 import operator
 import pkgutil
 import re
+from contextlib import nullcontext
 from typing import Any
 
 from autoselect.core import torch_internals
@@ -57,6 +58,7 @@ def _special_value(number: object) -> str | None:
 
 def _special_floats_apart(wrap: Method) -> Method:
     """A symbol is taken to be finite, and to divide. A constant's guard takes -0.0 for 0.0."""
+    config = torch_internals.dynamo().config
     guards = pkgutil.resolve_name("torch._dynamo.guards")
 
     def wrap_float(builder: Any, value: float) -> Any:
@@ -69,7 +71,9 @@ def _special_floats_apart(wrap: Method) -> Method:
                 f"{guard.name} is {traced or 'finite and not zero'}",
             )
 
-        variable = wrap(builder, value)
+        # No symbol can stand for a negative zero.
+        with config.patch(specialize_float=True) if traced == "-0.0" else nullcontext():
+            variable = wrap(builder, value)
         if value == 0 or _is_a_symbol(variable):
             guards.install_guard(builder.source.make_guard(add))
         return variable

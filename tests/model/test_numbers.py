@@ -20,6 +20,7 @@ USES = {
     "f-string with a width": (lambda n: f"{n * 2:4}", INTEGERS),
     "f-string with a type": (lambda n: f"step {n:03d}", INTEGERS),
     "format": (lambda n: format(n, "4"), INTEGERS),
+    "sign of zero": (lambda n: math.copysign(1, n), [2.0, 0.0, -0.0]),
     "key": (lambda n: {2: "two"}.get(n), FLOATS),
     "branch on infinity": (lambda n: "finite" if n < math.inf else "not", FLOATS),
 }
