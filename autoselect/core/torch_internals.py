@@ -362,22 +362,21 @@ def value_when_traced(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
-def _without_stale_floats(module: Any) -> AbstractContextManager[object]:
-    """AOTAutograd may write in a symbolic float's value, and cache that code for any other."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
-    values = (node.meta.get("example_value") for graph in graphs for node in graph.nodes)
-    if not any(isinstance(value, torch.SymFloat) for value in values):
-        return nullcontext()
+def _without_autograd_cache() -> AbstractContextManager[object]:
     patch = pkgutil.resolve_name("torch._functorch.config:patch")
     return patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)  # type: ignore[no-any-return]
 
 
 def run_backend(
-    backend: str | Callable[..., Any], module: Any, inputs: Any, options: dict[str, Any]
+    backend: str | Callable[..., Any],
+    module: Any,
+    inputs: Any,
+    options: dict[str, Any],
+    may_cache: bool,
 ) -> Callable[..., Any]:
     if backend == "inductor":  # torch_npu loads its code generator in a patch of this wrapper.
         wrapper = torch._TorchCompileInductorWrapper(None, options, None)
-        with _without_stale_floats(module):
+        with nullcontext() if may_cache else _without_autograd_cache():
             return wrapper(module, list(inputs))  # type: ignore[no-any-return]
     function = pkgutil.resolve_name("torch._dynamo:lookup_backend")(backend)
     return function(module, list(inputs), **({"options": options} if options else {}))  # type: ignore[no-any-return]

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import fx
+from torch import SymFloat, fx
 
 from autoselect.core import torch_internals
 from autoselect.model.options import Compiler
+from autoselect.region import graph
 
 
 class InnerCompiler:
@@ -19,4 +20,7 @@ class InnerCompiler:
         self.description = ", ".join([self.name, *(f"{n}={options[n]}" for n in sorted(options))])
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return torch_internals.run_backend(self._compiler, module, inputs, self._options)
+        # AOTAutograd may write in a symbolic float's value, and cache that code for any other.
+        values = map(graph.value, graph.nodes_within(module))
+        may_cache = not any(isinstance(value, SymFloat) for value in values)
+        return torch_internals.run_backend(self._compiler, module, inputs, self._options, may_cache)
